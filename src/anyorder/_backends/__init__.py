@@ -1,0 +1,1 @@
+"""Each backend runs one scheduled `Scan` on tensors. None of them knows any cell."""

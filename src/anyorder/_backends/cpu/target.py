@@ -1,0 +1,111 @@
+"""The processor that code is generated for, and the step from LLVM assembly to machine code."""
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from anyorder._backends.cpu.llvm import Module
+
+# llvmlite has one global context, which two threads must not use at once.
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bits: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_avx512(self) -> bool:
+        return self.is_x86 and self.vector_bits == 512
+
+    def emit_object(self, module: Module) -> bytes:
+        """Works for any target, not only this machine."""
+        _initialize()
+        bits = self.vector_bits
+        attributes = f'attributes #0 = {{ "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+        with _LOCK:
+            machine = _machine(self)
+            with llvm.create_context() as context, llvm.parse_assembly(f"{module}\n{attributes}", context) as ir:
+                ir.triple, ir.data_layout = self.triple, str(machine.target_data)
+                ir.verify()
+                _tidy(ir, machine)
+                return bytes(machine.emit_object(ir))
+
+
+class MachineCode:
+    """A module loaded into this process. Its addresses are good for as long as this object lives."""
+
+    def __init__(self, target: Target, module: Module) -> None:
+        code = target.emit_object(module)
+        with _LOCK:
+            # The engine owns, and later frees, the machine that it is given.
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with _LOCK:
+            return int(self._engine.get_function_address(name))
+
+
+@functools.cache
+def host() -> Target:
+    _initialize()
+    features = llvm.get_host_cpu_features()
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if all(features.get(f"avx512{part}") for part in ("f", "dq", "vl", "bw")):
+        bits, registers = 512, 32
+    elif features.get("avx2") and features.get("fma"):
+        bits, registers = 256, 16
+    else:
+        bits, registers = 128, 16 if triple.startswith("x86_64") else 32
+    return Target(triple, cpu, features.flatten(), bits, registers)
+
+
+def narrowed(bits: int) -> Target:
+    """This machine, held to narrower vectors and to the instructions that go with them."""
+    full = host()
+    if bits >= full.vector_bits:
+        return full
+    return Target(full.triple, "x86-64-v3" if bits == 256 else "x86-64-v2", "", bits, 16)
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def _new_machine(target: Target) -> Any:
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def _tidy(ir: Any, machine: Any) -> None:
+    """The code is already vectorised and fused, so a few quick passes do all that the full pipeline would."""
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(ir, builder)

@@ -1,0 +1,36 @@
+"""What the bridge asks of a backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Extent(NamedTuple):
+    """The sizes that a scan leaves open. With `groups`, every operand and result has that leading axis."""
+
+    steps: int
+    batch: int
+    groups: int | None = None
+
+    @property
+    def group_axis(self) -> tuple[int, ...]:
+        return () if self.groups is None else (self.groups,)
+
+
+class Kernel(Protocol):
+    def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        """One fresh tensor for each result, none of them a view.
+
+        The bridge has vetted the operands: each has memory behind it and exactly the shape, dtype and device
+        that its input calls for, and no size in `extent` is zero. Strides are arbitrary, and are zero along
+        the group axis for an operand that the groups share. None is a carry that starts at zero.
+        """
+
+
+class Unsupported(Exception):
+    """A backend cannot run this scan. The message tells the user why."""
+
+
+KERNEL_DTYPES = (torch.float32, torch.float64)

@@ -1,0 +1,92 @@
+"""`Scan`: a body, and the role of each value that enters or leaves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from anyorder._ir.ops import Node, Op, Shape
+
+
+class Role(str, Enum):
+    """What a value varies with. Reverse mode turns an input into a result of the same role, and back."""
+
+    INVARIANT = "invariant"  # In: a weight. Out: a total over time and batch.
+    ROW = "row"  # In: a constant of each row. Out: each row's total over time.
+    CARRY = "carry"  # In: the initial state. Out: the final state.
+    SEQUENCE = "sequence"  # One value for each step and row, both in and out.
+
+    def leading_axes(self, steps: int, batch: int) -> Shape:
+        """The axes that a tensor in this role has before those of its value in the body."""
+        if self is Role.INVARIANT:
+            return ()
+        return (steps, batch) if self is Role.SEQUENCE else (batch,)
+
+
+class Input(NamedTuple):
+    role: Role
+    shape: Shape
+
+
+class Result(NamedTuple):
+    role: Role
+    node: int
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A loop over time, stated for one batch row. The number of steps and of rows is given at each launch.
+
+    Node i is input i, for each input. The k-th carry among the results is the next value of the k-th carry
+    among the inputs.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Input, ...]
+    results: tuple[Result, ...]
+    reverse: bool = False
+    # The input, a sequence of scalars, that is zero at padding. A dead step passes its carries on, writes
+    # zeros and adds nothing to totals.
+    live: int | None = None
+    # Otherwise a backend may flush subnormal results to zero, since they are very slow on some processors.
+    keep_subnormals: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.nodes, self.inputs, self.results, self.reverse, self.live))
+
+    @cached_property
+    def carries(self) -> dict[int, int]:
+        """For each carry, its position among the inputs and its position among the results."""
+        entering = [i for i, port in enumerate(self.inputs) if port.role is Role.CARRY]
+        leaving = [i for i, port in enumerate(self.results) if port.role is Role.CARRY]
+        return dict(zip(entering, leaving, strict=True))
+
+    def next_value(self, carry: int) -> int:
+        """The node that the carry input takes at the next step."""
+        return self.results[self.carries[carry]].node
+
+    def result_shapes(self, steps: int, batch: int) -> list[Shape]:
+        return [role.leading_axes(steps, batch) + self.nodes[node].shape for role, node in self.results]
+
+
+def split_total(nodes: Sequence[Node], total: int) -> tuple[list[int], list[int]]:
+    """The terms of a total: its outer products, and the rest. A term that is added twice is listed twice."""
+    holds_outer: set[int] = set()
+    for index, node in enumerate(nodes[: total + 1]):
+        if node.op is Op.OUTER or (node.op is Op.ADD and not holds_outer.isdisjoint(node.args)):
+            holds_outer.add(index)
+    outers, others, pending = [], [], [total]
+    while pending:
+        index = pending.pop()
+        if index not in holds_outer:
+            others.append(index)
+        elif nodes[index].op is Op.OUTER:
+            outers.append(index)
+        else:
+            pending.extend(nodes[index].args)
+    return outers, others

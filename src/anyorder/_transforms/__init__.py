@@ -1,0 +1,1 @@
+"""Pure rewrites of a `Scan`: derivatives, what to save, and the schedule. No torch here."""

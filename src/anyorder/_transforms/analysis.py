@@ -1,0 +1,52 @@
+"""What depends on what, within a step and across steps."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from anyorder._ir.ops import COMPARISONS, Node, Op
+from anyorder._ir.scan import Scan
+
+Edges = Callable[[Node], Sequence[int]]
+
+PIECEWISE_CONSTANT = COMPARISONS | {Op.SIGN, Op.FLOOR, Op.ARGSORT, Op.DETACH}
+
+
+def reads(node: Node) -> Sequence[int]:
+    return node.args
+
+
+def differentiable_reads(node: Node) -> Sequence[int]:
+    """The arguments that a derivative passes through."""
+    if node.op in PIECEWISE_CONSTANT:
+        return ()
+    if node.op is Op.WHERE:
+        return node.args[1:]
+    return node.args[:1] if node.op in (Op.GATHER, Op.SCATTER) else node.args
+
+
+def closure(seeds: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+    found = set(seeds)
+    pending = list(found)
+    while pending:
+        for index in neighbours(pending.pop()):
+            if index not in found:
+                found.add(index)
+                pending.append(index)
+    return found
+
+
+def upstream(scan: Scan, seeds: Iterable[int], edges: Edges = reads) -> set[int]:
+    """The seeds and the nodes that they depend on, at this step or an earlier one."""
+    return closure(seeds, lambda index: _sources(scan, index, edges))
+
+
+def downstream(scan: Scan, seeds: Iterable[int], edges: Edges = reads) -> set[int]:
+    """The seeds and the nodes that depend on them, at this step or a later one."""
+    users: list[list[int]] = [[] for _ in scan.nodes]
+    for index in range(len(scan.nodes)):
+        for source in _sources(scan, index, edges):
+            users[source].append(index)
+    return closure(seeds, users.__getitem__)
+
+
+def _sources(scan: Scan, index: int, edges: Edges) -> Sequence[int]:
+    return (scan.next_value(index),) if index in scan.carries else edges(scan.nodes[index])
