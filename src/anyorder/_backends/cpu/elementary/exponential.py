@@ -1,0 +1,105 @@
+"""exp, and the functions built on its reduction x = n ln(2) + r, with n whole and |r| ≤ ln(2) / 2."""
+
+import math
+
+from anyorder._backends.cpu.elementary.coefficients import COTH, ERF, EXP, LN2_PIECES, LOG_ERFC
+from anyorder._backends.cpu.elementary.floats import (
+    add_multiple,
+    format_of,
+    nearest_whole,
+    polynomial,
+    power_of_two,
+)
+from anyorder._backends.cpu.llvm import INT32, Register, Type
+from anyorder._backends.cpu.target import Target
+
+_LN2 = math.log(2)
+# Arguments are clamped where the rounded result stops changing, which keeps n within an exponent's bits.
+_EXP_IS_ZERO = {32: -104.0, 64: -746.0}
+_EXP_IS_INFINITE = {32: 89.0, 64: 710.0}
+_ERF_IS_ONE = {32: 4.0, 64: 6.0}
+_DWARFS_ONE = 40.0  # exp(40) + 1 rounds to exp(40) in either type.
+
+
+def exp(target: Target, x: Register) -> Register:
+    """2ⁿ times a polynomial in r. Within 1.5 ulp everywhere, subnormal results included."""
+    bits = x.type.bits
+    x = x.at_least(_EXP_IS_ZERO[bits]).at_most(_EXP_IS_INFINITE[bits])
+    n, twice_biased = nearest_whole(x, 1 / _LN2, 2 * format_of(x).bias)
+    mantissa = _exp_of_remainder(x, n)
+    if target.has_avx512 and bits * x.type.lanes == 512:
+        return _scalef(mantissa, n)
+    # 2ⁿ may be out of range though the result is not, so it is applied in two halves.
+    half = twice_biased.binary("lshr", 1)
+    return mantissa * power_of_two(half) * power_of_two(twice_biased - half)
+
+
+def expm1(target: Target, x: Register) -> Register:
+    """2ⁿ (exp(r) − 1) + (2ⁿ − 1), which cancels nothing near zero, where n = 0. Within 2.5 ulp everywhere."""
+    bits, layout = x.type.bits, format_of(x)
+    clamped = x.at_least(-_DWARFS_ONE).at_most(_EXP_IS_INFINITE[bits])
+    # Half of the result is computed, since 2ⁿ overflows a little before the result does.
+    n, biased = nearest_whole(clamped, 1 / _LN2, layout.bias - 1)
+    r = add_multiple(clamped, n, LN2_PIECES[bits], -1)
+    scale = power_of_two(biased)
+    half = (r * r).multiply_add(polynomial(r, EXP[bits]), r).multiply_add(scale, scale - 0.5)
+    is_tiny = x.intrinsic("fabs") < 2.0 ** -(layout.fraction_bits + 2)
+    return is_tiny.select(x, half + half)
+
+
+def sigmoid(target: Target, x: Register) -> Register:
+    """(c + r) / ((c + r) + 2⁻ⁿ (c − r)), where c = r coth(r / 2). Within 3 ulp everywhere, tails included.
+
+    exp(r) = (c + r) / (c − r), and c is even and nearly flat, so it needs a third of the terms that exp does.
+    The division is one that the sigmoid needs anyway.
+    """
+    bits = x.type.bits
+    x = x.at_least(_EXP_IS_ZERO[bits]).at_most(_DWARFS_ONE)
+    # Both sides of the fraction are shrunk, at no cost, so that 2⁻ⁿ stays finite for subnormal results.
+    shrink_exponent = -64
+    shrink = 2.0**shrink_exponent
+    minus_n, biased = nearest_whole(x, -1 / _LN2, format_of(x).bias + shrink_exponent)
+    r = add_multiple(x, minus_n, LN2_PIECES[bits], +1)
+    shrunk_c = polynomial(r * r, [2 * shrink * term / 4**k for k, term in enumerate((1, *COTH[bits]))])
+    numerator = r.multiply_add(shrink, shrunk_c)
+    return numerator / shrunk_c.multiply_add(1 / shrink, -r).multiply_add(power_of_two(biased), numerator)
+
+
+def tanh(target: Target, x: Register) -> Register:
+    """The addition formula for x = a + h, with a = n ln(2) / 2. Within 3 ulp everywhere; odd; at most 1.
+
+    tanh(a) = (2ⁿ − 1) / (2ⁿ + 1) and tanh(h) = h / (1 + q), where q = h coth(h) − 1 is a short polynomial.
+    Near zero n = 0, so nothing cancels and small arguments need no path of their own.
+    """
+    x = x.at_least(-_DWARFS_ONE / 2).at_most(_DWARFS_ONE / 2)
+    n, biased = nearest_whole(x, 2 / _LN2, format_of(x).bias)
+    h = n.multiply_add(-_LN2 / 2, x)  # One piece of ln(2) will do: tanh flattens faster than the error grows.
+    square = h * h
+    q = square * polynomial(square, COTH[x.type.bits])
+    scale = power_of_two(biased)
+    below, above = -(1 - scale), scale + 1  # The negation gives −0 at n = 0, which keeps the sign of x = −0.
+    numerator = below.multiply_add(q, above.multiply_add(h, below))
+    return numerator / above.multiply_add(q, below.multiply_add(h, above))
+
+
+def erf(target: Target, x: Register) -> Register:
+    """An odd polynomial for |x| < 1, and 1 − exp(a polynomial) beyond. Within 2 ulp everywhere."""
+    bits, size = x.type.bits, x.intrinsic("fabs")
+    near = x.multiply_add(polynomial(x * x, ERF[bits]), x)
+    log_erfc = polynomial(size.at_most(_ERF_IS_ONE[bits]) - 1, LOG_ERFC[bits])
+    n, biased = nearest_whole(log_erfc, 1 / _LN2, format_of(x).bias)
+    far = (-power_of_two(biased)).multiply_add(_exp_of_remainder(log_erfc, n), 1)
+    return (size < 1).select(near, far.intrinsic("copysign", x))
+
+
+def _exp_of_remainder(x: Register, n: Register) -> Register:
+    r = add_multiple(x, n, LN2_PIECES[x.type.bits], -1)
+    return polynomial(r, (1, 1, *EXP[x.type.bits]))
+
+
+def _scalef(x: Register, n: Register) -> Register:
+    """x · 2ⁿ in one AVX-512 instruction."""
+    function = x.function
+    every_lane, current_rounding = function.const(-1, Type(f"i{x.type.lanes}")), function.const(4, INT32)
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.type.bits == 32 else 'pd'}.512"
+    return function.call(name, [x, n, x, every_lane, current_rounding], x.type)
