@@ -1,8 +1,8 @@
 """Elementary functions on vectors of floats or doubles, written out as plain LLVM arithmetic.
 
 Each takes the target and registers of any lane count. The stated errors hold with or without fused
-multiply-add, and with or without flush-to-zero, under which a subnormal result may become zero. NaN gives NaN,
-and infinities and signed zeros are treated as in C.
+multiply-add, and with or without flush-to-zero, under which a subnormal result may become zero. NaN,
+infinities and signed zeros are treated as in C.
 """
 
 from collections.abc import Callable

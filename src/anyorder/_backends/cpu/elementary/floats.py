@@ -44,7 +44,7 @@ def polynomial(x: Register, coefficients: Sequence[float]) -> Register:
 def nearest_whole(x: Register, factor: float, offset: int = 0) -> tuple[Register, Register]:
     """n = round(x · factor) as a float, and an integer whose low bits are those of n + offset.
 
-    Adding a large constant pushes the fraction out of the float, which rounds and converts in one instruction.
+    Adding a large constant pushes the fraction out of the float, which rounds and converts at once.
     """
     shifter = 1.5 * 2 ** format_of(x).fraction_bits + offset
     shifted = x.multiply_add(factor, shifter)

@@ -11,7 +11,7 @@ from anyorder._backends.cpu.target import Target
 
 
 def log(target: Target, x: Register) -> Register:
-    """n ln(2) + log(m) for x = 2ⁿ m, with m within √2 of 1. Within 1.5 ulp everywhere, subnormals included."""
+    """n ln(2) + log(m) for x = 2ⁿ m, with m within √2 of 1. Within 1.5 ulp everywhere, subnormals too."""
     layout = format_of(x)
     is_subnormal = x < 2.0 ** (1 - layout.bias)
     n, m = _split(is_subnormal.select(x * 2.0**layout.fraction_bits, x))
@@ -58,7 +58,7 @@ def _split(x: Register) -> tuple[Register, Register]:
 
 
 def _log_of_parts(n: Register, m: Register, correction: Operand) -> Register:
-    """log(m) = 2 atanh(s) for s = f / (2 + f) and f = m − 1. Writing 2s as f − s f makes the main term exact."""
+    """log(m) = 2 atanh(s) for s = f / (2 + f) and f = m − 1. As 2s = f − s f, the main term is exact."""
     high, low = LN2_PIECES[m.type.bits]
     f = m - 1
     s = f / (m + 1)
