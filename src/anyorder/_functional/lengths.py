@@ -1,0 +1,29 @@
+"""Turns the `lengths=` argument of `scan` and of the layers into a mask of the steps that are not padding."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Lengths = Tensor | Sequence[int] | int
+
+
+def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.device) -> Tensor:
+    """A (steps, batch) mask, true before each row's end. Unbatched input, `batch=None`, has one column."""
+    lengths = torch.as_tensor(lengths)
+    if lengths.shape not in (((), (1,)) if batch is None else ((batch,),)):
+        expected = "one number for unbatched input" if batch is None else f"one length per row, ({batch},)"
+        raise ValueError(f"lengths: expected {expected}, got shape {tuple(lengths.shape)}")
+    if lengths.numel() and (
+        lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
+    ):
+        raise TypeError(f"lengths: expected integers, got {lengths.dtype}")
+    # Reading values would stall an accelerator and break a compiled graph. There the mask clamps them.
+    if lengths.is_cpu and not torch.compiler.is_compiling():
+        values = torch.func.debug_unwrap(lengths).flatten().tolist()  # Under vmap, those of every sample.
+        if values and not 0 <= min(values) <= max(values) <= steps:
+            raise ValueError(
+                f"lengths: expected values from 0 to the number of steps, {steps}, "
+                f"got values from {min(values)} to {max(values)}"
+            )
+    return torch.arange(steps, device=device)[:, None] < lengths.to(device)

@@ -1,0 +1,77 @@
+"""RNNCell, GRUCell and LSTMCell. They inherit their constructors from torch.nn's."""
+
+from torch import Tensor, nn
+
+from anyorder._functional.equations import apply_equations
+from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
+from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
+
+
+class RNNCell(nn.RNNCell):
+    """`torch.nn.RNNCell` as one fused kernel, at every order of derivative."""
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if self.nonlinearity not in ("tanh", "relu"):
+            raise RuntimeError(f"nonlinearity: expected 'tanh' or 'relu', got {self.nonlinearity!r}")
+        state = None if hx is None else (hx,)
+        return _advance(self, rnn_step, input, state, ("hx",), (self.nonlinearity == "relu",))[0]
+
+
+class GRUCell(nn.GRUCell):
+    """`torch.nn.GRUCell` as one fused kernel, at every order of derivative."""
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        return _advance(self, gru_step, input, None if hx is None else (hx,), ("hx",))[0]
+
+
+class LSTMCell(nn.LSTMCell):
+    """`torch.nn.LSTMCell` as one fused kernel, at every order of derivative."""
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if hx is not None:
+            if not isinstance(hx, (tuple, list)):
+                raise TypeError(f"hx: expected a pair (h, c), got {type(hx).__name__}")
+            if len(hx) != 2:
+                raise RuntimeError(f"hx: expected a pair (h, c), got {len(hx)} members")
+        h, c = _advance(self, lstm_step, input, None if hx is None else tuple(hx), ("hx[0]", "hx[1]"))
+        return h, c
+
+
+def _advance(
+    cell: nn.RNNCellBase,
+    step: Step,
+    x: Tensor,
+    state: Tensors | None,
+    names: tuple[str, ...],
+    settings: tuple[bool, ...] = (),
+) -> Tensors:
+    weight_ih = cell.weight_ih
+    _check_rank("input", x)
+    *batch, width = x.shape
+    if width != cell.input_size:
+        raise RuntimeError(f"input: expected a last axis of input_size, {cell.input_size}, got {width}")
+    check_dtype("input", x, weight_ih, RuntimeError)
+    check_device("input", x, weight_ih)
+    if state is not None:
+        for name, member in zip(names, state, strict=True):
+            _check_rank(name, member)
+            check_state(name, member, (*batch, cell.hidden_size), x, RuntimeError)
+    if not batch:
+        x = x.unsqueeze(0)
+        state = None if state is None else tuple([member.unsqueeze(0) for member in state])
+    weights = {
+        "weight_ih": weight_ih,
+        "weight_hh": cell.weight_hh,
+        "bias_ih": cell.bias_ih,
+        "bias_hh": cell.bias_hh,
+        "weight_hr": None,
+    }
+    shapes = ((cell.hidden_size,),) * len(names)
+    state = apply_equations(step, state, (x,), weights, state_shapes=shapes, settings=settings)
+    return state if batch else tuple([member.squeeze(0) for member in state])
+
+
+def _check_rank(name: str, tensor: Tensor) -> None:
+    check_is_tensor(name, tensor)
+    if tensor.dim() not in (1, 2):
+        raise ValueError(f"{name}: expected 1-D or 2-D, got {tensor.dim()}-D, of shape {tuple(tensor.shape)}")

@@ -1,0 +1,127 @@
+"""RNN, GRU and LSTM. They inherit their constructors, so parameters and their first values are torch.nn's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from anyorder._functional.equations import run_equations
+from anyorder._functional.lengths import Lengths
+from anyorder.nn._checks import check_device, check_dtype, check_state
+from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
+from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
+
+_EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
+    "RNN_TANH": (rnn_step, (False,)),
+    "RNN_RELU": (rnn_step, (True,)),
+    "GRU": (gru_step, ()),
+    "LSTM": (lstm_step, ()),
+}
+
+
+class _FusedLayer(nn.RNNBase):
+    """Holds no state of its own, so that `convert` need only change a stock layer's class."""
+
+    @property
+    def _flat_weights(self) -> list[Any]:
+        """torch.nn stores this list, which goes stale or keeps graphs alive when weights are swapped."""
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Any]) -> None:
+        """Ignores torch.nn's attempts to store it."""
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels take weights wherever they lie."""
+
+    def forward(
+        self,
+        input: Input,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Input | None = None,
+        reset_state: Any = None,
+    ) -> tuple[Any, Any]:
+        """Returns `(output, final_state)`, as the torch.nn layer does.
+
+        Args:
+            input: (T, B, input_size), or (B, T, input_size) with `batch_first`; (T, input_size) for one
+                sequence; or a PackedSequence.
+            hx: The initial state, zero by default: (layers · directions, B, width), or a pair for LSTM.
+            lengths: How many steps of each row are real. Padding is never read and its outputs are zero. The
+                final state is that at the row's own end, and an empty row keeps its initial state.
+            reset: A 0/1 mask laid out like the input's first two axes. Before a marked step the row's state
+                returns to `reset_state`. The reverse direction is cut at the same boundaries.
+            reset_state: Shaped like `hx`, and zero by default.
+        """
+        timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
+        directions = ("", "_reverse") if self.bidirectional else ("",)
+        weights = [self._weights(f"_l{layer}{end}") for layer in range(self.num_layers) for end in directions]
+        check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
+        check_device("input", timeline.x, weights[0]["weight_ih"])
+        is_lstm = self.mode == "LSTM"
+        hidden = (self.hidden_size,)
+        shapes = ((self.proj_size or self.hidden_size,), hidden) if is_lstm else (hidden,)
+        initial = _states_by_unit("hx", hx, timeline, len(weights), shapes)
+        after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
+        step, settings = _EQUATIONS[self.mode]
+
+        def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+            final, (output,) = run_equations(
+                step,
+                initial[index],
+                (x,),
+                weights[index],
+                state_shapes=shapes,
+                settings=settings,
+                reverse=reverse,
+                live=timeline.live,
+                reset=timeline.reset,
+                reset_state=after_reset[index],
+            )
+            return output, final
+
+        dropout = self.dropout if self.training else 0.0
+        output, finals = run_layers(unit, timeline.x, self.num_layers, self.bidirectional, dropout)
+        state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
+        return timeline.restore(output), state if is_lstm else state[0]
+
+    def _weights(self, suffix: str) -> dict[str, Any]:
+        # By name, and once a call: hooks, parametrisations and functional_call all replace attributes.
+        return {
+            "weight_ih": getattr(self, "weight_ih" + suffix),
+            "weight_hh": getattr(self, "weight_hh" + suffix),
+            "bias_ih": getattr(self, "bias_ih" + suffix) if self.bias else None,
+            "bias_hh": getattr(self, "bias_hh" + suffix) if self.bias else None,
+            "weight_hr": getattr(self, "weight_hr" + suffix) if self.proj_size else None,
+        }
+
+
+class RNN(_FusedLayer, nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN`, fused at every order of derivative. `forward` also takes lengths and resets."""
+
+
+class GRU(_FusedLayer, nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU`, fused at every order of derivative. `forward` also takes lengths and resets."""
+
+
+class LSTM(_FusedLayer, nn.LSTM):  # type: ignore[misc]
+    """`torch.nn.LSTM`, fused at every order of derivative. `forward` also takes lengths and resets."""
+
+
+def _states_by_unit(
+    name: str, state: Any, timeline: Timeline, units: int, shapes: tuple[tuple[int, ...], ...]
+) -> Sequence[State | None]:
+    if state is None:
+        return [None] * units
+    if len(shapes) == 1:
+        members = {name: state}
+    elif isinstance(state, (tuple, list)) and len(state) == 2:
+        members = {f"{name}[0]": state[0], f"{name}[1]": state[1]}
+    else:
+        found = f"{len(state)} members" if isinstance(state, (tuple, list)) else type(state).__name__
+        raise RuntimeError(f"{name}: expected a pair (h, c), got {found}")
+    for (label, member), shape in zip(members.items(), shapes, strict=True):
+        check_state(label, member, (units, *timeline.batch_axis, *shape), timeline.x, RuntimeError)
+    return list(zip(*[timeline.split(member) for member in members.values()], strict=True))
