@@ -1,0 +1,74 @@
+"""Every call into PyTorch's private API, each with a safe answer where that API is missing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_functorch = getattr(torch._C, "_functorch", None)
+
+# The safe answers take the slower, general route.
+transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+is_legacy_batched: Callable[[Tensor], bool] = getattr(_functorch, "is_legacy_batchedtensor", lambda _: False)
+_unwrap_if_dead = getattr(_functorch, "unwrap_if_dead", None)
+_will_execute = getattr(torch._C, "_will_engine_execute_node", lambda _: True)
+
+
+def forward_mode_active() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Nested forward mode passes these. They have no memory behind them."""
+    return bool(getattr(tensor, "_is_zerotensor", bool)())
+
+
+def will_execute(node: Any) -> bool:
+    """Whether the running backward reads the gradient that flows to this node."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # It raises for a leaf that `autograd.grad` was asked about.
+        return True
+
+
+def alive(tensor: Tensor) -> Tensor:
+    """A tensor that outlives its `torch.func` transform keeps a wrapper, which has no storage."""
+    return tensor if _unwrap_if_dead is None else _unwrap_if_dead(tensor)  # type: ignore[no-any-return]
+
+
+def quick_apply(function: type[torch.autograd.Function], first: object, *tensors: Tensor | None) -> Any:
+    """`function.apply`, less the binding of default arguments, which costs more than a small kernel."""
+    if _unwrap_if_dead is None or transforms_active():
+        return function.apply(first, *tensors)
+    unwrapped = [tensor if tensor is None else _unwrap_if_dead(tensor) for tensor in tensors]
+    return super(torch.autograd.Function, function).apply(first, *unwrapped)  # type: ignore[misc]
+
+
+def legacy_vmap_depth() -> int:
+    """How many calls of the old vmap enclose this one."""
+    depth: int = torch._C._vmapmode_increment_nesting()
+    torch._C._vmapmode_decrement_nesting()
+    return depth - 1
+
+
+def legacy_unbatch(tensor: Tensor, level: int) -> Tensor:
+    """The old vmap's axis of that level comes first, with size 1 if the tensor lacks it."""
+    return torch._remove_batch_dim(tensor, level, 1, 0)
+
+
+def legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+is_forward_grad_enabled: Callable[[], bool] = getattr(torch._C, "_is_fwd_grad_enabled", lambda: True)
+# Unlike `as_subclass`, this dispatches no operator that a mode or a transform could see.
+make_tensor_subclass: Callable[[type, Tensor], Any] = getattr(
+    Tensor, "_make_subclass", lambda subclass, tensor: tensor.as_subclass(subclass)
+)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that every in-place change raises. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
