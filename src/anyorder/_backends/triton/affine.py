@@ -1,0 +1,99 @@
+"""Finds scans whose next state is A·state + b, elementwise, and states the two scans that run them in chunks.
+
+The derivatives of such a scan are of the same kind, with several carries and a triangular A.
+"""
+
+from typing import NamedTuple
+
+from anyorder._ir.graph import Graph, Value
+from anyorder._ir.ops import Op
+from anyorder._ir.scan import Role, Scan
+from anyorder._transforms.analysis import closure, downstream, upstream
+
+# A has up to the square of this many entries, each of which is a carry. A third derivative has 8 carries.
+_MAX_CARRIES = 8
+
+# The arguments that may depend on the state at the same time, in an op that keeps it affine.
+_LINEAR_IN = {
+    Op.NEG: [{0}],
+    Op.ADD: [{0, 1}],
+    Op.SUB: [{0, 1}],
+    Op.MUL: [{0}, {1}],
+    Op.DIV: [{0}],
+    Op.WHERE: [{1, 2}],
+}
+
+
+class Chunking(NamedTuple):
+    """Attributes:
+    entries: the (row, column) of each entry of A that may not be zero. Both are carry inputs.
+    summary: gives a chunk's b, then its A. Its operands are the scan's, with zero carries, then the identity.
+    link: gives the state at the start of each chunk. Its operands are the first state, then every b and A.
+    """
+
+    entries: list[tuple[int, int]]
+    summary: Scan
+    link: Scan
+
+
+def find_chunking(scan: Scan) -> Chunking | None:
+    fed = downstream(scan, scan.carries)
+    recurrent = sorted((fed & upstream(scan, scan.carries)) - set(scan.carries))
+    for index in recurrent:
+        node = scan.nodes[index]
+        varying = {position for position, arg in enumerate(node.args) if arg in fed}
+        if not any(varying <= allowed for allowed in _LINEAR_IN.get(node.op, [])):
+            return None
+    if len(scan.carries) > _MAX_CARRIES:
+        return None
+    entries = [
+        (row, column)
+        for column in scan.carries
+        for row in sorted(downstream(scan, [column]) & set(scan.carries))
+    ]
+    return Chunking(entries, _summary(scan, recurrent, entries), _link(scan, entries))
+
+
+def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -> Scan:
+    """b is the state reached from zero. A column of A is the state reached from a unit, with b left out."""
+    graph = Graph()
+    values = dict(enumerate(graph.input(*port) for port in scan.inputs))
+    matrix = {(row, column): graph.input(*scan.inputs[row]) for row, column in entries}
+    for index in sorted(
+        closure(map(scan.next_value, scan.carries), lambda i: scan.nodes[i].args) - set(values)
+    ):
+        values[index] = graph.copy(scan.nodes[index], [values[arg] for arg in scan.nodes[index].args])
+    results = [values[scan.next_value(carry)] for carry in scan.carries]
+
+    for column in scan.carries:
+        slopes = {row: value for (row, of), value in matrix.items() if of == column}
+        rows = list(slopes)
+        for index in recurrent:
+            node = scan.nodes[index]
+            if any(arg in slopes for arg in node.args):
+                zero = graph.const(0, node.shape)
+                is_factor = [
+                    node.op in (Op.MUL, Op.DIV) or (node.op is Op.WHERE and not position)
+                    for position in range(len(node.args))
+                ]
+                args = [
+                    slopes.get(arg, values[arg] if keep else zero)
+                    for arg, keep in zip(node.args, is_factor, strict=True)
+                ]
+                slopes[index] = graph.copy(node, args)
+        results += [slopes.get(scan.next_value(row), graph.const(0, scan.nodes[row].shape)) for row in rows]
+    return graph.finish([(Role.CARRY, value) for value in results], reverse=scan.reverse)
+
+
+def _link(scan: Scan, entries: list[tuple[int, int]]) -> Scan:
+    graph = Graph()
+
+    def port(role: Role, carry: int) -> Value:
+        return graph.input(role, scan.nodes[carry].shape)
+
+    state = {carry: port(Role.CARRY, carry) for carry in scan.carries}
+    following = {carry: port(Role.SEQUENCE, carry) for carry in scan.carries}
+    for row, column in entries:
+        following[row] += port(Role.SEQUENCE, row) * state[column]
+    results = [(Role.CARRY, value) for value in following.values()]
+    return graph.finish(results + [(Role.SEQUENCE, value) for value in state.values()])

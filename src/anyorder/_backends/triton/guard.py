@@ -1,0 +1,85 @@
+"""Compares a kernel with the eager backend on a small input, before it is trusted with real ones."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.eager import EagerKernel
+from anyorder._backends.kernel import Extent, Kernel, Unsupported
+from anyorder._backends.triton.tiling import Precision
+from anyorder._backends.triton.toolchain import describe
+from anyorder._ir.ops import Op
+from anyorder._ir.scan import Role, Scan
+from anyorder._transforms.schedule import Schedule
+
+# Odd, and more than the rows of the smallest tile with a product.
+_ROWS = 5
+# Relative to a result's largest element: far above rounding, and far below what a wrong index or mask does.
+_TOLERANCES = {
+    Precision(torch.float64): 1e-8,
+    Precision(torch.float32): 2e-4,
+    Precision(torch.float32, tf32=True): 2e-2,
+}
+# An ill-conditioned body may be this many times further from float64 than the eager backend is.
+_EAGER_ERRORS = 16
+
+
+def check_against_eager(
+    kernel: Kernel, schedule: Schedule, precision: Precision, device: torch.device, steps: int
+) -> None:
+    """Raises Unsupported if the kernel fails or disagrees. The caller's random state is not touched."""
+    generator, extent = torch.Generator().manual_seed(0), Extent(steps, _ROWS)
+    eager = EagerKernel(schedule)
+    # Rounding can put a value on the other side of a kink, but hardly on two inputs running.
+    for _ in range(2):
+        for signed in (True, False):  # A logarithm or a root may need positive numbers.
+            operands = [
+                x.to(device, precision.dtype) for x in _sample(schedule.scan, extent, generator, signed)
+            ]
+            exact = eager([x.double() for x in operands], extent)
+            if all(result.isfinite().all() for result in exact):
+                break
+        try:
+            results = kernel(operands, extent)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Unsupported(f"a Triton kernel failed on its first use ({describe(error)})") from error
+        if _agree(results, eager(operands, extent), exact, _TOLERANCES[precision]):
+            return
+    raise Unsupported("a Triton kernel disagreed with the eager backend on its first use; please report this")
+
+
+def _sample(scan: Scan, extent: Extent, generator: torch.Generator, signed: bool) -> list[Tensor]:
+    """Numbers below 1 and contracting matrices, so that errors do not grow. Conditions get some zeros."""
+    matrices = {node.args[1] for node in scan.nodes if node.op is Op.MATMUL}
+    operands = []
+    for index, (role, shape) in enumerate(scan.inputs):
+        draws = torch.rand(
+            2, *role.leading_axes(*extent[:2]), *shape, generator=generator, device="cpu", dtype=torch.float32
+        )
+        values = 0.1 + 0.8 * draws[0]
+        if signed:
+            values = values.copysign(draws[1] - 0.5)
+            if role is Role.SEQUENCE and math.prod(shape) == 1:
+                values = values * (draws[1] < 0.9)
+        if index in matrices:
+            values = values / max(shape[-2:]) ** (0.5 if signed else 1)
+        operands.append(values)
+    return operands
+
+
+def _agree(
+    results: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor], tolerance: float
+) -> bool:
+    for ours, theirs, truth in zip(results, eager, exact, strict=True):
+        finite = theirs.isfinite() & truth.isfinite()
+        error, eager_error, size = (
+            x.where(finite, 0).abs().max() for x in (ours - truth, theirs - truth, truth)
+        )
+        # A result that is zero but for rounding has no size of its own to be judged by.
+        if not error <= tolerance * size.clamp(min=0.1) + _EAGER_ERRORS * eager_error:
+            return False
+    return True

@@ -1,0 +1,111 @@
+"""The kernel that the bridge calls: it chooses how the loop runs, and guards the first use."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.eager import EagerKernel
+from anyorder._backends.kernel import Extent, Unsupported
+from anyorder._backends.triton.affine import find_chunking
+from anyorder._backends.triton.chunked import MIN_STEPS, Chunked
+from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
+from anyorder._backends.triton.guard import check_against_eager
+from anyorder._backends.triton.plan import Plan
+from anyorder._backends.triton.stepwise import WINDOWS, Stepwise
+from anyorder._backends.triton.tiling import Precision
+from anyorder._backends.triton.toolchain import Toolchain
+from anyorder._ir.ops import ALONG_LAST_AXIS, Op
+from anyorder._ir.scan import Role, Scan
+from anyorder._transforms.schedule import Schedule
+
+# The shortest trial that takes each kind of loop down all of its paths.
+_TRIAL_STEPS = {Chunked: MIN_STEPS, Stepwise: sum(WINDOWS) + min(WINDOWS) + 1}
+_PLAIN_TRIAL_STEPS = 5
+
+
+class TritonKernel:
+    def __init__(
+        self,
+        schedule: Schedule,
+        dtype: torch.dtype,
+        device: torch.device,
+        toolchain: Toolchain,
+        guarded: bool,
+    ) -> None:
+        ops = {node.op for node in schedule.scan.nodes}
+        if unfused := sorted(op.value for op in ops & ALONG_LAST_AXIS):
+            raise Unsupported(f"the Triton backend cannot fuse {' or '.join(unfused)} along a feature axis")
+        self._schedule = schedule
+        self._dtype = dtype
+        self._device = device
+        self._toolchain = toolchain
+        self._guarded = guarded
+        self._may_use_tf32 = dtype is torch.float32 and not ops.isdisjoint((Op.MATMUL, Op.OUTER))
+        self._plans: dict[Precision, Plan] = {}
+        self._trusted: set[Precision] = set()
+        self.plan(self._precision())
+
+    def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        precision = self._precision()
+        plan = self.plan(precision)
+        with self._toolchain.selected(), self._without_autocast():
+            if self._guarded and precision not in self._trusted:
+                if self._toolchain.queue() is None:  # The comparison would break the caller's CUDA graph.
+                    return EagerKernel(self._schedule)(operands, extent)
+                steps = _TRIAL_STEPS.get(type(plan.loop), _PLAIN_TRIAL_STEPS)
+                check_against_eager(
+                    functools.partial(self._run, plan), self._schedule, precision, self._device, steps
+                )
+                self._trusted.add(precision)
+            return self._run(plan, operands, extent)
+
+    def plan(self, precision: Precision) -> Plan:
+        """Builds every kernel that any number of steps, rows or groups will need."""
+        if precision not in self._plans:
+            self._plans[precision] = Plan(self._schedule, Target(self._toolchain, precision), _make_loop)
+        return self._plans[precision]
+
+    def _precision(self) -> Precision:
+        return Precision(
+            self._dtype, self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+
+    def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
+        device = self._device.type
+        return (
+            torch.autocast(device, enabled=False)
+            if torch.is_autocast_enabled(device)
+            else contextlib.nullcontext()
+        )
+
+    def _run(self, plan: Plan, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        scan, sizes = self._schedule.scan, Sizes(extent.groups or 1, extent.steps, extent.batch)
+        reads = []
+        for (role, shape), operand in zip(scan.inputs, operands, strict=True):
+            if operand is None:
+                operand = torch.zeros(
+                    sizes.leading_axes(Role.CARRY) + shape, dtype=self._dtype, device=self._device
+                )
+            reads.append(operand.view(sizes.leading_axes(role) + shape))
+        results = [
+            torch.empty(extent.group_axis + shape, dtype=self._dtype, device=self._device)
+            for shape in scan.result_shapes(extent.steps, extent.batch)
+        ]
+        writes = [
+            result.view(sizes.leading_axes(role) + scan.nodes[node].shape)
+            for (role, node), result in zip(scan.results, results, strict=True)
+        ]
+        plan(sizes, reads, writes)
+        return results
+
+
+def _make_loop(scan: Scan, target: Target) -> Runner:
+    try:
+        body = Fused(scan, target)
+    except Unsupported:
+        return Stepwise(scan, target)
+    chunking = find_chunking(scan)
+    return body if chunking is None else Chunked(scan, chunking, body, target)

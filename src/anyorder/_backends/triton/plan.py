@@ -1,0 +1,167 @@
+"""Cuts a scan into stages: library calls, the fused kernels between them, and at most one loop."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from anyorder._backends.triton import library
+from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
+from anyorder._backends.triton.lanes import is_large_reduction
+from anyorder._ir.ops import Node, Op, Shape
+from anyorder._ir.scan import Input, Result, Role, Scan, split_total, sums_of_outers
+from anyorder._transforms.analysis import closure, downstream
+from anyorder._transforms.schedule import Phase, Schedule
+
+
+class Stage(NamedTuple):
+    """Tensors are numbered: the scan's operands, then its results, then buffers between stages."""
+
+    run: Runner
+    reads: list[int]
+    writes: list[int]
+
+
+class Plan:
+    """A Runner for any scan. Work that feeds no carry joins the loop unless it needs a library call."""
+
+    def __init__(
+        self, schedule: Schedule, target: Target, make_loop: Callable[[Scan, Target], Runner]
+    ) -> None:
+        self.loop: Runner | None = None
+        self._scan = scan = schedule.scan
+        self._target = target
+        self._stages: list[Stage] = []
+        self._ports = [*scan.inputs, *(Input(role, scan.nodes[node].shape) for role, node in scan.results)]
+        # The tensor that holds each node at every step. An initial carry does not.
+        self._stored = {index: index for index in range(len(scan.inputs)) if index not in scan.carries}
+        self._unwritten: dict[int, list[int]] = {}
+        self._terms: dict[int, tuple[list[int], list[int]]] = {}
+        for tensor, (role, node) in enumerate(scan.results, len(scan.inputs)):
+            if role is Role.SEQUENCE:
+                self._unwritten.setdefault(node, []).append(tensor)
+            elif role is not Role.CARRY:
+                self._terms[tensor] = split_total(scan.nodes, node)
+        self._library = {
+            index
+            for index, node in enumerate(scan.nodes)
+            if schedule.phases[index] is not Phase.LOOP
+            and (node.op is Op.MATMUL or is_large_reduction(scan, node))
+        }
+        self._add_stages(schedule.phases, make_loop)
+        self._last_use = {tensor: stage for stage in self._stages for tensor in stage.reads + stage.writes}
+
+    def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        tensors = dict(enumerate([*operands, *results]))
+        for stage in self._stages:
+            for tensor in stage.writes:
+                if tensor not in tensors:
+                    role, shape = self._ports[tensor]
+                    tensors[tensor] = results[0].new_empty(sizes.leading_axes(role) + shape)
+            stage.run(sizes, [tensors[i] for i in stage.reads], [tensors[i] for i in stage.writes])
+            for tensor in stage.reads:
+                if self._last_use[tensor] is stage:
+                    tensors.pop(tensor, None)
+
+    def _add_stages(self, phases: Sequence[Phase], make_loop: Callable[[Scan, Target], Runner]) -> None:
+        scan = self._scan
+        early = {index for index, phase in enumerate(phases) if phase is Phase.BEFORE}
+        late = downstream(scan, self._library - early) - sums_of_outers(scan.nodes)
+        late = {index for index in late if scan.nodes[index].op is not Op.OUTER}
+        factors = {arg for outers, _ in self._terms.values() for i in outers for arg in scan.nodes[i].args}
+        summed = {term for _, others in self._terms.values() for term in others}
+        needed = {*self._unwritten, *factors, *(arg for index in late for arg in scan.nodes[index].args)}
+
+        self._add_parallel((self._library | set(self._unwritten) | factors | summed) & early)
+        partial_sums: dict[int, int] = {}
+        if scan.carries:
+            partial_sums = self._add_loop(needed - early - late, summed - needed - early - late, make_loop)
+        self._add_parallel((set(self._unwritten) | factors | summed) & late)
+        for tensor, (outers, others) in self._terms.items():
+            ready = [partial_sums[term] for term in others if term in partial_sums]
+            rest = [arg for index in outers for arg in scan.nodes[index].args]
+            rest += [term for term in others if term not in partial_sums]
+            run = functools.partial(library.add_up, [scan.nodes[index] for index in outers], len(ready))
+            self._stages.append(Stage(run, ready + [self._stored[index] for index in rest], [tensor]))
+
+    def _add_loop(
+        self, kept: set[int], summed: set[int], make_loop: Callable[[Scan, Target], Runner]
+    ) -> dict[int, int]:
+        """Returns the tensor that holds each summed node's total over time."""
+        scan = self._scan
+        known = self._stored | {carry: carry for carry in scan.carries}
+        partial_sums = {index: self._buffer(Role.ROW, scan.nodes[index].shape) for index in sorted(summed)}
+        writes = [(scan.next_value(carry), len(scan.inputs) + at) for carry, at in scan.carries.items()]
+        stage = self._stage(make_loop, known, [*writes, *partial_sums.items(), *self._destinations(kept)])
+        self.loop = stage.run
+        self._stages.append(stage)
+        return partial_sums
+
+    def _add_parallel(self, wanted: set[int]) -> None:
+        """Work for all steps at once: each round is one fused kernel, then the library calls that it fed."""
+        nodes = self._scan.nodes
+        while True:
+            missing = closure(wanted, lambda i: () if i in self._stored else nodes[i].args) - set(
+                self._stored
+            )
+            blocked: set[int] = set()
+            calls = []
+            for index in sorted(missing):
+                if not blocked.isdisjoint(nodes[index].args):
+                    blocked.add(index)
+                elif index in self._library:
+                    blocked.add(index)
+                    calls.append(index)
+            fed = {arg for index in calls for arg in nodes[index].args} & missing
+            ready = {i for i in wanted - blocked if i in missing or i in self._unwritten}
+            if fed or (ready and not calls):
+                known = dict(self._stored)
+                self._stages.append(self._stage(Fused, known, self._destinations(fed | ready)))
+            if not calls:
+                return
+            for index in calls:
+                self._add_library_call(index)
+
+    def _add_library_call(self, index: int) -> None:
+        node = self._scan.nodes[index]
+        tensor, *copies = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, node.shape)]
+        if copies:
+            self._unwritten[index] = copies
+        self._stored[index] = tensor
+        reads = [self._stored[arg] for arg in node.args]
+        self._stages.append(Stage(functools.partial(library.run_op, node), reads, [tensor]))
+
+    def _destinations(self, indices: Iterable[int]) -> list[tuple[int, int]]:
+        """Each node with each tensor that it is about to be written to: its results, or else a new buffer."""
+        writes = []
+        for index in sorted(indices):
+            shape = self._scan.nodes[index].shape
+            tensors = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, shape)]
+            self._stored.setdefault(index, tensors[0])
+            writes += [(index, tensor) for tensor in tensors]
+        return writes
+
+    def _buffer(self, role: Role, shape: Shape) -> int:
+        self._ports.append(Input(role, shape))
+        return len(self._ports) - 1
+
+    def _stage(
+        self,
+        make: Callable[[Scan, Target], Runner],
+        known: Mapping[int, int],
+        writes: Sequence[tuple[int, int]],
+    ) -> Stage:
+        """The part of the body between the `known` nodes and those to write, as a scan of its own."""
+        scan = self._scan
+        carries = [index for index in scan.carries if known.get(index) == index]
+        used = closure([*carries, *dict(writes)], lambda i: () if i in known else scan.nodes[i].args)
+        reads = sorted(used & set(known))
+        place = {index: position for position, index in enumerate(reads + sorted(used - set(known)))}
+        nodes = [Node(Op.INPUT, (), scan.nodes[index].shape, (place[index],)) for index in reads]
+        for index in list(place)[len(reads) :]:
+            nodes.append(scan.nodes[index]._replace(args=tuple(place[arg] for arg in scan.nodes[index].args)))
+        inputs = tuple(self._ports[known[index]] for index in reads)
+        results = tuple(Result(self._ports[tensor].role, place[index]) for index, tensor in writes)
+        part = Scan(tuple(nodes), inputs, results, scan.reverse and bool(carries))
+        return Stage(make(part, self._target), [known[i] for i in reads], [tensor for _, tensor in writes])

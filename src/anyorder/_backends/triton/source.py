@@ -1,0 +1,220 @@
+"""Prints a scan as one Triton kernel, whose state stays in registers and whose matrices stay on chip.
+
+Time is cut into `chunks` of `span` steps, and each chunk of each batch row is one row of a tile. A recurrence
+is one chunk, and a scan without carries has a chunk for each step. Every name in the source is made here.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from anyorder._backends.triton.expressions import (
+    COMBINERS,
+    ELEMENTWISE_SOURCE,
+    REDUCTION_RULES,
+    constant_source,
+)
+from anyorder._backends.triton.lanes import Elements, index_formula, terms_of
+from anyorder._backends.triton.tiles import Read, Tile, Tiles
+from anyorder._backends.triton.tiling import Precision, Tiling, choose_tiling
+from anyorder._ir.ops import REDUCTIONS, Op
+from anyorder._ir.scan import Role, Scan
+
+KERNEL_NAME = "anyorder_scan"
+_TYPES = {torch.float32: ("tl.float32", "*fp32"), torch.float64: ("tl.float64", "*fp64")}
+
+
+class Source(NamedTuple):
+    """The kernel takes four sizes, then each operand and each result with its three leading strides."""
+
+    text: str
+    signature: tuple[tuple[str, str], ...]
+    tiling: Tiling
+    matrix_bytes: int
+
+
+def generate(scan: Scan, precision: Precision, gated: bool = False) -> Source:
+    """A `gated` kernel takes one more tensor, and does nothing if its one element is zero."""
+    return _Printer(scan, precision).source(gated)
+
+
+class _Printer:
+    def __init__(self, scan: Scan, precision: Precision) -> None:
+        self._scan = scan
+        self._precision = precision
+        self._dtype, self._pointer_type = _TYPES[precision.dtype]
+        self._tiles = Tiles(scan)
+        self._tiling = choose_tiling(scan, max(len(tile.elements) for tile in self._tiles.reads), precision)
+        self._before: list[str] = []
+        self._step: list[str] = []
+        self._after: list[str] = []
+        self._variables: dict[str, str] = {}
+        self._names: dict[Tile, str] = {}
+        self._varying: set[str] = set()
+        self._matrices: dict[str, int] = {}
+
+    def source(self, gated: bool) -> Source:
+        scan = self._scan
+        for tile, reads in self._tiles.reads.items():
+            self._names[tile] = self._compute(tile, reads)
+        for position in range(len(scan.results)):
+            self._store_result(position)
+        self._advance_state()
+
+        signature = [(size, "i64") for size in ("steps", "span", "chunks", "batch")]
+        for tensor in range(len(scan.inputs) + len(scan.results) + gated):
+            signature.append((f"p{tensor}", self._pointer_type))
+            signature += [(f"p{tensor}_{axis}", "i64") for axis in ("group", "time", "batch")]
+        lines = [*self._locate_program(signature[-4][0] if gated else None), *self._before]
+        step = [
+            "position = chunk * span + step" if scan.carries else "position = chunk",
+            f"time = {'steps - 1 - position' if scan.reverse else 'position'}",
+            "active = present & (position < steps)",
+            *self._step,
+        ]
+        lines += ["for step in range(span):", *("    " + line for line in step)] if scan.carries else step
+        body = "".join(f"    {line}\n" for line in [*lines, *self._after])
+        text = f"{COMBINERS}@jit\ndef {KERNEL_NAME}({', '.join(dict(signature))}):\n{body}"
+        return Source(text, tuple(signature), self._tiling, sum(self._matrices.values()))
+
+    def _locate_program(self, gate: str | None) -> list[str]:
+        rows, lane_blocks = self._tiling.rows, self._tiling.lane_blocks
+        lines = [
+            f"lane_block = tl.program_id(0) % {lane_blocks}",
+            f"program = (tl.program_id(0) // {lane_blocks}).to(tl.int64)",
+            "rows = chunks * batch",
+            f"row_blocks = (rows + {rows - 1}) // {rows}",
+            "group = program // row_blocks",
+            f"row = program % row_blocks * {rows} + tl.arange(0, {rows})[:, None]",
+            "chunk = row // batch",
+            "member = row - chunk * batch",
+        ]
+        if gate:
+            lines += [f"is_open = (tl.load({gate}) != 0).to(tl.int64)", "rows *= is_open", "span *= is_open"]
+        return [*lines, "present = row < rows"]
+
+    def _let(self, expression: str, varies: bool = False) -> str:
+        """A variable for the expression. What does not vary from step to step is computed before the loop."""
+        if expression not in self._variables:
+            name = self._variables[expression] = f"v{len(self._variables)}"
+            (self._step if varies else self._before).append(f"{name} = {expression}")
+            if varies:
+                self._varying.add(name)
+        return self._variables[expression]
+
+    def _apply(self, template: str, *args: str) -> str:
+        return self._let(template.format(*args, dtype=self._dtype), not self._varying.isdisjoint(args))
+
+    def _lanes(self, length: int, across: bool = True) -> tuple[str, str]:
+        """The number of each lane, and whether it is within the segment."""
+        lane = f"tl.arange(0, {self._tiling.width(length)})[{'None, :' if across else ':, None'}]"
+        if self._tiling.lane_blocks > 1 and length > 1:
+            lane += f" + lane_block * {self._tiling.lanes}"
+        lane = self._let(lane)
+        return lane, self._let(f"{lane} < {length}")
+
+    def _offsets(self, elements: Elements, across: bool = True) -> tuple[str, str]:
+        lane, within = self._lanes(len(elements), across)
+        return self._let(index_formula(elements, lane)), within
+
+    def _place(self, tensor: int, role: Role, elements: Elements) -> tuple[str, str]:
+        """Pointers to some elements of an operand or result, and their mask."""
+        offsets, within = self._offsets(elements)
+        start = f"p{tensor} + group * p{tensor}_group"
+        if role is Role.INVARIANT:
+            return f"{self._let(start)} + {offsets}", within
+        start = self._let(f"{start} + member * p{tensor}_batch")
+        varies = role is Role.SEQUENCE
+        time, rows = ("time", "active") if varies else ("chunk", "present")
+        start = self._let(f"{start} + {time} * p{tensor}_time", varies)
+        return f"{start} + {offsets}", self._let(f"{rows} & {within}", varies)
+
+    def _load(self, operand: int, elements: Elements) -> str:
+        role = self._scan.inputs[operand].role
+        pointers, mask = self._place(operand, role, elements)
+        return self._let(f"tl.load({pointers}, mask={mask}, other=0.0)", role is Role.SEQUENCE)
+
+    def _compute(self, tile: Tile, reads: Sequence[Read]) -> str:
+        node = self._scan.nodes[tile.node]
+        args = [self._names[read.tile] for read in reads]
+        if node.op is Op.INPUT:
+            value = self._load(tile.node, tile.elements)
+            if tile.node in self._scan.carries:
+                self._varying.add(value)
+            return value
+        if node.op is Op.CONST:
+            return self._let(constant_source(float(node.attrs[0]), self._dtype))
+        if node.op is Op.MATMUL:
+            return self._fold(Op.ADD, [self._product(tile, read) for read in reads])
+        if node.op in REDUCTIONS:
+            for position, read in enumerate(reads):
+                if read.places is not None:
+                    args[position] = self._reduce(node.op, args[position], len(read.places))
+            return self._fold(REDUCTION_RULES[node.op][0], args)
+        return self._apply(ELEMENTWISE_SOURCE[node.op], *args) if node.op in ELEMENTWISE_SOURCE else args[0]
+
+    def _fold(self, op: Op, terms: Sequence[str]) -> str:
+        return functools.reduce(functools.partial(self._apply, ELEMENTWISE_SOURCE[op]), terms)
+
+    def _padded(self, value: str, length: int, fill: float) -> str:
+        """The whole tile, with `fill` on the spare lanes, which may hold anything."""
+        within, padding = self._lanes(length)[1], self._let(constant_source(fill, self._dtype))
+        shape = (self._tiling.rows, self._tiling.width(length))
+        return self._apply(f"tl.broadcast_to(tl.where({within}, {{0}}, {padding}), {shape})", value)
+
+    def _reduce(self, op: Op, value: str, length: int) -> str:
+        if length == 1:
+            return value
+        combine, neutral = REDUCTION_RULES[op]
+        return self._apply(
+            f"tl.reduce({{0}}, 1, {combine.value})[:, None]", self._padded(value, length, neutral)
+        )
+
+    def _product(self, tile: Tile, read: Read) -> str:
+        """One segment of a vector, times the block of the matrix that leads from it to `tile`."""
+        node, places = self._scan.nodes[tile.node], read.places
+        assert places is not None
+        vector, matrix = self._names[read.tile], node.args[1]
+        vectors, depth = terms_of(self._scan, node).shape
+        width, heads = node.shape[-1], math.prod(self._scan.nodes[matrix].shape[:-2])
+        head = tile.elements[0] // width // (vectors // heads)
+        place_stride, column_stride = (1, depth) if node.attrs[0] else (width, 1)
+        rows = places * place_stride + head * depth * width
+        columns = tile.elements % width * column_stride
+        if len(rows) == 1 or len(columns) == 1:
+            products = self._fold(Op.MUL, [vector, self._load(matrix, rows + columns)])
+            return self._reduce(Op.SUM, products, len(rows))
+
+        pointers, in_width = self._place(matrix, Role.INVARIANT, columns)
+        offsets, in_depth = self._offsets(rows, across=False)
+        block = self._let(f"tl.load({pointers} + {offsets}, mask={in_width} & {in_depth}, other=0.0)")
+        area = self._tiling.width(len(rows)) * self._tiling.width(len(columns))
+        self._matrices[block] = area * self._precision.dtype.itemsize
+        mode = "tf32" if self._precision.tf32 else "ieee"
+        dot = f"tl.dot({{0}}, {block}, input_precision='{mode}', out_dtype={{dtype}})"
+        return self._apply(dot, self._padded(vector, len(rows), 0.0))
+
+    def _store_result(self, position: int) -> None:
+        role = self._scan.results[position].role
+        for number, tile in enumerate(self._tiles.results[position]):
+            value = self._names[tile]
+            if role is Role.ROW:
+                total, shape = (
+                    f"total{position}_{number}",
+                    (self._tiling.rows, self._tiling.width(len(tile.elements))),
+                )
+                self._before.append(f"{total} = tl.full({shape}, 0.0, {self._dtype})")
+                self._step.append(f"{total} += tl.where(active, {value}, 0.0)")
+                value = total
+            pointers, mask = self._place(len(self._scan.inputs) + position, role, tile.elements)
+            lines = self._step if role is Role.SEQUENCE else self._after
+            lines.append(f"tl.store({pointers}, {value}, mask={mask})")
+
+    def _advance_state(self) -> None:
+        """In two passes, since one carry's next value may be another carry."""
+        state = [(self._names[tile], self._names[following]) for tile, following in self._tiles.state.items()]
+        self._step += [f"{name}_next = tl.where(active, {following}, {name})" for name, following in state]
+        self._step += [f"{name} = {name}_next" for name, _ in state]

@@ -1,0 +1,124 @@
+"""A loop that does not fit in one program: library products and fused kernels at each step."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.triton.fused import Sizes, Target, with_dense_rows
+from anyorder._backends.triton.plan import Plan
+from anyorder._backends.triton.toolchain import Work
+from anyorder._ir.scan import Input, Result, Role, Scan
+from anyorder._transforms.schedule import schedule
+
+# The steps in one CUDA graph, longest first. Any T is made of these and at most three steps launched singly.
+WINDOWS = (16, 4)
+# Each graph keeps buffers for its steps, so only those of the latest few batch sizes are kept.
+_MAX_RECORDINGS = 3 * len(WINDOWS)
+# A step that moves more than this takes longer than its launches do, and its buffers would be large.
+_MAX_RECORDED_STEP_BYTES = 16 * 2**20
+
+
+class _Recording(NamedTuple):
+    """A graph, and the buffers whose addresses it holds."""
+
+    replay: Work
+    operands: list[Tensor]
+    results: list[Tensor]
+
+
+class Stepwise:
+    def __init__(self, scan: Scan, target: Target) -> None:
+        self._scan = scan
+        self._toolchain = target.toolchain
+        inputs = tuple(Input(Role.ROW if role is Role.CARRY else role, shape) for role, shape in scan.inputs)
+        results = tuple(Result(Role.SEQUENCE, node) for _, node in scan.results)
+        self._step = Plan(
+            schedule(dataclasses.replace(scan, inputs=inputs, results=results)), target, Stepwise
+        )
+        self._recordings: dict[tuple[int, Sizes], _Recording] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        # A row total is written at each step like a sequence, and summed at the end.
+        outputs = [
+            result.new_empty(sizes + result.shape[len(sizes) :]) if role is Role.ROW else result
+            for (role, _), result in zip(self._scan.results, results, strict=True)
+        ]
+        with self._lock:
+            self._run_windows(sizes, list(operands), outputs)
+        for output, result in zip(outputs, results, strict=True):
+            if output is not result:
+                torch.sum(output, 1, keepdim=True, out=result)
+
+    def _run_windows(self, sizes: Sizes, operands: list[Tensor], results: Sequence[Tensor]) -> None:
+        scan, queue = self._scan, self._toolchain.queue()
+        step_bytes = sum(tensor.nbytes // tensor.shape[1] for tensor in results)
+        done = 0
+        if queue is not None and step_bytes <= _MAX_RECORDED_STEP_BYTES:
+            for length in WINDOWS:
+                for repeat in range((sizes.steps - done) // length):
+                    window = self._window(sizes, done, length, operands, results)
+                    self._replay(queue, sizes._replace(steps=length), *window, is_first=not repeat)
+                    for carry, position in scan.carries.items():
+                        operands[carry] = results[position]
+                    done += length
+        if done < sizes.steps:
+            rest = sizes._replace(steps=sizes.steps - done)
+            self._run_steps(rest, *self._window(sizes, done, rest.steps, operands, results))
+
+    def _window(
+        self, sizes: Sizes, done: int, length: int, operands: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The operands and results of the `length` steps that follow the first `done`."""
+        scan = self._scan
+        start = sizes.steps - done - length if scan.reverse else done
+        return (
+            [
+                x.narrow(1, start, length) if role is Role.SEQUENCE else x
+                for (role, _), x in zip(scan.inputs, operands, strict=True)
+            ],
+            [
+                x if role is Role.CARRY else x.narrow(1, start, length)
+                for (role, _), x in zip(scan.results, results, strict=True)
+            ],
+        )
+
+    def _run_steps(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        scan, one_step = self._scan, sizes._replace(steps=1)
+        operands = [
+            x if role is Role.INVARIANT else with_dense_rows(x)
+            for (role, _), x in zip(scan.inputs, operands, strict=True)
+        ]
+        for done in range(sizes.steps):
+            reads, writes = self._window(sizes, done, 1, operands, results)
+            # A step still reads the old state while it writes the new one, so the two never share memory.
+            for carry, position in scan.carries.items():
+                operands[carry] = writes[position] = torch.empty_like(results[position])
+            self._step(one_step, reads, writes)
+        for carry, position in scan.carries.items():
+            results[position].copy_(operands[carry])
+
+    def _replay(
+        self, queue: int, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor], is_first: bool
+    ) -> None:
+        recording = self._recordings.pop((queue, sizes), None) or self._record(sizes, operands, results)
+        self._recordings[queue, sizes] = recording
+        if len(self._recordings) > _MAX_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        for (role, _), buffer, operand in zip(self._scan.inputs, recording.operands, operands, strict=True):
+            if is_first or role in (Role.SEQUENCE, Role.CARRY):
+                buffer.copy_(operand)
+        recording.replay()
+        for result, buffer in zip(results, recording.results, strict=True):
+            result.copy_(buffer)
+
+    def _record(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> _Recording:
+        with torch.inference_mode(False):  # Later calls write to these buffers, in any mode.
+            reads, writes = ([x.new_zeros(x.shape) for x in tensors] for tensors in (operands, results))
+        replay = self._toolchain.record(functools.partial(self._run_steps, sizes, reads, writes))
+        return _Recording(replay, reads, writes)
