@@ -4,6 +4,10 @@ Only the names in `__all__` here and in `anyorder.nn` are public. Modules whose 
 are the compiler, and change without notice.
 """
 
+from anyorder._bridge.choice import FallbackWarning, backend
+from anyorder._bridge.explain import explain
+from anyorder._functional.penalty import gradient_penalty, r1_penalty
+
 __version__ = "0.1.0"
 
-__all__: list[str] = []
+__all__ = ["FallbackWarning", "backend", "explain", "gradient_penalty", "r1_penalty"]

@@ -21,6 +21,16 @@ class Graph:
         self.inputs: list[Value] = []
         self._positions: dict[Node, int] = {}
 
+    @classmethod
+    def of(cls, scan: Scan) -> Graph:
+        """A graph that starts as the scan's body, with every node in the same position."""
+        graph = cls()
+        for port in scan.inputs:
+            graph.input(*port)
+        graph.nodes = list(scan.nodes)
+        graph._positions = {node: index for index, node in enumerate(scan.nodes)}
+        return graph
+
     def input(self, role: Role, shape: Shape) -> Value:
         value = self._intern(Node(Op.INPUT, (), shape, (len(self.inputs),)))
         self.roles.append(role)

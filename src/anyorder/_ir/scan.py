@@ -74,19 +74,25 @@ class Scan:
         return [role.leading_axes(steps, batch) + self.nodes[node].shape for role, node in self.results]
 
 
+def sums_of_outers(nodes: Sequence[Node]) -> set[int]:
+    """The ADD nodes that join outer products to totals. They have no value at any one step."""
+    sums: set[int] = set()
+    for index, node in enumerate(nodes):
+        if node.op is Op.ADD and any(arg in sums or nodes[arg].op is Op.OUTER for arg in node.args):
+            sums.add(index)
+    return sums
+
+
 def split_total(nodes: Sequence[Node], total: int) -> tuple[list[int], list[int]]:
     """The terms of a total: its outer products, and the rest. A term that is added twice is listed twice."""
-    holds_outer: set[int] = set()
-    for index, node in enumerate(nodes[: total + 1]):
-        if node.op is Op.OUTER or (node.op is Op.ADD and not holds_outer.isdisjoint(node.args)):
-            holds_outer.add(index)
-    outers, others, pending = [], [], [total]
+    sums = sums_of_outers(nodes) if len(nodes[total].shape) > 1 else set()
+    outers: list[int] = []
+    others: list[int] = []
+    pending = [total]
     while pending:
         index = pending.pop()
-        if index not in holds_outer:
-            others.append(index)
-        elif nodes[index].op is Op.OUTER:
-            outers.append(index)
-        else:
+        if index in sums:
             pending.extend(nodes[index].args)
+        else:
+            (outers if nodes[index].op is Op.OUTER else others).append(index)
     return outers, others

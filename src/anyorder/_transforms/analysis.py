@@ -48,5 +48,22 @@ def downstream(scan: Scan, seeds: Iterable[int], edges: Edges = reads) -> set[in
     return closure(seeds, users.__getitem__)
 
 
+def result_roots(scan: Scan, chosen: tuple[bool, ...]) -> list[int]:
+    """The node to follow back from each chosen result. A final carry may be the initial one, passed on."""
+    carry_at = {position: carry for carry, position in scan.carries.items()}
+    return [
+        carry_at.get(position, result.node)
+        for position, result in enumerate(scan.results)
+        if chosen[position]
+    ]
+
+
+def inputs_behind(scan: Scan, chosen: tuple[bool, ...]) -> list[int]:
+    """The inputs that reach the chosen results, or any result if none is chosen, without being detached."""
+    roots = result_roots(scan, chosen if any(chosen) else (True,) * len(chosen))
+    reached = upstream(scan, roots, lambda node: () if node.op is Op.DETACH else node.args)
+    return [index for index in range(len(scan.inputs)) if index in reached]
+
+
 def _sources(scan: Scan, index: int, edges: Edges) -> Sequence[int]:
     return (scan.next_value(index),) if index in scan.carries else edges(scan.nodes[index])

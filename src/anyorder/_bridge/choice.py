@@ -1,0 +1,112 @@
+"""Which backend runs a scan, and what the user is told when the fast one cannot."""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+
+from anyorder._backends.eager import EagerKernel
+from anyorder._backends.kernel import KERNEL_DTYPES, Kernel, Unsupported
+from anyorder._bridge.explain import Launch, record
+from anyorder._ir.scan import Scan
+from anyorder._transforms.schedule import schedule
+
+BACKENDS = ("eager", "cpu", "triton")
+_NATIVE = {"cpu": "cpu", "cuda": "triton"}
+
+_forced: ContextVar[str | None] = ContextVar("forced_backend", default=None)
+
+
+class FallbackWarning(UserWarning):
+    """A scan ran without a fused kernel. Its result is right, but it is slow."""
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Forces a backend within a `with` block, and for all later derivatives of what ran there.
+
+    Args:
+        name: "cpu" for generated vector code, "triton" for generated GPU kernels, or "eager" for PyTorch's
+            operators. What would otherwise fall back with a warning raises a RuntimeError.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
+    return _forcing(name)
+
+
+@contextlib.contextmanager
+def _forcing(name: str) -> Iterator[None]:
+    token = _forced.set(name)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def forced_backend() -> str | None:
+    return _forced.get()
+
+
+class Choice:
+    """The kernel for one scan, dtype and device."""
+
+    def __init__(self, scan: Scan, dtype: torch.dtype, device: torch.device, forced: str | None) -> None:
+        self._schedule = schedule(scan)
+        self._forced = forced
+        self.reason: str | None = None
+        self.backend = forced or _NATIVE.get(device.type, "")
+        try:
+            self.kernel = self._compile(dtype, device)
+        except Unsupported as error:
+            self.fall_back(str(error))
+
+    def fall_back(self, reason: str) -> None:
+        report_fallback(reason, "the eager backend", self._forced)
+        self.kernel, self.backend, self.reason = EagerKernel(self._schedule), "eager", reason
+
+    def _compile(self, dtype: torch.dtype, device: torch.device) -> Kernel:
+        if self.backend == "eager":
+            return EagerKernel(self._schedule)
+        if dtype not in KERNEL_DTYPES:
+            raise Unsupported(f"there is no kernel for {dtype}")
+        # Imported here, so that `import anyorder` loads neither LLVM nor Triton.
+        if self.backend == "triton":
+            from anyorder._backends import triton
+
+            return triton.compile_kernel(self._schedule, dtype, device)
+        if device.type != "cpu":
+            raise Unsupported(f"there is no {self.backend or 'fused'} kernel for device '{device.type}'")
+        try:
+            from anyorder._backends import cpu
+        except (ImportError, OSError) as error:
+            raise Unsupported(f"llvmlite did not load ({error})") from error
+        return cpu.compile_kernel(self._schedule, dtype)
+
+
+# Far more kernels than one model uses, but few enough that a search over cells keeps its memory flat.
+choose = functools.lru_cache(maxsize=512)(Choice)
+
+
+def report_fallback(reason: str, substitute: str, forced: str | None) -> None:
+    if forced is not None:
+        raise RuntimeError(f"anyorder.backend({forced!r}) is forced, but it cannot run this scan: {reason}")
+    _warn_once(f"anyorder is using {substitute}, which is much slower than a fused kernel, because {reason}")
+
+
+def report_plain_loop(reason: str) -> None:
+    report_fallback(reason, "a plain Python loop", forced_backend())
+    record(Launch("loop", 0, reason=reason))
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    """Points at the first caller outside this package and PyTorch."""
+    inside = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)

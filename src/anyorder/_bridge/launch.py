@@ -1,0 +1,144 @@
+"""The one `autograd.Function`. Each of its rules launches another scan, so every order works alike."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.kernel import Extent
+from anyorder._bridge import torch_private
+from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
+from anyorder._bridge.choice import forced_backend
+from anyorder._bridge.execute import Call, Operands, execute
+from anyorder._bridge.explain import recorders
+from anyorder._ir.scan import Scan
+from anyorder._transforms import analysis, jvp, saving, vjp
+from anyorder._transforms.derivation import Derivative, Origin
+
+_remember = functools.lru_cache(maxsize=512)
+_with_saved, _vjp, _jvp = _remember(saving.with_saved), _remember(vjp.vjp), _remember(jvp.jvp)
+_inputs_behind = _remember(analysis.inputs_behind)
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
+    """Runs a scan, differentiably.
+
+    There is one operand for each input, or None for a carry that starts at zero. At least one is a tensor.
+    """
+    dtype = next(operand for operand in operands if operand is not None).dtype
+    if dtype in _HALF:
+        widened = [operand if operand is None else operand.float() for operand in operands]
+        return [result.to(dtype) for result in launch(scan, widened, steps, batch)]
+    call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
+    return list(run(call, operands))
+
+
+def run(call: Call, operands: Operands) -> Sequence[Tensor]:
+    count = len(call.scan.results)
+    if torch.is_grad_enabled():
+        wanted = tuple([operand is not None and operand.requires_grad for operand in operands])
+        if True in wanted:
+            call = call.of(_with_saved(call.scan, call.visible, wanted), call.visible)
+            return torch_private.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
+    if torch_private.transforms_active() or torch_private.forward_mode_active():
+        return torch_private.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
+    return execute(
+        call, [operand if operand is None else torch_private.alive(operand) for operand in operands]
+    )
+
+
+class ScanFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(call: Call, *operands: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(execute(call, operands))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.call, *operands = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands, *output[ctx.call.visible :])
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        tensors = ctx.saved_tensors
+        count = len(call.scan.inputs)
+        operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
+        wanted = _wanted(ctx, operands)
+        seeded = tuple([cotangent is not None for cotangent in cotangents])
+        derivative = _vjp(call.scan, call.visible, seeded, wanted)
+        if derivative is None:
+            # Under nested transforms an operand can need a gradient without saying so, so too little was saved.
+            fuller = _with_saved(call.scan, call.visible, wanted)
+            results = run(call.of(fuller, call.visible), operands)
+            derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
+            assert derivative is not None
+        gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
+        if call.order == 0:
+            # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
+            for position in _inputs_behind(call.scan, seeded):
+                if wanted[position] and gradients[position] is None:
+                    gradients[position] = torch.zeros_like(operands[position])
+        return (None, *gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        # An outer forward level cannot see ordinary ops here, so this must stay a single launch.
+        call: Call = ctx.call
+        derivative = _jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
+        operands = ctx.saved_tensors
+        found = _run_derivative(call, derivative, len(call.scan.results), operands, (), tangents)
+        # PyTorch takes no None for a tangent.
+        model = next(operand for operand in operands if operand is not None)
+        zeros = functools.partial(torch.zeros, dtype=model.dtype, device=model.device)
+        shapes = call.scan.result_shapes(*call.extent[:2])
+        return tuple(
+            zeros(call.extent.group_axis + shape) if tangent is None else tangent
+            for tangent, shape in zip(found, shapes, strict=True)
+        )
+
+    @staticmethod
+    def vmap(
+        info: Any, in_dims: Sequence[int | None], call: Call, *operands: Tensor | None
+    ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+        results, axes = run_mapped(run, call, operands, in_dims[1:], info.batch_size)
+        return tuple(results), tuple(axes)
+
+
+def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
+    """`needs_input_grad` alone would have a penalty's inner backward compute weight gradients for nobody."""
+    edges = iter(ctx.next_functions)
+    nodes = [operand if operand is None else next(edges)[0] for operand in operands]
+    return tuple(
+        [
+            needed and torch_private.will_execute(node)
+            for needed, node in zip(ctx.needs_input_grad[1:], nodes, strict=True)
+        ]
+    )
+
+
+def _run_derivative(
+    call: Call, derivative: Derivative, count: int, operands: Operands, results: Operands, seeds: Operands
+) -> list[Tensor | None]:
+    """Returns `count` derivatives, in the order of their targets, with None for those that are absent."""
+    derivatives: list[Tensor | None] = [None] * count
+    scan = derivative.scan
+    if not scan.results:
+        return derivatives
+    pools = {Origin.OPERAND: operands, Origin.RESULT: results, Origin.SEED: seeds, Origin.ZERO: (None,)}
+    tensors = [pools[origin][position] for origin, position in derivative.sources]
+    forced = call.forced or forced_backend()
+    derived = Call(scan, len(scan.results), call.extent, call.order + 1, forced, call.recorders)
+    if any([seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds]):
+        values = run_under_legacy_vmap(run, derived, tensors)
+    else:
+        values = run(derived, tensors)
+    for target, value in zip(derivative.targets, values, strict=True):
+        if target is not None:
+            derivatives[target] = value
+    return derivatives

@@ -1,0 +1,71 @@
+"""Chooses what a scan saves for its backward.
+
+A backward cannot recompute carries, since it runs the other way, and should not repeat matrix products.
+Everything else is cheap. So we save the fewest numbers that separate those two from the values that the
+backward reads: a minimum cut. For an LSTM that is the state and the four gates.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict, deque
+
+from anyorder._ir.ops import Op
+from anyorder._ir.scan import Result, Role, Scan
+from anyorder._transforms.analysis import closure
+from anyorder._transforms.vjp import backward_body
+
+_START, _END = -1, -2
+
+
+def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
+    """Appends, as differentiable sequences, what gradients for `wanted` need and is not yet saved."""
+    work = backward_body(scan, visible, (True,) * len(scan.results), wanted)
+    read = [index for index in work.needed(stop_at=len(scan.nodes)) if index < len(scan.nodes)]
+    at_hand = {index for index, (role, _) in work.given.items() if role is not Role.CARRY}
+
+    def recomputed_from(index: int) -> tuple[int, ...]:
+        return () if index in at_hand or scan.nodes[index].op is Op.MATMUL else scan.nodes[index].args
+
+    # Node i is the edge from vertex 2i to vertex 2i + 1, and cutting that edge saves the node.
+    capacity: dict[int, dict[int, float]] = defaultdict(dict)
+    candidates = sorted(closure(read, recomputed_from) - at_hand)
+    for index in candidates:
+        node = scan.nodes[index]
+        # A maximum is compared with its argument for equality, so both must come from the same computation.
+        capacity[2 * index][2 * index + 1] = math.inf if node.op is Op.MAX else math.prod(node.shape)
+        if node.op in (Op.INPUT, Op.MATMUL):
+            capacity[_START][2 * index] = math.inf
+        for arg in recomputed_from(index):
+            capacity[2 * arg + 1][2 * index] = math.inf
+    for index in read:
+        capacity[2 * index + 1][_END] = math.inf
+
+    beyond = _end_side_of_minimum_cut(capacity)
+    saved = [Result(Role.SEQUENCE, i) for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond]
+    return dataclasses.replace(scan, results=(*scan.results, *saved)) if saved else scan
+
+
+def _end_side_of_minimum_cut(capacity: dict[int, dict[int, float]]) -> set[int]:
+    """Of all the minimum cuts, the one nearest the end, which leaves the least to recompute."""
+    spare: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))  # spare[head][tail]
+    for tail, heads in capacity.items():
+        for head, amount in heads.items():
+            spare[head][tail] = amount
+    while True:
+        towards_end, pending = {_END: _END}, deque([_END])
+        while pending and _START not in towards_end:
+            head = pending.popleft()
+            for tail, amount in spare[head].items():
+                if amount > 0 and tail not in towards_end:
+                    towards_end[tail] = head
+                    pending.append(tail)
+        if _START not in towards_end:
+            return set(towards_end)
+        path, tail = [], _START
+        while tail != _END:
+            path.append((tail, towards_end[tail]))
+            tail = towards_end[tail]
+        flow = min(spare[head][tail] for tail, head in path)
+        for tail, head in path:
+            spare[head][tail] -= flow
+            spare[tail][head] += flow

@@ -1,0 +1,134 @@
+import pytest
+import torch
+from support.bodies import BODIES, CARRY, SEQUENCE, Body, assert_matches_loop, gated, normalised
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+
+import anyorder
+from anyorder._ir.ops import Op
+from anyorder._transforms import rules
+from anyorder._transforms.analysis import PIECEWISE_CONSTANT
+from anyorder._transforms.saving import with_saved
+from anyorder._transforms.schedule import Phase, schedule
+
+BACKENDS = ["eager", "cpu"]
+LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]], dtype=torch.bool)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("make", BODIES)
+def test_two_orders_match_the_loop(make, backend):
+    assert_matches_loop(make(), backend, torch.float32)
+    assert_matches_loop(make(), backend, torch.float64, reverse=True, live=LIVE)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_fourth_order_matches_the_loop(backend):
+    assert_matches_loop(gated(3, 2), backend, torch.float64, steps=3, batch=2, order=4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("make", BODIES)
+def test_forward_mode_matches_the_loop(make, backend):
+    body = make()
+    operands = tuple(body.operands(4, 3))
+    tangents = tuple(x.flip(-1) if x.dim() else x for x in operands)
+    with anyorder.backend(backend):
+        got = torch.func.jvp(lambda *xs: body.fused(xs, 4, 3, live=LIVE), operands, tangents)
+    torch.testing.assert_close(
+        got, torch.func.jvp(lambda *xs: body.loop(xs, 4, 3, live=LIVE), operands, tangents)
+    )
+
+
+def mapped(f):
+    return lambda x: vmap(f)(torch.stack([x, 2 * x]))
+
+
+NESTINGS = {
+    "forward over forward": lambda f: jacfwd(jacfwd(f)),
+    "reverse over forward": lambda f: jacrev(jacfwd(f)),
+    "forward over reverse": hessian,
+    "reverse over reverse": lambda f: jacrev(jacrev(f)),
+    "map of map of gradient": lambda f: mapped(mapped(grad(f))),
+    "gradient of map": lambda f: grad(lambda x: mapped(f)(x).square().sum()),
+    "old vmap": lambda f: lambda x: torch.autograd.functional.hessian(f, x, vectorize=True),
+    "old vmap, forward": lambda f: (
+        lambda x: torch.autograd.functional.hessian(
+            f, x, vectorize=True, outer_jacobian_strategy="forward-mode"
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("nesting", NESTINGS)
+@pytest.mark.parametrize("position", [1, 5], ids=["weight", "input"])
+def test_nested_transforms_match_the_loop(backend, nesting, position):
+    body = gated(3, 2)
+    operands = body.operands(3, 2)
+
+    def loss_through(run):
+        return lambda x: sum(
+            y.sin().sum() for y in run([*operands[:position], x, *operands[position + 1 :]], 3, 2)
+        )
+
+    with anyorder.backend(backend):
+        got = NESTINGS[nesting](loss_through(body.fused))(operands[position])
+    torch.testing.assert_close(got, NESTINGS[nesting](loss_through(body.loop))(operands[position]))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradcheck_with_every_option(backend):
+    body = normalised(3)
+    operands = [x.requires_grad_() for x in body.operands(3, 2)]
+
+    def run(*xs):
+        return tuple(body.fused(xs, 3, 2))
+
+    options = {"check_batched_grad": True, "fast_mode": True}
+    with anyorder.backend(backend):
+        assert torch.autograd.gradcheck(
+            run, operands, check_forward_ad=True, check_batched_forward_grad=True, **options
+        )
+        assert torch.autograd.gradgradcheck(run, operands, check_fwd_over_rev=True, **options)
+
+
+def test_a_result_that_no_tangent_reaches():
+    def build(h, x):
+        return h * h, x * x
+
+    body = Body([(CARRY, (2,)), (SEQUENCE, (2,))], [CARRY, SEQUENCE], build, build)
+    h, x = body.operands(2, 2)
+    for transform in (jacfwd, lambda f: jacfwd(jacfwd(f))):
+        got = transform(lambda h: tuple(body.fused([h, x], 2, 2)))(h)
+        torch.testing.assert_close(got, transform(lambda h: tuple(body.loop([h, x], 2, 2)))(h))
+
+
+def test_every_op_has_its_rules():
+    differentiable = set(Op) - PIECEWISE_CONSTANT - {Op.INPUT, Op.CONST, Op.JOIN}
+    assert set(rules.FORWARD) == differentiable
+    assert set(rules.REVERSE) == differentiable - {Op.SLICE}
+
+
+def test_a_gated_cell_saves_its_state_and_activations_only():
+    scan = gated().scan()
+    saved = with_saved(scan, 3, (True,) * 6).results[3:]
+    assert sorted(scan.nodes[node].op.value for _, node in saved) == ["input"] * 2 + ["sigmoid"] * 3 + [
+        "tanh"
+    ]
+
+
+def test_only_the_recurrent_product_is_in_the_loop():
+    plan = schedule(gated().scan())
+    phases = [phase for node, phase in zip(plan.scan.nodes, plan.phases, strict=True) if node.op is Op.MATMUL]
+    assert phases == [Phase.BEFORE, Phase.LOOP]
+
+
+def test_an_input_gradient_computes_no_weight_gradient(monkeypatch):
+    from anyorder._bridge import launch
+
+    body, scans, execute = gated(), [], launch.execute
+    operands = [x.requires_grad_() for x in body.operands(4, 3)]
+    y = body.fused(operands, 4, 3)[2]
+    monkeypatch.setattr(launch, "execute", lambda call, xs: scans.append(call.scan) or execute(call, xs))
+    torch.autograd.grad(y.sum(), operands[5], create_graph=True)
+    assert len(scans) == 1 and all(node.op is not Op.OUTER for node in scans[0].nodes)
