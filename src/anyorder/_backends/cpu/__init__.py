@@ -1,1 +1,34 @@
-"""The CPU backend."""
+"""The CPU backend: explicit vector code for this machine, generated through llvmlite."""
+
+import dataclasses
+import functools
+
+import torch
+
+from anyorder._backends.cpu.driver import kernel_module
+from anyorder._backends.cpu.launcher import CpuKernel
+from anyorder._backends.cpu.llvm import DOUBLE, FLOAT
+from anyorder._backends.cpu.lowering import lower
+from anyorder._backends.cpu.program import Program
+from anyorder._backends.cpu.runtime import load_runtime
+from anyorder._backends.cpu.scalar_scan import is_scalar_scan, scalar_module
+from anyorder._backends.cpu.target import MachineCode, Target, current_target
+from anyorder._backends.cpu.tiles import Tile
+from anyorder._backends.kernel import Kernel
+from anyorder._transforms.schedule import Schedule
+
+
+def compile_kernel(schedule: Schedule, dtype: torch.dtype) -> Kernel:
+    target = current_target()
+    tile = Tile.of(target, FLOAT if dtype is torch.float32 else DOUBLE)
+    # The direction of time is only the sign of a stride.
+    forwards = dataclasses.replace(schedule, scan=dataclasses.replace(schedule.scan, reverse=False))
+    return CpuKernel(schedule.scan, *_compile(forwards, target, tile), tile, dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(schedule: Schedule, target: Target, tile: Tile) -> tuple[Program | None, MachineCode]:
+    if is_scalar_scan(schedule.scan):
+        return None, MachineCode(target, scalar_module(schedule.scan, target, tile))
+    program = lower(schedule, tile)
+    return program, MachineCode(target, kernel_module(program, target, tile, load_runtime(target, tile)))

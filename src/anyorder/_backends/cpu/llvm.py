@@ -27,7 +27,9 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """The type as the name of an intrinsic spells it."""
-        return ("" if self.lanes == 1 else f"v{self.lanes}") + ("f" if self.is_float else "i") + str(self.bits)
+        return (
+            ("" if self.lanes == 1 else f"v{self.lanes}") + ("f" if self.is_float else "i") + str(self.bits)
+        )
 
     def of(self, scalar: str) -> Type:
         return Type(scalar, self.lanes)
@@ -243,6 +245,10 @@ class Function:
 
     def address_of(self, name: str) -> Register:
         return Register(self, POINTER, f"@{name}")
+
+    def at(self, address: int) -> Register:
+        """A pointer to code that is already in this process."""
+        return Register(self, POINTER, f"inttoptr (i64 {address} to ptr)")
 
     def stack(self, type: Type, count: int = 1) -> Register:
         name = "%" + self._fresh_name()

@@ -1,6 +1,7 @@
 """The processor that code is generated for, and the step from LLVM assembly to machine code."""
 
 import functools
+import os
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,10 @@ class Target:
         attributes = f'attributes #0 = {{ "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
         with _LOCK:
             machine = _machine(self)
-            with llvm.create_context() as context, llvm.parse_assembly(f"{module}\n{attributes}", context) as ir:
+            with (
+                llvm.create_context() as context,
+                llvm.parse_assembly(f"{module}\n{attributes}", context) as ir,
+            ):
                 ir.triple, ir.data_layout = self.triple, str(machine.target_data)
                 ir.verify()
                 _tidy(ir, machine)
@@ -83,6 +87,14 @@ def narrowed(bits: int) -> Target:
     if bits >= full.vector_bits:
         return full
     return Target(full.triple, "x86-64-v3" if bits == 256 else "x86-64-v2", "", bits, 16)
+
+
+def current_target() -> Target:
+    """This machine, unless the environment variable ANYORDER_VECTOR_BITS asks for narrower vectors."""
+    bits = os.environ.get("ANYORDER_VECTOR_BITS") or "512"
+    if bits not in ("128", "256", "512"):
+        raise ValueError(f"ANYORDER_VECTOR_BITS must be 128, 256 or 512, got {bits!r}")
+    return narrowed(int(bits))
 
 
 @functools.cache

@@ -1,0 +1,135 @@
+"""Calls a compiled kernel on tensors."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.cpu import memory
+from anyorder._backends.cpu.frame import Layout
+from anyorder._backends.cpu.program import Program, Space
+from anyorder._backends.cpu.scalar_scan import ScalarSplit
+from anyorder._backends.cpu.split import split_launch
+from anyorder._backends.cpu.target import MachineCode
+from anyorder._backends.cpu.threads import parallel_for_address, thread_count
+from anyorder._backends.cpu.tiles import Tile
+from anyorder._backends.kernel import Extent
+from anyorder._ir.ops import Shape
+from anyorder._ir.scan import Role, Scan
+
+_RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+_CPU = torch.device("cpu")
+_MOST_PLANS = 64
+
+
+class _Plan(NamedTuple):
+    text: bytes
+    workspace_bytes: int
+    results: list[tuple[Shape, Shape]]  # The shape and the strides of each.
+
+
+class CpuKernel:
+    """`program` is None for the kernel of a scalar scan."""
+
+    def __init__(
+        self, scan: Scan, program: Program | None, code: MachineCode, tile: Tile, dtype: torch.dtype
+    ) -> None:
+        self._scan, self._program, self._code, self._tile, self._dtype = scan, program, code, tile, dtype
+        self._run = _RUN(code.address("run"))
+        self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
+        largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
+        self._zeros = ctypes.create_string_buffer(largest_carry * tile.itemsize)
+        self._plans: dict[object, _Plan] = {}
+        # Packing takes any strides. Loops need each value dense.
+        self._matrices = {matrix.operand for matrix in program.matrices} if program else set()
+        views = (
+            [v for stage in program.stages for work in stage.row_work for v in work.views] if program else []
+        )
+        self._only_packed = self._matrices - {v.buffer.start for v in views if v.buffer.space is Space.TENSOR}
+
+    def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        threads = thread_count()
+        key = (extent, threads, *[operand if operand is None else operand.stride() for operand in operands])
+        plan = self._plans.get(key)
+        if plan is None:
+            readable = [self._readable(index, operand) for index, operand in enumerate(operands)]
+            if any(new is not old for new, old in zip(readable, operands, strict=True)):
+                return self(readable, extent)
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(operands, extent, threads if parallel_for_address() else 1)
+        dtype, zeros = self._dtype, ctypes.addressof(self._zeros)
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides in plan.results
+        ]
+        _owner, workspace = memory.workspace(plan.workspace_bytes)
+        pointers = [zeros if tensor is None else tensor.data_ptr() for tensor in (*operands, *results)]
+        self._run(plan.text, self._pack_pointers(workspace, *pointers))
+        return results
+
+    def _readable(self, index: int, operand: Tensor | None) -> Tensor | None:
+        """The operand, or a copy in which each value is dense. An axis that repeats is not copied out."""
+        shape = self._scan.inputs[index].shape
+        if operand is None or index in self._only_packed:
+            return operand
+        leading = operand.dim() - len(shape)
+        strides = zip(shape, operand.stride()[leading:], _dense_strides(shape), strict=True)
+        if all(size == 1 or actual == dense for size, actual, dense in strides):
+            return operand
+        once = tuple(slice(0, 1 if stride == 0 else None) for stride in operand.stride()[:leading])
+        return operand.detach()[once].contiguous().expand(operand.shape)
+
+    def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan:
+        scan = self._scan
+        shapes = [extent.group_axis + shape for shape in scan.result_shapes(extent.steps, extent.batch)]
+        results = [(shape, _dense_strides(shape)) for shape in shapes]
+        layouts = [
+            Layout()
+            if operand is None
+            else self._layout(role, operand.stride(), extent, index in self._matrices)
+            for index, ((role, _), operand) in enumerate(zip(scan.inputs, operands, strict=True))
+        ]
+        sequences = [
+            layout for layout, (role, _) in zip(layouts, scan.inputs, strict=True) if role is Role.SEQUENCE
+        ]
+        if self._program is None:
+            full = next((layout for layout in sequences if layout.step and layout.row), Layout())
+            time_is_innermost = abs(full.step) < full.row
+            if (
+                time_is_innermost
+            ):  # Results follow the operand, so that a scan along the last axis copies nothing.
+                results = [
+                    (shape, (*strides[:-2], 1, extent.steps) if role is Role.SEQUENCE else strides)
+                    for (shape, strides), (role, _) in zip(results, scan.results, strict=True)
+                ]
+            adjacent = not time_is_innermost and all(
+                layout.row == self._tile.itemsize for layout in sequences
+            )
+            head: tuple[int, ...] = ScalarSplit.of(scan, extent, threads, adjacent)
+            workspace_bytes = 0
+        else:
+            head = split = split_launch(self._program, self._tile, extent, threads)
+            workspace_bytes = split.group_tasks * split.group_bytes
+        for (role, _), (_, strides) in zip(scan.results, results, strict=True):
+            layouts.append(self._layout(role, strides, extent, False))
+        numbers = [*head, *(number for layout in layouts for number in layout)]
+        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, results)
+
+    def _layout(self, role: Role, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
+        steps = [stride * self._tile.itemsize for stride in strides]
+        group = 0 if extent.groups is None else steps.pop(0)
+        if is_matrix:
+            return Layout(0, group, steps[-2], steps[-1], steps[0])
+        if role is not Role.SEQUENCE:
+            return Layout(0, group, 0, 0 if role is Role.INVARIANT else steps[0])
+        if self._scan.reverse:
+            return Layout((extent.steps - 1) * steps[0], group, -steps[0], steps[1])
+        return Layout(0, group, steps[0], steps[1])
+
+
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

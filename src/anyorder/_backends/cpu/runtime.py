@@ -1,0 +1,97 @@
+"""The routines that all kernels of one dtype share: the product, packing a matrix, and adding up totals."""
+
+import functools
+from typing import NamedTuple
+
+from anyorder._backends.cpu.llvm import INT, POINTER, Module, Register, Variable
+from anyorder._backends.cpu.products import define_product
+from anyorder._backends.cpu.target import MachineCode, Target
+from anyorder._backends.cpu.tiles import Tile
+
+
+class Runtime(NamedTuple):
+    """Addresses."""
+
+    product: int
+    pack: int
+    add_up: int
+
+
+def runtime_module(target: Target, tile: Tile) -> Module:
+    module = Module()
+    define_product(module, target, tile)
+    _define_pack(module, tile)
+    _define_add_up(module, tile)
+    return module
+
+
+# Kernels hold bare addresses, so this code is never unloaded, not even the loser's when two threads race.
+_loaded: list[MachineCode] = []
+
+
+@functools.cache
+def load_runtime(target: Target, tile: Tile) -> Runtime:
+    code = MachineCode(target, runtime_module(target, tile))
+    _loaded.append(code)
+    return Runtime(*map(code.address, Runtime._fields))
+
+
+def _define_pack(module: Module, tile: Tile) -> None:
+    """Copies the panels from `first` to `last` of a matrix with any steps, in bytes, into `Tile`'s layout."""
+    function = module.function("pack", [POINTER, POINTER] + [INT] * 7)
+    packed, source, depth, width, depth_step, column_step, panel_width, first, last = function.parameters
+    lanes, itemsize = tile.lanes, tile.itemsize
+    row_bytes = panel_width * itemsize
+    with function.loop(first, last) as panel:
+        target = packed + panel * depth * row_bytes
+        origin = source + panel * panel_width * column_step
+        columns = (width - panel * panel_width).at_most(panel_width)
+        whole = columns // lanes * lanes
+        # The corner that whole vectors have covered.
+        done_depth, done_columns = Variable(function.const(0)), Variable(function.const(0))
+        with function.when(column_step.equals(itemsize)):
+            with function.loop(0, depth) as k, function.loop(0, whole * itemsize, lanes * itemsize) as at:
+                (target + (k * row_bytes + at)).store((origin + (k * depth_step + at)).load(tile.vector))
+            done_depth.set(depth)
+            done_columns.set(whole)
+        with function.when(depth_step.equals(itemsize) & column_step.differs(itemsize)):
+            done_depth.set(depth // lanes * lanes)
+            done_columns.set(whole)
+            with function.loop(0, whole, lanes) as column, function.loop(0, done_depth.get(), lanes) as k:
+                corner = origin + (column * column_step + k * itemsize)
+                square = [(corner + column_step * lane).load(tile.vector) for lane in range(lanes)]
+                corner = target + (k * row_bytes + column * itemsize)
+                for lane, row in enumerate(_transposed(square)):
+                    (corner + row_bytes * lane).store(row)
+        with function.loop((done_columns.get() < columns).select(0, done_depth.get()), depth) as k:
+            row, origin_row = target + k * row_bytes, origin + k * depth_step
+            with function.when(whole < columns):
+                (row + whole * itemsize).store(function.const(0, tile.vector))
+            with function.loop((k < done_depth.get()).select(done_columns.get(), 0), columns) as column:
+                (row + column * itemsize).store((origin_row + column * column_step).load(tile.scalar))
+
+
+def _transposed(rows: list[Register]) -> list[Register]:
+    """Interleaving the two halves of the rows, once for each bit of the size, transposes a square."""
+    size, half = len(rows), len(rows) // 2
+    patterns = [[side * size + start + i for i in range(half) for side in (0, 1)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        rows = [rows[i].shuffle(rows[half + i], pattern) for i in range(half) for pattern in patterns]
+    return rows
+
+
+def _define_add_up(module: Module, tile: Tile) -> None:
+    """Sums `copies` padded matrices, in order, into the rows from `first` to `last` of a dense one."""
+    function = module.function("add_up", [POINTER, POINTER] + [INT] * 7)
+    result, source, width, row_step, copies, copy_step, accumulate, first, last = function.parameters
+    whole = width // tile.lanes * tile.lanes
+    with function.loop(first, last) as row:
+        target, origin = result + row * width * tile.itemsize, source + row * row_step
+        for type, start, stop in ((tile.vector, function.const(0), whole), (tile.scalar, whole, width)):
+            with function.loop(start * tile.itemsize, stop * tile.itemsize, type.lanes * tile.itemsize) as at:
+                total = Variable((origin + at).load(type))
+                with function.loop(1, copies) as copy:
+                    total.set(total.get() + (origin + (at + copy * copy_step)).load(type))
+                with function.when(accumulate.differs(0)):
+                    total.set(total.get() + (target + at).load(type))
+                (target + at).store(total.get())

@@ -1,0 +1,81 @@
+"""Runs generated code on PyTorch's own thread pool, and sets the floating-point mode of each task."""
+
+import contextlib
+import ctypes
+import functools
+import glob
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register
+from anyorder._backends.cpu.target import Target
+
+# A task is `void task(begin, end, context)`. Tasks may run one after another, so none waits for another.
+TASK = (INT, INT, POINTER)
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def thread_count() -> int:
+    """A forked child inherits a pool whose threads are gone, and using it would hang."""
+    return 1 if _forked else torch.get_num_threads()
+
+
+@functools.cache
+def parallel_for_address() -> int | None:
+    """Of `torch_parallel_for`, in PyTorch's stable C interface."""
+    for path in glob.glob(os.path.join(glob.escape(os.path.dirname(torch.__file__)), "lib", "*torch_cpu.*")):
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(path).torch_parallel_for, ctypes.c_void_p).value
+    return None
+
+
+def task_function(module: Module, name: str) -> Function:
+    return module.function(name, TASK, "noinline")
+
+
+def fork(function: Function, task: Register, count: Register, context: Register) -> None:
+    """Runs tasks 0 to `count`, and returns when all are done."""
+    with function.when(count.equals(1)):
+        function.call(task, [0, 1, context])
+    with function.when(count > 1):
+        function.call(function.at(parallel_for_address() or 0), [0, count, 1, task, context], INT32)
+
+
+def share(total: Operand, task: Register, tasks: Register) -> Register:
+    """Where a task's even share of the work starts."""
+    return task * total // tasks
+
+
+def pack_context(function: Function, fields: Sequence[Operand]) -> Register:
+    context = function.stack(INT, len(fields))
+    for position, field in enumerate(fields):
+        (context + 8 * position).store(function.integer(field))
+    return context
+
+
+@contextlib.contextmanager
+def flushing_subnormals(function: Function, target: Target, enabled: Register) -> Iterator[None]:
+    """Subnormal results become zero within the block, and the thread's mode is then put back."""
+    if target.is_x86:
+        before, during = function.stack(INT32), function.stack(INT32)
+        with function.when(enabled):
+            function.call("llvm.x86.sse.stmxcsr", [before])
+            during.store(before.load(INT32) | 1 << 15)
+            function.call("llvm.x86.sse.ldmxcsr", [during])
+        yield
+        with function.when(enabled):
+            function.call("llvm.x86.sse.ldmxcsr", [before])
+    else:
+        yield  # Arm processors handle subnormal numbers at full speed.

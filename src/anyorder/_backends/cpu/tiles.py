@@ -1,0 +1,46 @@
+"""The register tile of the matrix product, for each kind of processor."""
+
+from typing import NamedTuple
+
+from anyorder._backends.cpu.llvm import Type
+from anyorder._backends.cpu.program import round_up
+from anyorder._backends.cpu.target import Target
+
+CACHE_LINE = 64
+
+# (rows, vectors), by the number of vector registers. A tile holds rows × vectors sums, one register for each
+# vector of weights, and a broadcast.
+_SHAPES = {32: (6, 4), 16: (6, 2)}
+
+
+class Tile(NamedTuple):
+    vector: Type
+    rows: int
+    vectors: int
+
+    @classmethod
+    def of(cls, target: Target, scalar: Type) -> "Tile":
+        return cls(scalar.times(target.vector_bits // scalar.bits), *_SHAPES[target.registers])
+
+    @property
+    def lanes(self) -> int:
+        return self.vector.lanes
+
+    @property
+    def scalar(self) -> Type:
+        return self.vector.times(1)
+
+    @property
+    def itemsize(self) -> int:
+        return self.vector.bits // 8
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def panel_width(self, width: int) -> int:
+        """A matrix is packed as panels of this many columns, each contiguous and padded with zeros."""
+        return min(self.columns, round_up(width, self.lanes))
+
+    def packed_size(self, depth: int, width: int) -> int:
+        return depth * round_up(width, self.panel_width(width))
