@@ -64,7 +64,7 @@ class Timeline(NamedTuple):
         return (state if self.batched else state.unsqueeze(1)).unbind(0)
 
     def join(self, states: Sequence[Tensor]) -> Tensor:
-        # A copy even of a single state, because truncated backpropagation calls detach_(), which views refuse.
+        # A copy even of one state, since truncated backpropagation calls detach_(), which views refuse.
         return torch.stack(tuple(states)) if self.batched else torch.cat(tuple(states))
 
     def _padded(self, name: str, mask: PackedSequence) -> Tensor:

@@ -1,4 +1,4 @@
-"""SRU and SRUCell, with the arguments, initialisation and checkpoints of version 2.6.0 of the `sru` package."""
+"""SRU and SRUCell, with the arguments, initialisation and checkpoints of the `sru` package, 2.6.0."""
 
 import copy
 import math
@@ -257,7 +257,7 @@ class SRU(SRUStackBase):
 
         Args:
             input: (T, B, input_size), or (B, T, input_size) with `batch_first`, or a PackedSequence.
-            c0: The initial state, (layers, B, output_size) or laid out as the final state is. Zero by default.
+            c0: The initial state, (layers, B, output_size) or laid out like the final state. Zero by default.
             mask_pad: Non-zero at padding, in any pattern, laid out like the input's first two axes.
             lengths: How many steps of each row are real. An empty row keeps its initial state.
             reset: A 0/1 mask laid out like `mask_pad`. Before a marked step the row's state returns to

@@ -104,7 +104,7 @@ class SRUCellBase(nn.Module):
         reset: Tensor | None = None,
         reset_state: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The recurrence alone, given U and V as `compute_UV` returns them. `residual` is (T, B, input_size)."""
+        """The recurrence alone, given the U and V of `compute_UV`. `residual` is (T, B, input_size)."""
         live = None if mask_pad is None else mask_pad == 0
         call = CellCall(residual, c0, reset_state, live, reset, None, mask_c, scale_val)
         leading = residual.shape[:2]

@@ -1,0 +1,124 @@
+"""`convert`: makes an existing model's recurrent modules ours, by changing nothing but their classes."""
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
+from anyorder.nn._layer_norm import LayerNorm
+from anyorder.nn._layers import GRU, LSTM, RNN
+from anyorder.nn._sru import SRU, SRUCell
+from anyorder.nn._srupp import SRUpp, SRUppCell
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FOR_TORCH: dict[type, type[nn.Module]] = {
+    nn.RNN: RNN,
+    nn.GRU: GRU,
+    nn.LSTM: LSTM,
+    nn.RNNCell: RNNCell,
+    nn.GRUCell: GRUCell,
+    nn.LSTMCell: LSTMCell,
+}
+# The `sru` package's classes are known by name, since importing it needs a compiler.
+_SRU_MODULE = "sru.modules"
+_FOR_SRU: dict[str, type[nn.Module]] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUpp, SRUppCell)}
+_OURS = (*_FOR_TORCH.values(), *_FOR_SRU.values())
+
+
+class _Unsafe(Exception):
+    """Why a recurrent module is left as it is."""
+
+
+def convert(model: Model) -> Model:
+    """Swaps every stock recurrent layer and cell in `model` for anyorder's, in place, and returns `model`.
+
+    It covers torch.nn's RNN, GRU, LSTM and their cells, and the `sru` package's modules. Every module and
+    Parameter stays the same object, so optimisers, tied weights, hooks, parametrisations and modes are kept.
+    A module that cannot be swapped safely, such as a subclass with its own `forward`, is left as it is and
+    named in a warning.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    left = []
+    for name, module in model.named_modules():
+        try:
+            _convert_module(module)
+        except _Unsafe as reason:
+            left.append(f"{name or 'the model'} ({type(module).__name__}), since {reason}")
+    if left:
+        warnings.warn("anyorder.convert left unchanged: " + "; ".join(left), stacklevel=2)
+    return model
+
+
+def _convert_module(module: nn.Module) -> None:
+    if isinstance(module, _OURS):
+        return
+    replacement = _replacement(module)
+    if replacement is not None:
+        if "forward" in vars(module):
+            raise _Unsafe("its forward has been replaced")
+        _change_class(module, replacement)
+        vars(module).pop("_flat_weights", None)
+    if replacement in (SRUCell, SRUppCell) or type(module).__module__ == _SRU_MODULE:
+        norm = getattr(module, "layer_norm", None)
+        if norm is not None and parametrize.type_before_parametrizations(norm) is nn.LayerNorm:
+            _change_class(norm, LayerNorm)
+
+
+def _replacement(module: nn.Module) -> type[nn.Module] | None:
+    """The class for a recurrent module, or None for any other module."""
+    if isinstance(module, torch.jit.ScriptModule):
+        if getattr(module, "original_name", None) in [ours.__name__ for ours in _OURS]:
+            raise _Unsafe("it is compiled TorchScript")
+        return None
+    cls = parametrize.type_before_parametrizations(module)
+    for base in cls.__mro__:
+        if base in _FOR_TORCH:
+            if cls.forward is not base.forward:
+                raise _Unsafe("it has its own forward")
+            return _FOR_TORCH[base] if cls is base else _fused_subclass(cls, _FOR_TORCH[base])
+        if base.__module__ == _SRU_MODULE and base.__name__ in _FOR_SRU:
+            if cls is not base:
+                raise _Unsafe(
+                    f"it is a subclass of sru.{base.__name__}: derive it from anyorder.nn's instead"
+                )
+            _check_sru_version(module, base.__name__)
+            return _FOR_SRU[base.__name__]
+    if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
+        raise _Unsafe("it is none of the stock layers and cells")
+    return None
+
+
+def _check_sru_version(module: nn.Module, name: str) -> None:
+    if name in ("SRU", "SRUCell"):
+        cells = module.get_submodule("rnn_lst").children() if name == "SRU" else [module]
+        if not all(hasattr(cell, "custom_m") and hasattr(cell, "normalize_after") for cell in cells):
+            raise _Unsafe("its layout is not that of sru 2.6")
+
+
+def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    if parametrize.is_parametrized(module):
+        # Parametrisations are properties of a class made for this module, whose base must be the real one.
+        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
+    module.__class__ = cls
+
+
+@functools.cache
+def _fused_subclass(subclass: type[nn.Module], ours: type[nn.Module]) -> type[nn.Module]:
+    """A user's subclass, with our class slipped in between it and torch's."""
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        # Pickle finds classes by name, and this one is in no module.
+        return _blank_fused_subclass, (subclass, ours), module.__getstate__()
+
+    return type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce})
+
+
+def _blank_fused_subclass(subclass: type[nn.Module], ours: type[nn.Module]) -> nn.Module:
+    """Pickles name this function, so it must keep its name and place."""
+    return object.__new__(_fused_subclass(subclass, ours))
