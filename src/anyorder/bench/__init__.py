@@ -1,0 +1,1 @@
+"""The benchmark. It is a command, `python -m anyorder.bench`, and has no public names."""

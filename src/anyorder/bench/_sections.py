@@ -1,0 +1,36 @@
+"""The list of sections.
+
+A section is a function that takes the `Session` and yields `Table`s; its docstring is its line in `--help`.
+To add one, write it in a module of its own and name it here, with any new peer.
+"""
+
+from collections.abc import Callable, Iterator
+
+from anyorder.bench import _efficiency, _features, _layers, _memory, _peers, _scans
+from anyorder.bench._session import Session
+from anyorder.bench._tables import Table
+
+Section = Callable[[Session], Iterator[Table]]
+
+# These run when no section is named.
+DEFAULT_SECTIONS: dict[str, Section] = {
+    "layers": _layers.layers,
+    "higher": _layers.higher,
+    "fma": _efficiency.fma,
+    "first-call": _efficiency.first_call,
+    "memory": _memory.memory,
+    "growth": _memory.growth,
+    "recompute": _memory.recompute,
+    "threads": _efficiency.threads,
+    "subnormals": _efficiency.subnormals,
+    "avx2": _layers.avx2,
+    "packed": _features.packed,
+    "cell-calls": _features.cell_calls,
+    "own-cell": _features.own_cell,
+    "orders": _features.orders,
+    "cumprod": _scans.cumprod,
+    "dnc": _scans.dnc,
+}
+SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS}
+
+PEERS = (*_peers.LAYER_PEERS, _peers.DNC)
