@@ -98,7 +98,7 @@ def _with_memory(tensor: Tensor) -> Tensor:
     if span and tensor.untyped_storage().nbytes() < (int(tensor.storage_offset()) + span) * tensor.itemsize:
         raise RuntimeError(
             f"a scan was given a tensor of shape {tuple(tensor.shape)} whose storage has been freed. Under "
-            "FSDP2, call set_reshard_after_backward(False) on the model before taking a gradient of a gradient."
+            "FSDP2, call set_reshard_after_backward(False) before taking a gradient of a gradient."
         )
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 

@@ -73,7 +73,7 @@ class ScanFunction(torch.autograd.Function):
         seeded = tuple([cotangent is not None for cotangent in cotangents])
         derivative = _vjp(call.scan, call.visible, seeded, wanted)
         if derivative is None:
-            # Under nested transforms an operand can need a gradient without saying so, so too little was saved.
+            # Under nested transforms an operand can need a gradient without having said so.
             fuller = _with_saved(call.scan, call.visible, wanted)
             results = run(call.of(fuller, call.visible), operands)
             derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
@@ -134,7 +134,7 @@ def _run_derivative(
     tensors = [pools[origin][position] for origin, position in derivative.sources]
     forced = call.forced or forced_backend()
     derived = Call(scan, len(scan.results), call.extent, call.order + 1, forced, call.recorders)
-    if any([seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds]):
+    if any(seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds):
         values = run_under_legacy_vmap(run, derived, tensors)
     else:
         values = run(derived, tensors)

@@ -35,7 +35,7 @@ def will_execute(node: Any) -> bool:
 
 def alive(tensor: Tensor) -> Tensor:
     """A tensor that outlives its `torch.func` transform keeps a wrapper, which has no storage."""
-    return tensor if _unwrap_if_dead is None else _unwrap_if_dead(tensor)  # type: ignore[no-any-return]
+    return tensor if _unwrap_if_dead is None else _unwrap_if_dead(tensor)
 
 
 def quick_apply(function: type[torch.autograd.Function], first: object, *tensors: Tensor | None) -> Any:

@@ -1,1 +1,1 @@
-"""The intermediate representation: ops, the body graph and `Scan`. It imports neither torch nor our other parts."""
+"""The intermediate representation: ops, the body graph and `Scan`. No torch here."""

@@ -1,9 +1,9 @@
-"""Emits a kernel's outer structure: for each group, pack the matrices, run the rows, and add up the totals."""
+"""Emits a kernel's outline: for each group, pack the matrices, run the rows, and add up the totals."""
 
 import math
 
 from anyorder._backends.cpu.frame import Frame
-from anyorder._backends.cpu.llvm import POINTER, Module, Register
+from anyorder._backends.cpu.llvm import POINTER, Module, Operand, Register
 from anyorder._backends.cpu.program import Program, Space, round_up
 from anyorder._backends.cpu.rows import GroupTask, RowsTask
 from anyorder._backends.cpu.runtime import Runtime
@@ -70,7 +70,7 @@ def _emit_totals(task: GroupTask) -> None:
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
         parts = [(total.outers, round_up(width, tile.lanes)), (total.earlier, width)]
         for number, (part, padded_width) in enumerate((part, size) for part, size in parts if part):
-            source = [sums + part.start * tile.itemsize, width, padded_width * tile.itemsize]
+            source: list[Operand] = [sums + part.start * tile.itemsize, width, padded_width * tile.itemsize]
             copies = [frame.size("row_tasks"), frame.size("task_bytes")]
             function.call(
                 function.at(task.runtime.add_up),

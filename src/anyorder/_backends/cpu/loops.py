@@ -53,7 +53,8 @@ class LoopEmitter:
             self._innermost(loop, inner, pointers, is_whole_loop=not outer_axes)
 
     def _order_axes(self, loop: Loop) -> list[_Axis]:
-        views, axes = loop.views, []
+        views = loop.views
+        axes: list[_Axis] = []
         for position, size in enumerate(loop.shape):
             if size > 1:
                 axis = _Axis(size, tuple(view.strides[position] for view in views))
@@ -69,7 +70,7 @@ class LoopEmitter:
 
         inner = min(reversed(axes), key=cost_per_element, default=_Axis(1, (1,) * len(views)))
         outer = [axis for axis in axes if axis is not inner]
-        # With the axes that are summed over outermost, neighbouring passes add to different places and overlap.
+        # With summed axes outermost, neighbouring passes do not wait for each other.
         return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
 
     def _innermost(self, loop: Loop, axis: _Axis, pointers: list[Register], is_whole_loop: bool) -> None:

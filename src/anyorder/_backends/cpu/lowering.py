@@ -1,7 +1,7 @@
 """Turns a schedule into a `Program`: which values are stored, and which loop computes each one.
 
-Elementwise nodes of one shape fuse into one loop. A value goes to memory only where something reads it at other
-indices (a view, a reduction, a product) or in a later loop.
+Elementwise nodes of one shape fuse into one loop. A value goes to memory only where something reads it at
+other indices (a view, a reduction, a product) or in a later loop.
 """
 
 import math

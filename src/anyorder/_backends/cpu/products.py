@@ -1,4 +1,4 @@
-"""The matrix product: one register tile inside plain loops. Sizes are run-time values, so all kernels share it."""
+"""The matrix product: one register tile inside plain loops, with run-time sizes."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _IN_FLIGHT = 8
 
 
 class Product(NamedTuple):
-    """C = A B, or C += A B. Steps are in bytes. B and C are padded to whole vectors, so no edge needs a mask."""
+    """C = A B, or C += A B. Steps are in bytes. B and C are padded to whole vectors, so nothing is masked."""
 
     rows: Operand
     vectors: Operand  # The width of B and C.
