@@ -7,9 +7,26 @@ are the compiler, and change without notice.
 from anyorder import nn
 from anyorder._bridge.choice import FallbackWarning, backend
 from anyorder._bridge.explain import explain
+from anyorder._check.checker import assert_gradients, check_gradients
+from anyorder._functional.linear import allocation_weights, cumprod, linear_scan
 from anyorder._functional.penalty import gradient_penalty, r1_penalty
+from anyorder._functional.scan import scan
 from anyorder.nn._convert import convert
 
 __version__ = "0.1.0"
 
-__all__ = ["FallbackWarning", "backend", "convert", "explain", "gradient_penalty", "nn", "r1_penalty"]
+__all__ = [
+    "FallbackWarning",
+    "allocation_weights",
+    "assert_gradients",
+    "backend",
+    "check_gradients",
+    "convert",
+    "cumprod",
+    "explain",
+    "gradient_penalty",
+    "linear_scan",
+    "nn",
+    "r1_penalty",
+    "scan",
+]

@@ -1,0 +1,193 @@
+"""A function at one point, with fixed random cotangents.
+
+A function's backward is another function, of its variables and cotangents. So each check is written once, for a
+first derivative, and `Probe.next_order` takes it to any order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._check.subject import Call
+
+_JITTER = 0.02  # Far beyond the small steps of a finite difference, yet still near the user's point.
+NOISE_MARGIN = 10  # How many times a sample of rounding noise a difference must be, to count.
+
+
+class Draws:
+    """Random numbers from a generator of the checker's own, so that a report can be reproduced."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(20_011)
+
+    def like(self, x: Tensor) -> Tensor:
+        """Either sign, with sizes from 0.5 to 1.5: no element is left out and none dominates."""
+        uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float32, device="cpu") * 2 - 1
+        return (uniform + torch.where(uniform < 0, -0.5, 0.5)).to(x)
+
+
+class Run(NamedTuple):
+    """A call whose graph is alive."""
+
+    leaves: list[Tensor]
+    call: Call
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return list(self.call.outputs.values())
+
+    def backward(self, cotangents: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:
+        """The gradient of every leaf, with zeros where none arrives."""
+        live = [
+            (y, cotangent) for y, cotangent in zip(self.outputs, cotangents, strict=True) if y.requires_grad
+        ]
+        gradients: Sequence[Tensor | None] = [None] * len(self.leaves)
+        if live:
+            outputs, seeds = zip(*live, strict=True)
+            gradients = torch.autograd.grad(
+                outputs, self.leaves, seeds, retain_graph=True, create_graph=create_graph, allow_unused=True
+            )
+        pairs = zip(self.leaves, gradients, strict=True)
+        return [torch.zeros_like(x) if gradient is None else gradient.to_dense() for x, gradient in pairs]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """`epsilon` is that of the coarsest type that the function computes in."""
+
+    function: Callable[[Sequence[Tensor]], AbstractContextManager[Call]]
+    names: list[str]
+    values: list[Tensor]
+    cotangents: list[Tensor]
+    epsilon: float
+    draws: Draws
+    order: int = 1
+
+    @property
+    def tolerance(self) -> float:
+        """Relative errors below this are never reported."""
+        return max(1e-5, 1.5 * math.sqrt(self.epsilon))
+
+    @contextmanager
+    def run(self) -> Iterator[Run]:
+        leaves = [value.clone().requires_grad_() for value in self.values]
+        with self.function(leaves) as call:
+            yield Run(leaves, call)
+
+    def fresh_cotangents(self) -> list[Tensor]:
+        return [cotangent.clone() for cotangent in self.cotangents]
+
+    @cached_property
+    def outputs(self) -> dict[str, Tensor]:
+        with self.run() as run:
+            return {name: y.detach() for name, y in run.call.outputs.items()}
+
+    @cached_property
+    def gradients(self) -> list[Tensor]:
+        return self.compute_gradients()
+
+    def compute_gradients(self, create_graph: bool = False) -> list[Tensor]:
+        with self.run() as run:
+            return snapshot(run.backward(self.fresh_cotangents(), create_graph))
+
+    @cached_property
+    def scales(self) -> list[float]:
+        return [typical_size(value) for value in self.values]
+
+    @cached_property
+    def noise(self) -> list[float]:
+        """For each gradient, a size of difference that rounding in the backward explains."""
+        rescaled = replace(self, cotangents=[cotangent * 0.7 for cotangent in self.cotangents]).gradients
+        largest = max(
+            norm(gradient) * scale for gradient, scale in zip(self.gradients, self.scales, strict=True)
+        )
+        return [
+            NOISE_MARGIN
+            * (
+                min(norm(wide(again) / 0.7 - wide(gradient)), 100 * self.epsilon * largest / scale)
+                + self.epsilon * largest / scale
+            )
+            for gradient, again, scale in zip(self.gradients, rescaled, self.scales, strict=True)
+        ]
+
+    def differing(self, gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[int, float]:
+        """The relative difference of each gradient that differs from the expected by more than rounding."""
+        return {
+            index: relative_difference(got, wanted)
+            for index, (got, wanted) in enumerate(zip(gradients, expected, strict=True))
+            if not (gap := norm(wide(got) - wide(wanted))) <= self.tolerance * norm(wanted)
+            and not gap <= self.noise[index]
+        }
+
+    @cached_property
+    def nearby(self) -> Probe:
+        """A random point close by, which is on no kink or tie even if this one is.
+
+        Signs are kept and large values shrink, so as to stay within domains such as x > 0 and |x| ≤ 1.
+        """
+        values = []
+        for x, scale in zip(self.values, self.scales, strict=True):
+            share = _JITTER * self.draws.like(x).abs()
+            outward = torch.where(x < 0, -scale, scale).to(x)
+            values.append(torch.where(x.abs() < _JITTER * scale, x + share * outward, x * (1 - share)))
+        return replace(self, values=values)
+
+    def next_order(self) -> Probe:
+        """The backward of this function. Its outputs are this one's gradients."""
+        count = len(self.values)
+
+        @contextmanager
+        def backward(leaves: Sequence[Tensor]) -> Iterator[Call]:
+            with self.function(leaves[:count]) as call:
+                pairs = zip(call.outputs.values(), leaves[count:], strict=True)
+                cotangents = [cotangent * y.isfinite() for y, cotangent in pairs]
+                gradients = Run(list(leaves[:count]), call).backward(cotangents, create_graph=True)
+                outputs = {
+                    f"the gradient of {name}": g for name, g in zip(self.names, gradients, strict=True)
+                }
+                yield Call(outputs, call.given)
+
+        names = [*self.names, *(f"the cotangent of {name}" for name in self.outputs)]
+        # A gradient has the inverse units of its variable, so these weights give each an equal say.
+        weights = [scale / max(self.scales) for scale in self.scales]
+        cotangents = [self.draws.like(x) * weight for x, weight in zip(self.values, weights, strict=True)]
+        values = [*self.values, *self.cotangents]
+        return Probe(backward, names, values, cotangents, self.epsilon, self.draws, self.order + 1)
+
+    def like(self, other: Probe) -> Probe:
+        """This function with the other's cotangents."""
+        pairs = zip(other.cotangents, self.outputs.values(), strict=True)
+        return replace(self, cotangents=[cotangent.to(y) for cotangent, y in pairs])
+
+
+def snapshot(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A faulty backward may return memory that it later writes to."""
+    return [x.detach().clone() for x in tensors]
+
+
+def wide(x: Tensor) -> Tensor:
+    return x.detach().cpu().double()
+
+
+def norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(wide(x)))
+
+
+def relative_difference(a: Tensor, b: Tensor) -> float:
+    gap = norm(wide(a) - wide(b))
+    return gap and gap / (norm(b) or norm(a))
+
+
+def typical_size(x: Tensor) -> float:
+    """The median, so that zeros, infinities and a mask's huge values do not count."""
+    sizes = x.flatten()[:: x.numel() // 4096 | 1].abs()
+    sizes = sizes[(sizes > 0) & sizes.isfinite()]
+    return float(sizes.median()) if len(sizes) else 1.0
