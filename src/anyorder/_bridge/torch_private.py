@@ -72,3 +72,10 @@ make_tensor_subclass: Callable[[type, Tensor], Any] = getattr(
 def version_of(tensor: Tensor) -> int:
     """A count that every in-place change raises. Inference tensors keep none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def module_parts(module: torch.nn.Module) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    """A module's children, the dict that holds its buffers, and its forward hooks."""
+    parts = vars(module)
+    hooks = [*parts.get("_forward_pre_hooks", {}).values(), *parts.get("_forward_hooks", {}).values()]
+    return list(parts.get("_modules", {}).values()), parts.get("_buffers", {}), hooks

@@ -47,14 +47,15 @@ def plain_steps(
 
 
 def _select(rows: Tensor, chosen: Sequence[Tensor], others: Sequence[Tensor]) -> Tensors:
-    """`chosen` in the marked rows. A tensor with no batch axis is chosen if any row is marked."""
-    selected = []
-    for first, second in zip(chosen, others, strict=True):
-        mask = rows if second.shape[: rows.ndim] == rows.shape else rows.any()
-        selected.append(
-            torch.where(mask.reshape(mask.shape + (1,) * (second.ndim - mask.ndim)), first, second)
-        )
-    return tuple(selected)
+    pairs = zip(chosen, others, strict=True)
+    return tuple([torch.where(_lined_up(rows, second), first, second) for first, second in pairs])
+
+
+def _lined_up(rows: Tensor, tensor: Tensor) -> Tensor:
+    """A mask of rows, on the tensor's first axis of that size. With no such axis, any marked row counts."""
+    if not rows.ndim or len(rows) not in tensor.shape:
+        return rows.any()
+    return rows.reshape((len(rows),) + (1,) * (tensor.ndim - 1 - tuple(tensor.shape).index(len(rows))))
 
 
 def _without_padding(tensors: Tensors, live: Tensor) -> Tensors:
@@ -63,7 +64,7 @@ def _without_padding(tensors: Tensors, live: Tensor) -> Tensors:
     The step still runs on them, and a zero gradient times a NaN or an infinity there would reach the weights.
     Zeros would not do: think of x / ‖x‖.
     """
-    if not live.ndim:
+    if not live.ndim or not len(live):
         return _select(live, tensors, [torch.ones_like(tensor) for tensor in tensors])
     donor = live.to(torch.uint8).argmax(0, keepdim=True)
     spare = [tensor.detach().index_select(0, donor) for tensor in tensors]

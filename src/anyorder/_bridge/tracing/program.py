@@ -43,6 +43,7 @@ class Program(NamedTuple):
     scan: Scan
     ports: tuple[Port, ...]
     index_limits: Mapping[int, int]
+    dtype: torch.dtype  # Wide enough for every tensor of the step.
 
     def operands(
         self, given: Mapping[Any, Any], steps: int, batch: int, dtype: torch.dtype, device: torch.device
@@ -91,7 +92,9 @@ def assemble(trace: Trace, looping: Looping) -> Program:
         live=live,
         keep_subnormals=any(node.op is Op.RECUR for node in graph.nodes),
     )
-    return Program(scan, tuple(builder.ports), builder.index_limits)
+    dtypes = {trace.context.dtype, *[symbol.dtype for symbol in symbols if symbol.rank]}
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    return Program(scan, tuple(builder.ports), builder.index_limits, dtype)
 
 
 def output_axis(spec: Spec, context: Context) -> int | None:

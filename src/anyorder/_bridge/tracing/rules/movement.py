@@ -113,29 +113,6 @@ def select(x: Symbol, dim: int, index: int) -> Symbol:
     return squeeze(narrow(x, dim, index, 1), dim)
 
 
-@rule("__getitem__", view=True)
-def getitem(x: Symbol, index: tuple[Any, ...]) -> Symbol:
-    lists = [item for item in index if isinstance(item, tuple)]
-    if any(isinstance(item, (Symbol, bool)) for item in (*index, *sum(lists, ()))):
-        raise Unfusable("indexes with a tensor or a mask")
-    if lists and sum(isinstance(item, (tuple, int)) for item in index) > 1:
-        raise Unfusable("indexes several axes with lists")
-    skipped = x.rank - sum(item is not None and item is not ... for item in index)
-    dim = 0
-    for item in index:
-        if isinstance(item, int):
-            x = select(x, dim, item)
-            continue
-        if item is None:
-            x = unsqueeze(x, dim)
-        elif isinstance(item, tuple):
-            x = cat([narrow(x, dim, position, 1) for position in item], dim)
-        elif item is not ...:
-            x = sliced(x, dim, item)
-        dim += skipped if item is ... else 1
-    return x
-
-
 @rule("split", "split_with_sizes", view=True)
 def split(x: Symbol, split_size: int | Sequence[int], dim: int = 0) -> tuple[Symbol, ...]:
     width = x.shape[dim]

@@ -1,14 +1,14 @@
-"""Sums over feature axes, and what is made of them: moments, norms, softmax and the normalisations."""
+"""Sums over feature axes, and what is made of them: moments, norms and softmax."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from anyorder._bridge.tracing.rules.arithmetic import add, clamp_min, div, mul, sub
+from anyorder._bridge.tracing.rules.arithmetic import clamp_min, div, mul
 from anyorder._bridge.tracing.rules.broadcasting import batch_axis, pointwise, require_floats
 from anyorder._bridge.tracing.rules.creation import cast
-from anyorder._bridge.tracing.rules.movement import broadcast, reshape, sizes_of, squeeze, unflatten
+from anyorder._bridge.tracing.rules.movement import broadcast, sizes_of, squeeze
 from anyorder._bridge.tracing.symbols import Operand, Symbol, Unfusable
 from anyorder._bridge.tracing.table import rule
 from anyorder._ir.graph import Value, broadcast_shapes
@@ -211,7 +211,7 @@ def _normaliser(formula: Formula) -> Callable[..., Symbol]:
     return restate
 
 
-softmax = rule("softmax")(_normaliser(_softmax))
+rule("softmax")(_normaliser(_softmax))
 rule("log_softmax")(_normaliser(_log_softmax))
 rule("softmin")(_normaliser(lambda x, axes: _softmax(-x, axes)))
 
@@ -219,51 +219,3 @@ rule("softmin")(_normaliser(lambda x, axes: _softmax(-x, axes)))
 @rule("logsumexp")
 def logsumexp(x: Symbol, dim: Dims, keepdim: bool = False) -> Symbol:
     return _over_floats(_logsumexp, x, dim, keepdim)
-
-
-def _trailing(x: Symbol, shape: Sequence[int]) -> tuple[int, ...]:
-    shape = sizes_of(shape)
-    if x.shape[-len(shape) :] != shape:
-        raise Unfusable("normalises over a shape that its input does not end with")
-    return tuple(range(-len(shape), 0))
-
-
-def _unit_rms(x: Symbol, dims: Dims, eps: Operand) -> Symbol:
-    return pointwise(lambda x, power, eps: x * (power + eps).power(-0.5), x, mean(mul(x, x), dims, True), eps)
-
-
-def _affine(x: Symbol, weight: Symbol | None, bias: Symbol | None) -> Symbol:
-    scaled = x if weight is None else mul(x, weight)
-    shifted = scaled if bias is None else add(scaled, bias)
-    return shifted.holding(shifted.value, x.dtype)
-
-
-@rule("layer_norm")
-def layer_norm(
-    x: Symbol,
-    normalized_shape: Sequence[int],
-    weight: Symbol | None = None,
-    bias: Symbol | None = None,
-    eps: Operand = 1e-5,
-    cudnn_enable: bool = True,
-) -> Symbol:
-    dims = _trailing(x, normalized_shape)
-    return _affine(_unit_rms(sub(x, mean(x, dims, True)), dims, eps), weight, bias)
-
-
-@rule("rms_norm")
-def rms_norm(
-    x: Symbol, normalized_shape: Sequence[int], weight: Symbol | None = None, eps: Operand | None = None
-) -> Symbol:
-    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    return _affine(_unit_rms(x, _trailing(x, normalized_shape), eps), weight, None)
-
-
-@rule("F.group_norm")
-def group_norm(
-    x: Symbol, num_groups: int, weight: Symbol | None = None, bias: Symbol | None = None, eps: Operand = 1e-5
-) -> Symbol:
-    groups = unflatten(x, 1, (num_groups, -1))
-    normalised = reshape(layer_norm(groups, groups.shape[2:], eps=eps), x.shape)
-    weight, bias = [None if p is None else reshape(p, (-1,) + (1,) * (x.rank - 2)) for p in (weight, bias)]
-    return _affine(normalised, weight, bias)

@@ -1,0 +1,183 @@
+"""Linear recurrences and running products. They use no division and no logarithm, so zeros are exact.
+
+On tensors each is a scan over single numbers, with the scanned axis as time and all other axes as rows, so no
+size compiles anything. Inside the step of a `scan` they join that step's body.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._bridge.launch import launch
+from anyorder._bridge.tracing.proxy import Proxy, first_proxy
+from anyorder._bridge.tracing.table import Spelling
+from anyorder._ir.graph import Graph, Value
+from anyorder._ir.scan import Role, Scan
+
+
+def linear_scan(
+    a: Tensor | float,
+    b: Tensor | float,
+    dim: int,
+    *,
+    init: Tensor | float | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    """All the states of h = a · h + b along an axis, in linear time and memory at every order of derivative.
+
+    Args:
+        a: The factors. They broadcast with `b`.
+        b: The terms.
+        dim: The axis to scan, in the shape that `a` and `b` broadcast to.
+        init: The state before the first step, zero by default. It broadcasts to that shape without `dim`.
+        reverse: Run from the last element to the first.
+    """
+    named = {"a": a, "b": b} if init is None else {"a": a, "b": b, "init": init}
+    a, b, *start = _as_float_tensors(named)
+    try:
+        shape = tuple(a.shape if a.shape == b.shape else torch.broadcast_shapes(a.shape, b.shape))
+    except RuntimeError:
+        raise ValueError(
+            f"a and b: expected shapes that broadcast, got {tuple(a.shape)} and {tuple(b.shape)}"
+        ) from None
+    dim = _check_dim(dim, shape)
+    first = None
+    if start:
+        first, shape = _line_up_init(start[0], shape, dim)
+
+    proxy = first_proxy([a, b, first])
+    if proxy is not None:
+        return proxy.recorder.record(
+            Spelling("anyorder.linear_scan"), (a, b, first, dim - len(shape), reverse), {}
+        )  # type: ignore[no-any-return]
+    if first is not None:
+        first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
+    sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
+    return _along(_scalar_scan(_linear, 2, bool(reverse)), sequences, dim, lambda rows: first)
+
+
+def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running product along an axis. Unlike `torch.cumprod`'s, all its derivatives are exact near zero.
+
+    Args:
+        x: The factors.
+        dim: The axis to scan.
+        exclusive: Leave each element out of its own product, so that the first product is 1.
+        reverse: Run from the last element to the first.
+    """
+    _check_float_tensor("x", x)
+    dim = _check_dim(dim, x.shape)
+    if isinstance(x, Proxy):
+        return x.recorder.record(Spelling("anyorder.cumprod"), (x, dim, exclusive, reverse), {})  # type: ignore[no-any-return]
+    scan = _scalar_scan(_exclusive_product if exclusive else _product, 1, bool(reverse))
+    return _along(scan, [x], dim, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
+
+
+def allocation_weights(usage: Tensor) -> Tensor:
+    """The allocation weighting of the Differentiable Neural Computer (Graves et al., 2016), over the last axis.
+
+    Each slot gets 1 − its usage, times the usages of all slots that are less used. Of slots that tie, the one
+    with the lower index counts as less used. There is no epsilon, and nothing is detached.
+    """
+    _check_float_tensor("usage", usage)
+    if not usage.ndim:
+        raise ValueError("usage: expected the slots as its last axis, got a tensor with no axes")
+    ascending, order = usage.sort(dim=-1, stable=True)
+    weights = (1 - ascending) * cumprod(ascending, -1, exclusive=True)
+    return torch.zeros_like(weights).scatter_add(-1, order, weights)
+
+
+def _linear(h: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    return a * h + b, a * h + b
+
+
+def _product(product: Value, x: Value) -> tuple[Value, Value]:
+    return product * x, product * x
+
+
+def _exclusive_product(product: Value, x: Value) -> tuple[Value, Value]:
+    return product * x, product
+
+
+@cache
+def _scalar_scan(step: Callable[..., tuple[Value, Value]], inputs: int, reverse: bool) -> Scan:
+    graph = Graph()
+    carry, output = step(
+        graph.input(Role.CARRY, ()), *[graph.input(Role.SEQUENCE, ()) for _ in range(inputs)]
+    )
+    return graph.finish([(Role.CARRY, carry), (Role.SEQUENCE, output)], reverse=reverse, keep_subnormals=True)
+
+
+def _along(
+    scan: Scan, sequences: Sequence[Tensor], dim: int, start: Callable[[int], Tensor | None]
+) -> Tensor:
+    """Runs a scan along an axis. If that is the first or the last of contiguous tensors, nothing is copied."""
+    shape = sequences[0].shape
+    steps, others = shape[dim], (*shape[:dim], *shape[dim + 1 :])
+    rows = math.prod(others)
+    operands = [x.movedim(dim, 0) if dim else x for x in sequences]
+    operands = [x if x.ndim == 2 else x.reshape(steps, rows) for x in operands]
+    states = launch(scan, [start(rows), *operands], steps, rows)[1]
+    states = states if len(shape) == 2 else states.reshape(steps, *others)
+    return states.movedim(0, dim) if dim else states
+
+
+def _check_float_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, (Tensor, Proxy)):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if not value.is_floating_point():
+        raise TypeError(f"{name}: expected a real floating-point dtype, got {value.dtype}")
+
+
+def _as_float_tensors(named: dict[str, Any]) -> list[Tensor]:
+    """Tensors and numbers, as tensors of the dtype that PyTorch's arithmetic would give them."""
+    for name, value in named.items():
+        if not isinstance(value, (Tensor, Proxy, Real)):
+            raise TypeError(f"{name}: expected a tensor or a number, got {type(value).__name__}")
+    tensors: dict[str, Any] = {name: x for name, x in named.items() if not isinstance(x, Real)}
+    floats = [x for x in tensors.values() if x.is_floating_point()]
+    if not floats or any(x.is_complex() for x in tensors.values()):
+        found = ", ".join(str(getattr(x, "dtype", type(x).__name__)) for x in named.values())
+        raise TypeError(
+            f"{' and '.join(named)}: expected a real floating-point tensor among them, got {found}"
+        )
+    deciding = [x for x in floats if x.ndim] or floats
+    dtype, device = reduce(torch.promote_types, [x.dtype for x in deciding]), deciding[0].device
+    for name, x in tensors.items():
+        if x.ndim and x.device != device:
+            raise ValueError(f"{name}: expected device {device}, got {x.device}")
+    return [
+        x.to(device, dtype) if name in tensors else torch.scalar_tensor(x, dtype=dtype, device=device)
+        for name, x in named.items()
+    ]
+
+
+def _check_dim(dim: int, shape: Sequence[int]) -> int:
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim: expected an integer, got {type(dim).__name__}")
+    if not -len(shape) <= dim < len(shape):
+        raise IndexError(f"dim: expected an axis of a tensor of shape {tuple(shape)}, got {dim}")
+    return operator.index(dim) % len(shape)
+
+
+def _line_up_init(init: Tensor, shape: tuple[int, ...], dim: int) -> tuple[Tensor, tuple[int, ...]]:
+    """`init` with an axis of size one at `dim`, and the shape that it and the sequences broadcast to."""
+    given, after = tuple(init.shape), len(shape) - 1 - dim
+    if after < init.ndim < len(shape):
+        init = init.unsqueeze(-1 - after)
+    sizes = (1,) * (len(shape) - init.ndim) + tuple(init.shape)
+    pairs = list(zip(sizes, shape, strict=False))
+    if (
+        len(sizes) > len(shape)
+        or sizes[dim] != 1
+        or any(1 not in pair and pair[0] != pair[1] for pair in pairs)
+    ):
+        expected = (*shape[:dim], *shape[dim + 1 :])
+        raise ValueError(f"init: expected a shape that broadcasts to {expected}, got {given}")
+    return init, tuple([other if own == 1 else own for own, other in pairs])

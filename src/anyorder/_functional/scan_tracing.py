@@ -1,0 +1,140 @@
+"""Traces a user's step, and decides whether one trace stands for every step."""
+
+import os
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._bridge.tracing.program import Looping, Program, Trace, assemble, output_axis
+from anyorder._bridge.tracing.recorder import Recorder
+from anyorder._bridge.tracing.surroundings import Surroundings, same
+from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
+from anyorder._functional.scan_arguments import Problem
+from anyorder._functional.trees import Structure, flatten
+
+# A pure step needs two runs. One more lets a step fill a cache on its first, or another thread draw a number.
+_MOST_RUNS = 4
+# Integers are held as floats. This leaves as much room again for counting steps before float32 would round.
+_LARGEST_INTEGER = 2**23
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+class Recording(NamedTuple):
+    """One run of the step. `given` has the tensor or number in each slot that comes from outside."""
+
+    trace: Trace
+    given: dict[int, Any]
+    output_structure: Structure
+    output_specs: tuple[Spec, ...]
+
+
+def trace_step(problem: Problem) -> tuple[Recording, Program] | str:
+    """Returns the fused form of the step, or the reason why it has none. Then its side effects are undone."""
+    if torch.compiler.is_compiling():
+        recording = _record(problem)
+        return recording, _assemble(problem, recording)
+    surroundings, before = None, []
+    try:
+        surroundings = Surroundings(problem.step, problem.device)
+        before = surroundings.snapshot()
+        recording = _record(problem)
+        program = _assemble(problem, recording)
+        _check_repeats(problem, recording, surroundings, before)
+        _check_integers(problem, recording, program)
+    except BaseException as error:
+        if surroundings is not None and before:
+            surroundings.restore(before)
+        if not isinstance(error, Exception):
+            raise
+        # If the step itself is at fault, the plain loop will raise PyTorch's own error.
+        cause = (
+            error if isinstance(error, Unfusable) else f"cannot be traced ({type(error).__name__}: {error})"
+        )
+        return f"the step {cause}{_place(error, problem.step)}"
+    return recording, program
+
+
+def _record(problem: Problem) -> Recording:
+    tensors = problem.carries + problem.inputs
+    if any(tensor.is_complex() or tensor.is_nested for tensor in tensors):
+        raise Unfusable("has a complex or nested carry or input")
+    default = torch.get_default_dtype()
+    dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), default)
+    axis = None if problem.batch is None else 0
+    context = Context(problem.batch or 1, dtype, default, problem.autocasts)
+    recorder = Recorder(context, problem.device)
+    carries = [recorder.argument(Spec(tuple(c.shape), axis, c.dtype, Kind.CARRY)) for c in problem.carries]
+    inputs = [
+        recorder.argument(Spec(tuple(x.shape[1:]), axis, x.dtype, Kind.SEQUENCE)) for x in problem.inputs
+    ]
+    leaving, y = problem.take_step(carries, inputs)
+    outputs, structure = flatten(y, "y")
+    carried = tuple([recorder.slot_of(carry) for carry in leaving])
+    emitted = tuple([recorder.slot_of(output) for output in outputs])
+    if recorder.refusal is not None:
+        raise Unfusable(recorder.refusal)
+    given = {**dict(enumerate(tensors)), **recorder.captured, **recorder.numbers}
+    specs = tuple([recorder.spec_of(slot) for slot in emitted])
+    return Recording(Trace(tuple(recorder.tape), context, carried, emitted), given, structure, specs)
+
+
+def reset_origins(problem: Problem) -> tuple[str, ...]:
+    return tuple([f"reset state {position}" for position in range(len(problem.masks.reset_state or ()))])
+
+
+def _assemble(problem: Problem, recording: Recording) -> Program:
+    live, reset, _ = problem.masks
+    context = recording.trace.context
+    if not recording.trace.next_carries and not recording.trace.outputs:
+        raise Unfusable("returns no tensor")
+    shared = any(output_axis(spec, context) is None for spec in recording.output_specs)
+    if shared and live is not None and context.batch > 1:
+        raise Unfusable("returns a y with no batch axis, which lengths cannot cut")
+    looping = Looping(bool(problem.reverse), live is not None, reset is not None, reset_origins(problem))
+    return assemble(recording.trace, looping)
+
+
+def _check_repeats(problem: Problem, first: Recording, surroundings: Surroundings, state: list[Any]) -> None:
+    """Passes once a run records what the first did, and leaves everything around it as it found it."""
+    for _ in range(_MOST_RUNS - 1):
+        again = _record(problem)
+        if (again.trace, again.output_structure) != (first.trace, first.output_structure):
+            raise Unfusable("does different things when it is run twice")
+        if not same(list(again.given.values()), list(first.given.values())):
+            raise Unfusable(
+                "uses different numbers when it is run twice (per-step values belong in xs, and random ones "
+                "come from rand_like, randn_like or dropout of a tensor of the step)"
+            )
+        previous, state = state, surroundings.snapshot()
+        if same(previous, state):
+            return
+    raise Unfusable("changes something outside itself, or draws random numbers of its own, each time it runs")
+
+
+def _check_integers(problem: Problem, recording: Recording, program: Program) -> None:
+    given = {
+        **recording.given,
+        **dict(enumerate(problem.masks.reset_state or (), start=-len(problem.carries))),
+    }
+    for slot, tensor in given.items():
+        if not isinstance(tensor, Tensor) or tensor.is_floating_point() or tensor.dtype is torch.bool:
+            continue
+        if tensor.numel() and not tensor.is_meta:
+            low, high = map(int, torch.func.debug_unwrap(tensor).aminmax())
+            if slot in program.index_limits and not 0 <= low <= high < program.index_limits[slot]:
+                raise Unfusable("is given an index that is negative or out of range")
+            if max(-low, high) > _LARGEST_INTEGER:
+                raise Unfusable(f"is given integers beyond {_LARGEST_INTEGER:,}")
+
+
+def _place(error: BaseException, step: Any) -> str:
+    """The user's innermost line in the traceback, or else the step's first."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    function = getattr(step, "func", step)  # Of a partial.
+    function = getattr(function, "forward", function)
+    code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+    places = [] if code is None else [(code.co_filename, code.co_firstlineno)]
+    places += [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+    return " at {}:{}".format(*places[-1]) if places else ""

@@ -1,0 +1,98 @@
+"""Nested tuples, lists and dicts of tensors, taken apart with a name for each tensor, and put together again."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from anyorder._bridge.tracing.proxy import Proxy
+
+
+class Structure(NamedTuple):
+    """`container` is `Tensor` at a leaf. `keys` are a dict's."""
+
+    container: type
+    members: tuple["Structure", ...] = ()
+    keys: tuple[Any, ...] = ()
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        return self._build(iter(leaves))
+
+    def _build(self, leaves: Iterator[Any]) -> Any:
+        if self.container is Tensor:
+            return next(leaves)
+        if self.container is type(None):
+            return None
+        members = [member._build(leaves) for member in self.members]
+        if issubclass(self.container, dict):
+            return self.container(zip(self.keys, members, strict=True))
+        return self.container(*members) if hasattr(self.container, "_fields") else self.container(members)
+
+    def names(self, name: str) -> list[str]:
+        """How the user would write each leaf."""
+        if self.container is Tensor:
+            return [name]
+        return [leaf for i, member in enumerate(self.members) for leaf in member.names(self._name(name, i))]
+
+    def _name(self, name: str, position: int) -> str:
+        if hasattr(self.container, "_fields"):
+            return f"{name}.{self.container._fields[position]}"
+        return f"{name}[{self.keys[position] if self.keys else position!r}]"
+
+    def leaves_of(self, tree: Any, name: str) -> list[Tensor]:
+        """The tensors of a tree that must have this structure. Lists pass for tuples, and keys may be reordered."""
+        if self.container is Tensor:
+            if _is_tensor(tree):
+                return [tree]
+            expected = "a tensor"
+        elif self.container is type(None):
+            if tree is None:
+                return []
+            expected = "None"
+        elif issubclass(self.container, dict):
+            if isinstance(tree, dict) and set(tree) == set(self.keys):
+                return self._leaves_of_members([tree[key] for key in self.keys], name)
+            expected = f"a dict with keys {list(self.keys)}"
+        else:
+            if isinstance(tree, (tuple, list)) and len(tree) == len(self.members):
+                return self._leaves_of_members(tree, name)
+            expected = f"a {self.container.__name__} of {len(self.members)}"
+        raise TypeError(f"{name}: expected {expected}, got {describe(tree)}")
+
+    def _leaves_of_members(self, trees: Sequence[Any], name: str) -> list[Tensor]:
+        pairs = enumerate(zip(self.members, trees, strict=True))
+        return [leaf for i, (member, tree) in pairs for leaf in member.leaves_of(tree, self._name(name, i))]
+
+
+_LEAF = Structure(Tensor)
+
+
+def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
+    structure = _structure_of(tree)
+    return structure.leaves_of(tree, name), structure
+
+
+def _structure_of(tree: Any) -> Structure:
+    if tree is None:
+        return Structure(type(None))
+    if isinstance(tree, dict):
+        container = OrderedDict if isinstance(tree, OrderedDict) else dict
+        return Structure(container, tuple([_structure_of(member) for member in tree.values()]), tuple(tree))
+    if isinstance(tree, (tuple, list)):
+        return Structure(type(tree), tuple([_structure_of(member) for member in tree]))
+    return _LEAF
+
+
+def _is_tensor(tree: Any) -> bool:
+    return isinstance(tree, (Tensor, Proxy))
+
+
+def describe(tree: Any) -> str:
+    if isinstance(tree, dict):
+        return f"a dict with keys {list(tree)}"
+    if isinstance(tree, (tuple, list)):
+        return f"a {type(tree).__name__} of {len(tree)}"
+    if _is_tensor(tree):
+        return f"a {tree.dtype} tensor of shape {tuple(tree.shape)}"
+    return "None" if tree is None else type(tree).__name__
