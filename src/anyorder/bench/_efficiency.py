@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from anyorder.bench._machine import fma_step, fma_step_flops
 from anyorder.bench._peers import layer_contenders
 from anyorder.bench._problems import CELLS, STANDARD_SHAPES, Problem, shapes
 from anyorder.bench._processes import Step, prepare
@@ -20,6 +19,8 @@ _PASSES = {"infer": 1, "train": 3, "penalty": 6}
 
 def fma(session: Session) -> Iterator[Table]:
     """The machine's limit of multiply-adds, and our share of it."""
+    from anyorder.bench._fma import fma_step, fma_step_flops  # Only this section imports llvmlite.
+
     rows: list[Row] = []
     for problem in session.problems(STANDARD_SHAPES[3:]):
         contenders = {

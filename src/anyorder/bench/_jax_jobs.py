@@ -24,7 +24,7 @@ def jax_step(problem: Problem) -> Step:
     return lambda: jax.block_until_ready(compiled(*arguments))
 
 
-def _scan(step: Callable[[Any, Any], tuple[Any, Array]], state: Any, inputs: Any) -> Array:
+def _scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, inputs: Any) -> Any:
     return jax.lax.scan(step, state, inputs)[1]
 
 
@@ -35,12 +35,15 @@ def _sru(w: Weights, x: Array) -> Array:
     matrices = w["rnn_lst.0.weight"].reshape(x.shape[-1], len(v_forget), -1).transpose(2, 0, 1)
     candidate, forget, reset, *skip = (x @ matrix for matrix in matrices)
 
-    def step(c: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        candidate, forget, reset, skip = inputs
-        c_next = candidate + sigmoid(forget + v_forget * c + b_forget) * (c - candidate)
-        return c_next, skip + sigmoid(reset + v_reset * c + b_reset) * (c_next - skip)
+    def step(c: Array, inputs: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        candidate, forget = inputs
+        c_next = candidate + sigmoid(forget + v_forget * c) * (c - candidate)
+        return c_next, (c, c_next)
 
-    return _scan(step, jnp.zeros_like(candidate[0]), (candidate, forget, reset, skip[0] if skip else x))
+    # The reset gate feeds no state, and is quicker outside the loop.
+    before, after = _scan(step, jnp.zeros_like(candidate[0]), (candidate, forget + b_forget))
+    highway = skip[0] if skip else x
+    return highway + sigmoid(reset + v_reset * before + b_reset) * (after - highway)
 
 
 def _dense_parts(w: Weights, x: Array) -> tuple[Array, Array, Array]:
@@ -90,6 +93,22 @@ def _lstm(w: Weights, x: Array) -> Array:
     )
 
 
+def _layer_norm_lstm(w: Weights, x: Array) -> Array:
+    def norm(name: str, values: Array) -> Array:
+        centred = values - values.mean(-1, keepdims=True)
+        scaled = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+        return scaled * w[f"cells.0.{name}.weight"] + w[f"cells.0.{name}.bias"]
+
+    recurrent = w["cells.0.from_state.weight"].T
+    zero = jnp.zeros((x.shape[1], len(recurrent)))
+
+    def step(state: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
+        h, c = state
+        return _lstm_gates(u + norm("state_norm", h @ recurrent), c, lambda c: jnp.tanh(norm("cell_norm", c)))
+
+    return _scan(step, (zero, zero), norm("input_norm", x @ w["cells.0.from_input.weight"].T))
+
+
 def _loss(layer: Layer, w: Weights, x: Array) -> Array:
     return jnp.square(layer(w, x)).sum()
 
@@ -119,7 +138,13 @@ def _per_sample(layer: Layer, w: Weights, x: Array) -> Any:
     return jax.vmap(jax.grad(partial(_loss, layer)), in_axes=(None, 1))(w, x[:, :, None])
 
 
-_LAYERS: dict[str, Layer] = {"SRU": _sru, "RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
+_LAYERS: dict[str, Layer] = {
+    "SRU": _sru,
+    "RNN": _rnn,
+    "GRU": _gru,
+    "LSTM": _lstm,
+    "LayerNormLSTM": _layer_norm_lstm,
+}
 _JOBS: dict[str, Callable[[Layer, Weights, Array], Weights]] = {
     "infer": lambda layer, w, x: {"output": layer(w, x)},
     "train": _train,

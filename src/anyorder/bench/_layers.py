@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from anyorder._backends.cpu import target
+import torch
+
 from anyorder.bench._peers import LAYER_PEERS, SRU, TORCH, layer_contenders
 from anyorder.bench._problems import AWKWARD_SHAPES, DESCRIPTIONS, HIGHER_JOBS, STANDARD_SHAPES, Problem
 from anyorder.bench._session import OURS, Contender, Session
@@ -34,7 +35,7 @@ def higher(session: Session) -> Iterator[Table]:
 
 def avx2(session: Session) -> Iterator[Table]:
     """The layers again, with everyone held to AVX2. ONNX Runtime has no such setting."""
-    if not target.host().has_avx512:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
         session.skip("avx2: this processor has no AVX-512 to switch off")
         return
     title = "Held to AVX2 (ONNX Runtime cannot be)"
