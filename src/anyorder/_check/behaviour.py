@@ -19,7 +19,7 @@ def mutations(probe: Probe) -> Iterator[Finding]:
         culprits = graph.watch_for_writes_to_cotangents(run)
         cotangents = probe.fresh_cotangents()
         named_cotangents = {
-            f"the cotangent of {name}": g for name, g in zip(probe.outputs, cotangents, strict=True)
+            f"the cotangent of {name}": g for name, g in zip(run.call.outputs, cotangents, strict=True)
         }
         watched = {**run.call.given, **run.call.outputs, **named_cotangents}
         before = snapshot(list(watched.values()))
@@ -43,16 +43,14 @@ def second_backward(probe: Probe) -> Iterator[Finding]:
         "the backward overwrites or frees what the forward saved, or keeps state between calls. This breaks "
         "retain_graph=True, several losses on one graph, and Jacobians."
     )
-    with probe.run() as run:
-        first = snapshot(run.backward(probe.fresh_cotangents()))
-        try:
+    try:
+        with probe.run() as run:
+            first = snapshot(run.backward(probe.fresh_cotangents()))
             run.backward([cotangent * probe.draws.like(cotangent) for cotangent in probe.cotangents])
             again = snapshot(run.backward(probe.fresh_cotangents()))
-        except Exception as error:
-            yield from _raised(
-                probe, Fault.SECOND_BACKWARD, f"a second backward raises {first_line(error)}", cause
-            )
-            return
+    except Exception as error:
+        yield from _raised(probe, Fault.SECOND_BACKWARD, f"it raises {first_line(error)}", cause)
+        return
     for index, difference in probe.differing(again, first).items():
         detail = (
             f"the same cotangent on the same graph gives a gradient that differs by {percent(difference)}"
@@ -112,7 +110,7 @@ def forward_mode(probe: Probe, indices: Sequence[int], notes: list[str]) -> Iter
             detail = _tangent_mismatch(probe, index) and _tangent_mismatch(probe.nearby, index)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            if isinstance(error, NotImplementedError) or all(frame.name != "jvp" for frame in frames):
+            if isinstance(error, NotImplementedError) or all(not frame.name.endswith("jvp") for frame in frames):
                 missing[probe.names[index]] = first_line(error)
                 continue
             detail = f"forward mode raises {first_line(error)}"

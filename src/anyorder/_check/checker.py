@@ -164,7 +164,9 @@ class _Stage:
         # float64 vouches for the user's own dtype only where the two give the same gradient.
         unlike_twin = probe.differing(probe.gradients, sharp.gradients)
         diagnose = Diagnosis(probe, self._lower)
-        for index in indices:
+        # A cut spoils every order above it, and saying so again would only mislead.
+        cut = {finding.name for finding in self._report.findings if finding.fault is Fault.CUT}
+        for index in (index for index in indices if probe.names[index] not in cut):
             verdict = judge(sharp, index)
             if verdict.outcome is not Outcome.DIFFERS and index in unlike_twin:
                 own = judge(probe, index)
@@ -220,18 +222,22 @@ class _Stage:
             cause = "a tensor that was saved for the backward is later changed in place."
         elif "scaled_dot_product" in str(error):
             cause = "PyTorch's fused attention. Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
-        names = [name for index, name in enumerate(probe.names) if _raises_alone(probe, index)]
+        # The lower backward may fail as soon as it is asked for a graph.
+        names = (self._lower and _raising(self._lower, create_graph=True)) or _raising(probe)
         for name in names or probe.names:
             yield Finding(fault, name, probe.order, first_line(error), cause)
 
 
-def _raises_alone(probe: Probe, index: int) -> bool:
-    try:
-        with probe.run() as run:
-            Run([run.leaves[index]], run.call).backward(probe.fresh_cotangents())
-    except Exception:
-        return True
-    return False
+def _raising(probe: Probe, create_graph: bool = False) -> list[str]:
+    """The variables whose gradient cannot be had even alone."""
+    names = []
+    for index, name in enumerate(probe.names):
+        try:
+            with probe.run() as run:
+                Run([run.leaves[index]], run.call).backward(probe.fresh_cotangents(), create_graph)
+        except Exception:
+            names.append(name)
+    return names
 
 
 def _has_finite_gradients(probe: Probe) -> bool:

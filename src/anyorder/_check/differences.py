@@ -139,6 +139,7 @@ class Line:
                 error = max(coarser.roughness, drift, rounding / coarser.step)
                 claimed, measured = (float(terms.sum()) for terms in coarser.slopes)
                 size = _size(coarser.slopes.measured)
+                size = size if size * coarser.step > _MARGIN * rounding else 0.0
                 yield Comparison(Outcome.UNRESOLVED, claimed, measured, error, size, coarser.step)
                 # Curvature bends the line in proportion to the step, and is harmless. Kinks and noise do not.
                 shrink = step / coarser.step
@@ -155,8 +156,7 @@ class Line:
             return False
         if estimate.size == 0:  # A saturated function may have a true slope too slight to move its output.
             return estimate.mismatch * estimate.step > _MARGIN * self.probe.epsilon
-        is_flat = estimate.size < estimate.mismatch * self.probe.tolerance / _MARGIN
-        return estimate.error < _SETTLED * estimate.size or (is_flat and estimate.step >= self._steps()[0])
+        return estimate.error < _SETTLED * estimate.size
 
     def _weigh(self, estimates: list[Comparison]) -> Comparison:
         against = min(filter(self._refutes, estimates), key=lambda estimate: estimate.error, default=None)

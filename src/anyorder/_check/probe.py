@@ -92,11 +92,8 @@ class Probe:
 
     @cached_property
     def gradients(self) -> list[Tensor]:
-        return self.compute_gradients()
-
-    def compute_gradients(self, create_graph: bool = False) -> list[Tensor]:
         with self.run() as run:
-            return snapshot(run.backward(self.fresh_cotangents(), create_graph))
+            return snapshot(run.backward(self.fresh_cotangents()))
 
     @cached_property
     def scales(self) -> list[float]:
@@ -187,7 +184,7 @@ def relative_difference(a: Tensor, b: Tensor) -> float:
 
 
 def typical_size(x: Tensor) -> float:
-    """The median, so that zeros, infinities and a mask's huge values do not count."""
+    """The upper quartile of a sample, leaving out zeros and infinities. A few outliers do not move it."""
     sizes = x.flatten()[:: x.numel() // 4096 | 1].abs()
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
-    return float(sizes.median()) if len(sizes) else 1.0
+    return float(sizes.kthvalue(math.ceil(0.75 * len(sizes))).values) if len(sizes) else 1.0

@@ -71,7 +71,7 @@ class Subject:
 
     @contextmanager
     def call(self, values: Sequence[Tensor]) -> Iterator[Call]:
-        """Backward passes belong inside the block."""
+        """Backward passes belong inside the block, and other calls outside it."""
         stand_ins = {
             id(original): torch.view_as_complex(value) if original.is_complex() else value
             for original, value in zip(self.variables.values(), values, strict=True)
