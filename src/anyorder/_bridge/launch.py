@@ -11,9 +11,10 @@ from anyorder._backends.kernel import Extent
 from anyorder._bridge import torch_private
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
 from anyorder._bridge.choice import forced_backend
-from anyorder._bridge.execute import Call, Operands, execute
+from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
-from anyorder._ir.scan import Scan
+from anyorder._bridge.vetting import Operands
+from anyorder._ir.scan import Role, Scan
 from anyorder._transforms import analysis, jvp, saving, vjp
 from anyorder._transforms.derivation import Derivative, Origin
 
@@ -46,9 +47,7 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
             return torch_private.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
     if torch_private.transforms_active() or torch_private.forward_mode_active():
         return torch_private.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
-    return execute(
-        call, [operand if operand is None else torch_private.alive(operand) for operand in operands]
-    )
+    return execute(call, operands)
 
 
 class ScanFunction(torch.autograd.Function):
@@ -112,14 +111,24 @@ class ScanFunction(torch.autograd.Function):
 
 def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
     """`needs_input_grad` alone would have a penalty's inner backward compute weight gradients for nobody."""
+    wanted = list(ctx.needs_input_grad[1:])
     edges = iter(ctx.next_functions)
     nodes = [operand if operand is None else next(edges)[0] for operand in operands]
-    return tuple(
-        [
-            needed and torch_private.will_execute(node)
-            for needed, node in zip(ctx.needs_input_grad[1:], nodes, strict=True)
-        ]
-    )
+    asked_for_weights = False
+    for position, role in _weights_first(ctx.call.scan):
+        # Asking about a leaf that `autograd.grad` wants costs an exception. Once one weight is such a leaf,
+        # the others nearly always are, and only a sequence's gradient is still worth the question.
+        if wanted[position] and (role is Role.SEQUENCE or not asked_for_weights):
+            answer = torch_private.will_execute(nodes[position])
+            wanted[position] = answer is not False
+            asked_for_weights |= answer is None and role is Role.INVARIANT
+    return tuple(wanted)
+
+
+@functools.lru_cache(maxsize=512)
+def _weights_first(scan: Scan) -> list[tuple[int, Role]]:
+    roles = [(position, port.role) for position, port in enumerate(scan.inputs)]
+    return sorted(roles, key=lambda entry: entry[1] is not Role.INVARIANT)
 
 
 def _run_derivative(

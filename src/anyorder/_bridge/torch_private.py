@@ -25,12 +25,26 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_is_zerotensor", bool)())
 
 
-def will_execute(node: Any) -> bool:
-    """Whether the running backward reads the gradient that flows to this node."""
+def will_execute(node: Any) -> bool | None:
+    """Whether the running backward reads the gradient that flows to this node.
+
+    None for a leaf that `autograd.grad` was asked about, of which PyTorch will not say.
+    """
     try:
         return bool(_will_execute(node))
-    except RuntimeError:  # It raises for a leaf that `autograd.grad` was asked about.
-        return True
+    except RuntimeError:
+        return None
+
+
+def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have the same types, dispatch keys, dtypes, devices, shapes and strides."""
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+    except (AttributeError, TypeError):
+        return lambda *_: False
+    return guards.check
 
 
 def alive(tensor: Tensor) -> Tensor:

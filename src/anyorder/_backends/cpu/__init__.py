@@ -9,6 +9,7 @@ from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.launcher import CpuKernel
 from anyorder._backends.cpu.llvm import DOUBLE, FLOAT
 from anyorder._backends.cpu.lowering import lower
+from anyorder._backends.cpu.memory import settle_allocator
 from anyorder._backends.cpu.program import Program
 from anyorder._backends.cpu.runtime import load_runtime
 from anyorder._backends.cpu.scalar_scan import is_scalar_scan, scalar_module
@@ -19,6 +20,7 @@ from anyorder._transforms.schedule import Schedule
 
 
 def compile_kernel(schedule: Schedule, dtype: torch.dtype) -> Kernel:
+    settle_allocator()
     target = current_target()
     tile = Tile.of(target, FLOAT if dtype is torch.float32 else DOUBLE)
     # The direction of time is only the sign of a stride.

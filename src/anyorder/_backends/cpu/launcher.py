@@ -3,7 +3,7 @@
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,25 +11,24 @@ from torch import Tensor
 
 from anyorder._backends.cpu import memory
 from anyorder._backends.cpu.frame import Layout
-from anyorder._backends.cpu.program import Program, Space
+from anyorder._backends.cpu.program import Program, Space, dense_strides
 from anyorder._backends.cpu.scalar_scan import ScalarSplit
 from anyorder._backends.cpu.split import split_launch
 from anyorder._backends.cpu.target import MachineCode
-from anyorder._backends.cpu.threads import parallel_for_address, thread_count
+from anyorder._backends.cpu.threads import thread_count
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent
 from anyorder._ir.ops import Shape
 from anyorder._ir.scan import Role, Scan
 
 _RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
-_CPU = torch.device("cpu")
 _MOST_PLANS = 64
 
 
 class _Plan(NamedTuple):
     text: bytes
     workspace_bytes: int
-    results: list[tuple[Shape, Shape]]  # The shape and the strides of each.
+    allocators: list[Callable[[], Tensor]]  # One for each result.
 
 
 class CpuKernel:
@@ -43,7 +42,8 @@ class CpuKernel:
         self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
         largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
         self._zeros = ctypes.create_string_buffer(largest_carry * tile.itemsize)
-        self._plans: dict[object, _Plan] = {}
+        # By sizes and strides: a plan, or the operands that must be copied first.
+        self._plans: dict[object, _Plan | list[int]] = {}
         # Packing takes any strides. Loops need each value dense.
         self._matrices = {matrix.operand for matrix in program.matrices} if program else set()
         views = (
@@ -56,37 +56,41 @@ class CpuKernel:
         key = (extent, threads, *[operand if operand is None else operand.stride() for operand in operands])
         plan = self._plans.get(key)
         if plan is None:
-            readable = [self._readable(index, operand) for index, operand in enumerate(operands)]
-            if any(new is not old for new, old in zip(readable, operands, strict=True)):
-                return self(readable, extent)
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = self._plan(operands, extent, threads if parallel_for_address() else 1)
-        dtype, zeros = self._dtype, ctypes.addressof(self._zeros)
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides in plan.results
-        ]
-        _owner, workspace = memory.workspace(plan.workspace_bytes)
+            scattered = [i for i, operand in enumerate(operands) if not self._is_readable(i, operand)]
+            plan = self._plans[key] = scattered or self._plan(operands, extent, threads)
+        if isinstance(plan, list):
+            return self(
+                [self._gathered(i, x) if x is not None and i in plan else x for i, x in enumerate(operands)],
+                extent,
+            )
+        zeros = ctypes.addressof(self._zeros)
+        results = [allocate() for allocate in plan.allocators]
+        workspace = memory.workspace(plan.workspace_bytes)
         pointers = [zeros if tensor is None else tensor.data_ptr() for tensor in (*operands, *results)]
-        self._run(plan.text, self._pack_pointers(workspace, *pointers))
+        self._run(plan.text, self._pack_pointers(workspace.address, *pointers))
         return results
 
-    def _readable(self, index: int, operand: Tensor | None) -> Tensor | None:
-        """The operand, or a copy in which each value is dense. An axis that repeats is not copied out."""
+    def _is_readable(self, index: int, operand: Tensor | None) -> bool:
         shape = self._scan.inputs[index].shape
         if operand is None or index in self._only_packed:
-            return operand
-        leading = operand.dim() - len(shape)
-        strides = zip(shape, operand.stride()[leading:], _dense_strides(shape), strict=True)
-        if all(size == 1 or actual == dense for size, actual, dense in strides):
-            return operand
-        once = tuple(slice(0, 1 if stride == 0 else None) for stride in operand.stride()[:leading])
+            return True
+        strides = zip(
+            shape, operand.stride()[operand.dim() - len(shape) :], dense_strides(shape), strict=True
+        )
+        return all(size == 1 or actual == dense for size, actual, dense in strides)
+
+    def _gathered(self, index: int, operand: Tensor) -> Tensor:
+        """A copy in which each value is dense. An axis that only repeats is not copied out."""
+        leading = operand.stride()[: operand.dim() - len(self._scan.inputs[index].shape)]
+        once = tuple(slice(0, 1 if stride == 0 else None) for stride in leading)
         return operand.detach()[once].contiguous().expand(operand.shape)
 
     def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan:
         scan = self._scan
         shapes = [extent.group_axis + shape for shape in scan.result_shapes(extent.steps, extent.batch)]
-        results = [(shape, _dense_strides(shape)) for shape in shapes]
+        results = [(shape, dense_strides(shape)) for shape in shapes]
         layouts = [
             Layout()
             if operand is None
@@ -117,7 +121,8 @@ class CpuKernel:
         for (role, _), (_, strides) in zip(scan.results, results, strict=True):
             layouts.append(self._layout(role, strides, extent, False))
         numbers = [*head, *(number for layout in layouts for number in layout)]
-        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, results)
+        allocators = [memory.allocator(shape, strides, self._dtype) for shape, strides in results]
+        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, allocators)
 
     def _layout(self, role: Role, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
         steps = [stride * self._tile.itemsize for stride in strides]
@@ -129,7 +134,3 @@ class CpuKernel:
         if self._scan.reverse:
             return Layout((extent.steps - 1) * steps[0], group, -steps[0], steps[1])
         return Layout(0, group, steps[0], steps[1])
-
-
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

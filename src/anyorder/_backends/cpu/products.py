@@ -67,17 +67,10 @@ def define_product(module: Module, target: Target, tile: Tile) -> None:
             # The last two tiles share their rows evenly, since a tile of few rows waits on its loads.
             height = (left <= tile.rows).select(left, ((left + 1) >> 1).at_most(tile.rows))
             entry = ((height - 1) * tile.vectors + width - 1) * 8
+            corners = [a + (row * a_row + k * a_depth), panel_b, panel_c + row * c_row]
             function.call(
                 (function.address_of("tiles") + entry).load(POINTER),
-                [
-                    a + (row * a_row + k * a_depth),
-                    panel_b,
-                    panel_c + row * c_row,
-                    part,
-                    accumulate | k,
-                    ahead.get(),
-                ]
-                + [a_row, a_depth, b_depth, c_row],
+                [*corners, part, accumulate | k, ahead.get(), a_row, a_depth, b_depth, c_row],
             )
             start.set(row + height)
             ahead.set(ahead.get() + part * CACHE_LINE)

@@ -37,11 +37,11 @@ class View(NamedTuple):
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Shape, offset: int = 0) -> View:
-        return cls(buffer, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+        return cls(buffer, shape, dense_strides(shape), offset)
 
     @property
     def is_dense(self) -> bool:
-        wanted = View.dense(self.buffer, self.shape).strides
+        wanted = dense_strides(self.shape)
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
     def broadcast(self, shape: Shape) -> View:
@@ -164,6 +164,10 @@ class Program:
     matrices: list[Matrix]
     totals: list[Total]
     sizes: dict[Space, int]  # Of one copy of each space of the workspace.
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 def thread_count() -> int:
     """A forked child inherits a pool whose threads are gone, and using it would hang."""
-    return 1 if _forked else torch.get_num_threads()
+    return 1 if _forked or parallel_for_address() is None else torch.get_num_threads()
 
 
 @functools.cache
