@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.kernel import Extent, Unsupported
-from anyorder._bridge.choice import choose, report_fallback
+from anyorder._bridge.choice import Choice, choose, report_fallback
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
+from anyorder._bridge.torch_private import is_profiling
 from anyorder._bridge.vetting import Operands, vet
 from anyorder._ir.scan import Scan
 
@@ -40,11 +41,11 @@ def execute(call: Call, operands: Operands) -> list[Tensor]:
         forced, reason = "eager", obstacle
 
     choice = choose(scan, dtype, device, forced)
-    try:
-        results = choice.kernel(vetted, extent)
-    except Unsupported as error:
-        choice.fall_back(str(error))
-        results = choice.kernel(vetted, extent)
+    if is_profiling():  # A range costs microseconds even with no profiler to record it.
+        with torch.profiler.record_function(f"anyorder: {choice.backend} scan, order {call.order}"):
+            results = _run_kernel(choice, vetted, extent)
+    else:
+        results = _run_kernel(choice, vetted, extent)
     if call.recorders or recorders.get():
         saved = tuple(tuple(result.shape) for result in results[call.visible :])
         sizes = f"{extent.steps} steps × {extent.batch} rows" + "".join(
@@ -53,6 +54,14 @@ def execute(call: Call, operands: Operands) -> list[Tensor]:
         launch = Launch(choice.backend, call.order, saved, reason or choice.reason, f"{sizes} of {dtype}")
         record(launch, call.recorders)
     return results
+
+
+def _run_kernel(choice: Choice, operands: Operands, extent: Extent) -> list[Tensor]:
+    try:
+        return choice.kernel(operands, extent)
+    except Unsupported as error:
+        choice.fall_back(str(error))
+        return choice.kernel(operands, extent)
 
 
 def _without_work(

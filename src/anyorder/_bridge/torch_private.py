@@ -93,3 +93,6 @@ def module_parts(module: torch.nn.Module) -> tuple[list[Any], dict[str, Any], li
     parts = vars(module)
     hooks = [*parts.get("_forward_pre_hooks", {}).values(), *parts.get("_forward_hooks", {}).values()]
     return list(parts.get("_modules", {}).values()), parts.get("_buffers", {}), hooks
+
+
+is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
