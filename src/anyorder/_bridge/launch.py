@@ -112,23 +112,23 @@ class ScanFunction(torch.autograd.Function):
 def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
     """`needs_input_grad` alone would have a penalty's inner backward compute weight gradients for nobody."""
     wanted = list(ctx.needs_input_grad[1:])
+    inputs = ctx.call.scan.positions
+    if not inputs[Role.SEQUENCE] and not torch.is_grad_enabled():
+        return tuple(wanted)  # For one call of a cell, the questions would cost more than they save.
     edges = iter(ctx.next_functions)
     nodes = [operand if operand is None else next(edges)[0] for operand in operands]
-    asked_for_weights = False
-    for position, role in _weights_first(ctx.call.scan):
-        # Asking about a leaf that `autograd.grad` wants costs an exception. Once one weight is such a leaf,
-        # the others nearly always are, and only a sequence's gradient is still worth the question.
-        if wanted[position] and (role is Role.SEQUENCE or not asked_for_weights):
-            answer = torch_private.will_execute(nodes[position])
-            wanted[position] = answer is not False
-            asked_for_weights |= answer is None and role is Role.INVARIANT
+    rest = inputs[Role.ROW] + inputs[Role.CARRY]
+    for position in inputs[Role.INVARIANT]:
+        answer = wanted[position] and torch_private.will_execute(nodes[position])
+        if (
+            answer is None
+        ):  # That cost an exception. When one weight is asked for, the others nearly always are.
+            rest = []
+            break
+        wanted[position] = answer
+    for position in rest + inputs[Role.SEQUENCE]:
+        wanted[position] = wanted[position] and torch_private.will_execute(nodes[position]) is not False
     return tuple(wanted)
-
-
-@functools.lru_cache(maxsize=512)
-def _weights_first(scan: Scan) -> list[tuple[int, Role]]:
-    roles = [(position, port.role) for position, port in enumerate(scan.inputs)]
-    return sorted(roles, key=lambda entry: entry[1] is not Role.INVARIANT)
 
 
 def _run_derivative(

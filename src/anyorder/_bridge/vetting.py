@@ -23,7 +23,7 @@ class Vetted(NamedTuple):
 
 
 class _Passed(NamedTuple):
-    """Tensors that look like ones that passed need only their storage checked, which is several times quicker."""
+    """Tensors that look like ones that passed need only their storage checked, which is much quicker."""
 
     look_alike: Callable[..., bool]
     spans: list[int]
@@ -35,7 +35,7 @@ _passed: dict[object, _Passed] = {}
 
 
 def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
-    """Raises for a tensor that does not fit the scan, and copies one whose storage does not hold its values."""
+    """Raises for a tensor that does not fit the scan, and copies one whose values are not in memory."""
     tensors = [operand for operand in operands if operand is not None]
     key = (scan, extent, *[operand is None for operand in operands])
     known = _passed.get(key)

@@ -60,11 +60,15 @@ class Scan:
         return hash((self.nodes, self.inputs, self.results, self.reverse, self.live))
 
     @cached_property
+    def positions(self) -> dict[Role, list[int]]:
+        """The inputs of each role."""
+        return {role: [i for i, port in enumerate(self.inputs) if port.role is role] for role in Role}
+
+    @cached_property
     def carries(self) -> dict[int, int]:
         """For each carry, its position among the inputs and its position among the results."""
-        entering = [i for i, port in enumerate(self.inputs) if port.role is Role.CARRY]
         leaving = [i for i, port in enumerate(self.results) if port.role is Role.CARRY]
-        return dict(zip(entering, leaving, strict=True))
+        return dict(zip(self.positions[Role.CARRY], leaving, strict=True))
 
     def next_value(self, carry: int) -> int:
         """The node that the carry input takes at the next step."""

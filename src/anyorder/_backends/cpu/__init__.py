@@ -16,21 +16,23 @@ from anyorder._backends.cpu.scalar_scan import is_scalar_scan, scalar_module
 from anyorder._backends.cpu.target import MachineCode, Target, current_target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Kernel
-from anyorder._transforms.schedule import Schedule
+from anyorder._ir.scan import Scan
+from anyorder._transforms.schedule import Schedule, schedule
+from anyorder._transforms.slices import push_slices
 
 
-def compile_kernel(schedule: Schedule, dtype: torch.dtype) -> Kernel:
+def compile_kernel(scheduled: Schedule, dtype: torch.dtype) -> Kernel:
     settle_allocator()
     target = current_target()
     tile = Tile.of(target, FLOAT if dtype is torch.float32 else DOUBLE)
     # The direction of time is only the sign of a stride.
-    forwards = dataclasses.replace(schedule, scan=dataclasses.replace(schedule.scan, reverse=False))
-    return CpuKernel(schedule.scan, *_compile(forwards, target, tile), tile, dtype)
+    forwards = dataclasses.replace(scheduled.scan, reverse=False)
+    return CpuKernel(scheduled.scan, *_compile(forwards, target, tile), tile, dtype)
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(schedule: Schedule, target: Target, tile: Tile) -> tuple[Program | None, MachineCode]:
-    if is_scalar_scan(schedule.scan):
-        return None, MachineCode(target, scalar_module(schedule.scan, target, tile))
-    program = lower(schedule, tile)
+def _compile(scan: Scan, target: Target, tile: Tile) -> tuple[Program | None, MachineCode]:
+    if is_scalar_scan(scan):
+        return None, MachineCode(target, scalar_module(scan, target, tile))
+    program = lower(schedule(push_slices(scan)), tile)
     return program, MachineCode(target, kernel_module(program, target, tile, load_runtime(target, tile)))

@@ -68,11 +68,21 @@ def _emit_totals(task: GroupTask) -> None:
     for total in program.totals:
         result = frame.start(len(program.scan.inputs) + total.result, task.group)
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
-        parts = [(total.outers, round_up(width, tile.lanes)), (total.earlier, width)]
-        for number, (part, padded_width) in enumerate((part, size) for part, size in parts if part):
-            source: list[Operand] = [sums + part.start * tile.itemsize, width, padded_width * tile.itemsize]
-            copies = [frame.size("row_tasks"), frame.size("task_bytes")]
-            function.call(
-                function.at(task.runtime.add_up),
-                [result, *source, *copies, number, *_share_of_weights(task, rows)],
-            )
+        for part, padded_width in ((total.outers, round_up(width, tile.lanes)), (total.earlier, width)):
+            if part is None:
+                continue
+            done = int(part is total.outers and padded_width == width)  # The first task wrote to the result.
+            source = sums + (frame.size("task_bytes") * done + part.start * tile.itemsize)
+            copies = frame.size("row_tasks") - done
+            accumulate = done or (part is total.earlier and total.outers is not None)
+            sizes: list[Operand] = [
+                width,
+                padded_width * tile.itemsize,
+                copies,
+                frame.size("task_bytes"),
+                accumulate,
+            ]
+            with function.when(copies > 0):
+                function.call(
+                    function.at(task.runtime.add_up), [result, source, *sizes, *_share_of_weights(task, rows)]
+                )

@@ -5,7 +5,7 @@ other indices (a view, a reduction, a product) or in a later loop.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from anyorder._backends.cpu.allocation import allocate
@@ -27,6 +27,7 @@ from anyorder._backends.cpu.program import (
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._ir.ops import ALONG_LAST_AXIS, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op, Shape
 from anyorder._ir.scan import Role, split_total
+from anyorder._transforms.analysis import closure
 from anyorder._transforms.schedule import Phase, Schedule
 
 
@@ -45,11 +46,28 @@ _START, _END = Moment(Phase.BEFORE), Moment(Phase.AFTER, 1 << 30)
 
 
 def lower(schedule: Schedule, tile: Tile) -> Program:
-    return _Lowering(schedule, tile).program()
+    """Work that could be done early would have to store its intermediate values for the loop.
+
+    So a first pass finds the loop's busiest stage, and a second moves to it all the work that can wait.
+    """
+    draft = _Lowering(schedule, tile, {})
+    program = draft.program()
+    computes: Counter[Moment] = Counter()
+    for (when, _), loop in draft.loops.items():
+        if when.phase is Phase.LOOP:
+            computes[when._replace(level=0)] += len(loop.computes)
+    if not computes:
+        return program
+    ((busiest, _),) = computes.most_common(1)
+    nodes = schedule.scan.nodes
+    products = [i for i, node in enumerate(nodes) if node.op is Op.MATMUL and draft.ready[i] <= busiest]
+    urgent = closure(products, lambda index: nodes[index].args)
+    return _Lowering(schedule, tile, {i: busiest for i in range(len(nodes)) if i not in urgent}).program()
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule, tile: Tile) -> None:
+    def __init__(self, schedule: Schedule, tile: Tile, not_before: dict[int, Moment]) -> None:
+        self.not_before = not_before
         self.scan, self.phases, self.tile = schedule.scan, schedule.phases, tile
         self.nodes = self.scan.nodes
         self.ready: dict[int, Moment] = {}  # When a loop can first use each node.
@@ -67,7 +85,7 @@ class _Lowering:
 
     def program(self) -> Program:
         for index, node in enumerate(self.nodes):
-            self.ready[index] = self._place(index, node)
+            self.ready[index] = max(self._place(index, node), self.not_before.get(index, _START))
         totals = [self._add_result(position) for position in range(len(self.scan.results))]
         for earliest, limit, store in sorted(self.movable, key=lambda entry: entry[0], reverse=True):
             shape = self.nodes[store.node].shape
@@ -79,6 +97,7 @@ class _Lowering:
 
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
+        latest = max(latest, self.not_before.get(index, _START))
         if node.op in ELEMENTWISE or node.op in (Op.CONST, Op.OUTER):
             return latest
         if node.op is Op.INPUT:
@@ -186,7 +205,9 @@ class _Lowering:
                 math.prod(shape[:-1]) * round_up(shape[-1], self.tile.lanes), Space.TOTAL
             )
             (left, _), (right, _) = (self._dense(arg, True) for arg in self.nodes[outer].args)
-            self.products[_END].append(Outer(left, right, math.prod(shape[:-2]), padded, number == 0))
+            self.products[_END].append(
+                Outer(left, right, math.prod(shape[:-2]), padded, position, number == 0)
+            )
         if others:
             recent, earlier = Buffer(math.prod(shape), Space.TOTAL), Buffer(math.prod(shape), Space.TOTAL)
             target = View.dense(recent, shape)

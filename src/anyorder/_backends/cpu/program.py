@@ -130,6 +130,7 @@ class Outer(NamedTuple):
     right: View
     heads: int
     total: Buffer  # Its rows are padded to whole vectors.
+    result: int
     is_first: bool  # The first product into a total overwrites it in the first block.
 
     @property

@@ -43,6 +43,7 @@ class RowsTask(GroupTask):
             flushing_subnormals(function, target, self._flush.differs(0)),
             function.loop(self.begin, self.end) as task,
         ):
+            self._task = task
             self._lay_out(self.workspace + self._bytes[Space.PACKED] + task * frame.size("task_bytes"))
             for total in self.program.totals:
                 self._clear(total.recent, total.earlier)
@@ -64,6 +65,7 @@ class RowsTask(GroupTask):
         function, frame, program = self.function, self.frame, self.program
         scan, vector, zero = program.scan, self.tile.vector, function.const(0)
         inputs = len(scan.inputs)
+        self._chunk_starts = [self._chunk_start(tensor) for tensor in range(len(self._roles))]
         with function.loop(0, self._rows) as row:
             for carry, buffer in program.carries.items():
                 arithmetic.copy(
@@ -126,19 +128,15 @@ class RowsTask(GroupTask):
         if not stage.row_work:
             return
         function, nodes = self.function, self.program.scan.nodes
-        buffers = dict.fromkeys(view.buffer for work in stage.row_work for view in work.views)
-        tensors = [buffer.start for buffer in buffers if buffer.space is Space.TENSOR]
-        first_rows = {tensor: self._in_tensor(tensor, self._first_step + step, None) for tensor in tensors}
+        time = self._first_step + step
         with function.loop(0, self._rows) as row:
-            spaces = {space: self._record(space, step, row) for space in Space if space is not Space.TENSOR}
 
             def address(buffer: Buffer) -> Register:
-                if buffer.space is not Space.TENSOR:
-                    return spaces[buffer.space] + buffer.start * self.tile.itemsize
-                if self._roles[buffer.start] is Role.INVARIANT:
-                    return first_rows[buffer.start]
-                return first_rows[buffer.start] + row * self.frame.stride(buffer.start, "row")
+                if buffer.space is Space.TENSOR:
+                    return self._in_tensor(buffer.start, time, row)
+                return records[buffer.space] + buffer.start * self.tile.itemsize
 
+            records = {space: self._record(space, step, row) for space in Space if space is not Space.TENSOR}
             loops = LoopEmitter(function, self._target, self.tile, nodes, address)
             for work in stage.row_work:
                 if isinstance(work, Loop):
@@ -146,13 +144,17 @@ class RowsTask(GroupTask):
                 else:
                     emit_last_axis_op(function, self.tile, nodes[work.node], work, address)
 
-    def _in_tensor(self, tensor: int, time: Register, row: Register | None) -> Register:
-        pointer, role = self.frame.start(tensor, self.group), self._roles[tensor]
+    def _chunk_start(self, tensor: int) -> Register:
+        start = self.frame.start(tensor, self.group)
+        if self._roles[tensor] is Role.INVARIANT:
+            return start
+        return start + self._first_row * self.frame.stride(tensor, "row")
+
+    def _in_tensor(self, tensor: int, time: Register, row: Register) -> Register:
+        pointer, role = self._chunk_starts[tensor], self._roles[tensor]
         if role is Role.SEQUENCE:
             pointer += time * self.frame.stride(tensor, "step")
-        if role is not Role.INVARIANT:
-            pointer += (self._first_row + row if row else self._first_row) * self.frame.stride(tensor, "row")
-        return pointer
+        return pointer if role is Role.INVARIANT else pointer + row * self.frame.stride(tensor, "row")
 
     def _record(self, space: Space, step: Register, row: Register) -> Register:
         """Where one row's buffers of a space start."""
@@ -199,6 +201,10 @@ class RowsTask(GroupTask):
         lines_per_head = math.prod(product.left.shape[:-1]) // product.heads
         total_row = round_up(width, tile.lanes) * tile.itemsize
         total = self._starts[Space.TOTAL] + product.total.start * tile.itemsize
+        if width % tile.lanes == 0:  # With no padding, the first task can sum into the result itself.
+            total = self._task.equals(0).select(
+                self._chunk_starts[len(self.program.scan.inputs) + product.result], total
+            )
         total += line // lines_per_head * (height * total_row)
         left, left_step = locate(product.left)
         a, b = (left, tile.itemsize, left_step), (*locate(product.right), tile.columns * tile.itemsize)

@@ -17,6 +17,8 @@ _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
 # With fewer rows than this, a thread spends more time fetching large weights than multiplying by them.
 _ROWS_TO_HIDE_WEIGHTS = 4
+# A call of no more rows than this in all spends its time on the weights, which row tasks would each go through.
+_SHORT_CALL_ROWS = 64
 
 
 class Split(NamedTuple):
@@ -90,9 +92,8 @@ def _prefers_features(program: Program, tile: Tile, extent: Extent, threads: int
     if not matrices:
         return False
     largest = max(matrix.depth * matrix.width for matrix in matrices) * tile.itemsize
-    return extent.batch == 1 or (
-        extent.batch < _ROWS_TO_HIDE_WEIGHTS * threads and largest >= 2 * _BLOCK_BYTES
-    )
+    few_rows = extent.batch < _ROWS_TO_HIDE_WEIGHTS * threads and largest >= 2 * _BLOCK_BYTES
+    return extent.batch == 1 or few_rows or extent.steps * extent.batch <= _SHORT_CALL_ROWS
 
 
 def _even_part(total: int, most: int) -> int:
