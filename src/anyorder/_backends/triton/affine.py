@@ -6,7 +6,7 @@ The derivatives of such a scan are of the same kind, with several carries and a 
 from typing import NamedTuple
 
 from anyorder._ir.graph import Graph, Value
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure, downstream, upstream
 
@@ -25,10 +25,12 @@ _LINEAR_IN = {
 
 
 class Chunking(NamedTuple):
-    """Attributes:
-    entries: the (row, column) of each entry of A that may not be zero. Both are carry inputs.
-    summary: gives a chunk's b, then its A. Its operands are the scan's, with zero carries, then the identity.
-    link: gives the state at the start of each chunk. Its operands are the first state, then every b and A.
+    """How to run an affine scan in chunks.
+
+    Attributes:
+        entries: the (row, column) of each entry of A that need not be zero. Both are carry inputs.
+        summary: gives a chunk's b, then its A. It takes the scan's operands with zero carries, then I.
+        link: gives the state at the start of each chunk. It takes the first state, then every b and A.
     """
 
     entries: list[tuple[int, int]]
@@ -69,20 +71,19 @@ def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -
         slopes = {row: value for (row, of), value in matrix.items() if of == column}
         rows = list(slopes)
         for index in recurrent:
-            node = scan.nodes[index]
-            if any(arg in slopes for arg in node.args):
-                zero = graph.const(0, node.shape)
-                is_factor = [
-                    node.op in (Op.MUL, Op.DIV) or (node.op is Op.WHERE and not position)
-                    for position in range(len(node.args))
-                ]
-                args = [
-                    slopes.get(arg, values[arg] if keep else zero)
-                    for arg, keep in zip(node.args, is_factor, strict=True)
-                ]
-                slopes[index] = graph.copy(node, args)
+            if any(arg in slopes for arg in scan.nodes[index].args):
+                slopes[index] = _linear_part(graph, scan.nodes[index], values, slopes)
         results += [slopes.get(scan.next_value(row), graph.const(0, scan.nodes[row].shape)) for row in rows]
     return graph.finish([(Role.CARRY, value) for value in results], reverse=scan.reverse)
+
+
+def _linear_part(graph: Graph, node: Node, values: dict[int, Value], slopes: dict[int, Value]) -> Value:
+    """Of the arguments that the state does not reach, factors and conditions stay, and terms become zero."""
+    linear = next(group for group in _LINEAR_IN[node.op] if any(node.args[at] in slopes for at in group))
+    zero = graph.const(0, node.shape)
+    return graph.copy(
+        node, [slopes.get(arg, zero) if at in linear else values[arg] for at, arg in enumerate(node.args)]
+    )
 
 
 def _link(scan: Scan, entries: list[tuple[int, int]]) -> Scan:

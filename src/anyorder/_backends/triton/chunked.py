@@ -11,14 +11,20 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING
-from anyorder._backends.triton.affine import Chunking
-from anyorder._backends.triton.fused import Fused, Sizes, Target, with_dense_rows
+from anyorder._backends.triton.affine import Chunking, find_chunking
+from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target, with_dense_rows
 from anyorder._ir.scan import Role, Scan
 
 # Below this, one short loop costs less than the extra launches.
 MIN_STEPS = 512
 # With more independent recurrences than this, the chip is busy without reading the inputs twice.
 _MAX_RECURRENCES = 8192
+
+
+def in_chunks_if_affine(scan: Scan, body: Fused, target: Target) -> Runner:
+    width = max(math.prod(scan.inputs[carry].shape) for carry in scan.carries)
+    chunking = find_chunking(scan) if 2 * width <= _MAX_RECURRENCES else None
+    return body if chunking is None else Chunked(scan, chunking, body, target)
 
 
 class Chunked:

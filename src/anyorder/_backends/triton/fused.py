@@ -8,8 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.kernel import Unsupported
 from anyorder._backends.torch_ops import LEADING
-from anyorder._backends.triton.source import generate
-from anyorder._backends.triton.tiling import Precision
+from anyorder._backends.triton.source import Precision, generate
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.scan import Role, Scan
 

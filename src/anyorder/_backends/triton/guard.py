@@ -3,19 +3,18 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Extent, Kernel, Unsupported
-from anyorder._backends.triton.tiling import Precision
+from anyorder._backends.triton.source import Precision
 from anyorder._backends.triton.toolchain import describe
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.schedule import Schedule
 
-# Odd, and more than the rows of the smallest tile with a product.
-_ROWS = 5
 # Relative to a result's largest element: far above rounding, and far below what a wrong index or mask does.
 _TOLERANCES = {
     Precision(torch.float64): 1e-8,
@@ -27,10 +26,10 @@ _EAGER_ERRORS = 16
 
 
 def check_against_eager(
-    kernel: Kernel, schedule: Schedule, precision: Precision, device: torch.device, steps: int
+    kernel: Kernel, schedule: Schedule, precision: Precision, device: torch.device, extent: Extent
 ) -> None:
     """Raises Unsupported if the kernel fails or disagrees. The caller's random state is not touched."""
-    generator, extent = torch.Generator().manual_seed(0), Extent(steps, _ROWS)
+    generator = np.random.default_rng(0)  # PyTorch refuses to draw numbers under some of its transforms.
     eager = EagerKernel(schedule)
     # Rounding can put a value on the other side of a kink, but hardly on two inputs running.
     for _ in range(2):
@@ -52,14 +51,12 @@ def check_against_eager(
     raise Unsupported("a Triton kernel disagreed with the eager backend on its first use; please report this")
 
 
-def _sample(scan: Scan, extent: Extent, generator: torch.Generator, signed: bool) -> list[Tensor]:
+def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: bool) -> list[Tensor]:
     """Numbers below 1 and contracting matrices, so that errors do not grow. Conditions get some zeros."""
     matrices = {node.args[1] for node in scan.nodes if node.op is Op.MATMUL}
     operands = []
     for index, (role, shape) in enumerate(scan.inputs):
-        draws = torch.rand(
-            2, *role.leading_axes(*extent[:2]), *shape, generator=generator, device="cpu", dtype=torch.float32
-        )
+        draws = torch.from_numpy(generator.random((2, *role.leading_axes(*extent[:2]), *shape)))
         values = 0.1 + 0.8 * draws[0]
         if signed:
             values = values.copysign(draws[1] - 0.5)

@@ -9,21 +9,22 @@ from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Extent, Unsupported
-from anyorder._backends.triton.affine import find_chunking
-from anyorder._backends.triton.chunked import MIN_STEPS, Chunked
+from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, in_chunks_if_affine
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
 from anyorder._backends.triton.plan import Plan
+from anyorder._backends.triton.rotation import Rotated, step_by_step
+from anyorder._backends.triton.source import Precision
 from anyorder._backends.triton.stepwise import WINDOWS, Stepwise
-from anyorder._backends.triton.tiling import Precision
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.ops import ALONG_LAST_AXIS, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.schedule import Schedule
 
-# The shortest trial that takes each kind of loop down all of its paths.
-_TRIAL_STEPS = {Chunked: MIN_STEPS, Stepwise: sum(WINDOWS) + min(WINDOWS) + 1}
-_PLAIN_TRIAL_STEPS = 5
+# The smallest input that takes each kind of loop down all of its paths.
+_PLAIN_TRIAL = Extent(steps=5, batch=5)
+_WINDOWED_TRIAL = Extent(steps=sum(WINDOWS) + min(WINDOWS) + 1, batch=3)
+_TRIALS = {Chunked: Extent(MIN_STEPS, batch=2), Stepwise: _WINDOWED_TRIAL, Rotated: _WINDOWED_TRIAL}
 
 
 class TritonKernel:
@@ -46,24 +47,24 @@ class TritonKernel:
         self._may_use_tf32 = dtype is torch.float32 and not ops.isdisjoint((Op.MATMUL, Op.OUTER))
         self._plans: dict[Precision, Plan] = {}
         self._trusted: set[Precision] = set()
-        self.plan(self._precision())
+        self.plan()
 
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
-        precision = self._precision()
-        plan = self.plan(precision)
+        precision, plan = self._precision(), self.plan()
         with self._toolchain.selected(), self._without_autocast():
             if self._guarded and precision not in self._trusted:
                 if self._toolchain.queue() is None:  # The comparison would break the caller's CUDA graph.
                     return EagerKernel(self._schedule)(operands, extent)
-                steps = _TRIAL_STEPS.get(type(plan.loop), _PLAIN_TRIAL_STEPS)
+                trial = _TRIALS.get(type(plan.loop), _PLAIN_TRIAL)
                 check_against_eager(
-                    functools.partial(self._run, plan), self._schedule, precision, self._device, steps
+                    functools.partial(self._run, plan), self._schedule, precision, self._device, trial
                 )
                 self._trusted.add(precision)
             return self._run(plan, operands, extent)
 
-    def plan(self, precision: Precision) -> Plan:
+    def plan(self) -> Plan:
         """Builds every kernel that any number of steps, rows or groups will need."""
+        precision = self._precision()
         if precision not in self._plans:
             self._plans[precision] = Plan(self._schedule, Target(self._toolchain, precision), _make_loop)
         return self._plans[precision]
@@ -106,6 +107,5 @@ def _make_loop(scan: Scan, target: Target) -> Runner:
     try:
         body = Fused(scan, target)
     except Unsupported:
-        return Stepwise(scan, target)
-    chunking = find_chunking(scan)
-    return body if chunking is None else Chunked(scan, chunking, body, target)
+        return step_by_step(scan, target)
+    return in_chunks_if_affine(scan, body, target)

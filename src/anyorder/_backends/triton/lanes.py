@@ -5,6 +5,7 @@ segment is named by the flat positions of its elements. Slices, joins and other 
 positions are asked of their arguments, and cost nothing when the kernel runs.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +15,17 @@ from numpy.typing import NDArray
 
 from anyorder._backends.kernel import Unsupported
 from anyorder._ir.ops import ELEMENTWISE, REDUCTIONS, Node, Op, Shape
-from anyorder._ir.scan import Scan
+from anyorder._ir.scan import Scan, sums_of_outers
 from anyorder._transforms.analysis import downstream
 
 Elements = NDArray[np.intp]
 
 # Each segment is a copy of the code that computes it.
-MAX_SEGMENTS = 64
+_MAX_SEGMENTS = 64
 # Sums for each of a few heads, or of a few terms, are written out one by one.
 _MAX_UNROLLED = 8
 # A sum across lanes needs a whole row in one program: this is 32 elements for each of 256 threads.
-MAX_ROW_LANES = 8192
+_MAX_ROW_LANES = 8192
 _MAX_INDEX_TERMS = 64
 
 _VIEWS: dict[Op, Callable[[Elements, Any], Elements]] = {
@@ -49,7 +50,18 @@ def crosses_lanes(scan: Scan, node: Node) -> bool:
     if node.op not in REDUCTIONS:
         return node.op is Op.MATMUL
     results, terms = _reduction_sizes(scan, node)
-    return results <= _MAX_UNROLLED and results < terms <= MAX_ROW_LANES // results
+    return results <= _MAX_UNROLLED and results < terms and _widest_value(scan) <= _MAX_ROW_LANES
+
+
+@functools.lru_cache(maxsize=8)
+def _widest_value(scan: Scan) -> int:
+    """Matrices and outer products are never laid on lanes."""
+    sums = sums_of_outers(scan.nodes)
+    used = {node for _, node in scan.results}
+    for node in scan.nodes:
+        used.update(node.args[:1] if node.op is Op.MATMUL else node.args)
+    values = [scan.nodes[index] for index in used - sums]
+    return max(math.prod(node.shape) for node in values if node.op is not Op.OUTER)
 
 
 def is_large_reduction(scan: Scan, node: Node) -> bool:
@@ -131,15 +143,15 @@ class Partition:
         if by.min() == by.max():
             return
         distinct, self._labels[index] = np.unique(labels * (by.max() + 1) + by, return_inverse=True)
-        if len(distinct) > MAX_SEGMENTS:
-            raise Unsupported(f"a value in the step is cut or joined into more than {MAX_SEGMENTS} pieces")
+        if len(distinct) > _MAX_SEGMENTS:
+            raise Unsupported(f"a value in the step is cut or joined into more than {_MAX_SEGMENTS} pieces")
         self._changed |= len(distinct) > labels.max() + 1
 
 
 def index_formula(elements: Elements, lane: str) -> str:
     """An expression in `lane` that gives `elements[lane]`. A regular pattern needs one term for each axis."""
     lanes = np.arange(len(elements))
-    terms = [str(elements[0])] if elements[0] else []
+    terms = [lane] if len(elements) == 1 else []  # Zero, but it gives the expression a tile's shape.
     rest = elements - elements[0]
     while rest.any():
         if len(terms) == _MAX_INDEX_TERMS:
@@ -149,4 +161,4 @@ def index_formula(elements: Elements, lane: str) -> str:
         rest = rest - factor * (lanes // period)
         count = lane if period == 1 else f"{lane} // {period}"
         terms.append(count if factor == 1 else f"{count} * {factor}")
-    return " + ".join(terms) or f"{lane} * 0"
+    return " + ".join([*terms, str(elements[0])] if elements[0] else terms)

@@ -14,6 +14,13 @@ from anyorder._ir.scan import Input, Result, Role, Scan, split_total, sums_of_ou
 from anyorder._transforms.analysis import closure, downstream
 from anyorder._transforms.schedule import Phase, Schedule
 
+MakeRunner = Callable[[Scan, Target], Runner]
+
+
+def needs_library(scan: Scan, node: Node) -> bool:
+    """Outside a loop that is one kernel, PyTorch runs such an op."""
+    return node.op is Op.MATMUL or is_large_reduction(scan, node)
+
 
 class Stage(NamedTuple):
     """Tensors are numbered: the scan's operands, then its results, then buffers between stages."""
@@ -26,9 +33,7 @@ class Stage(NamedTuple):
 class Plan:
     """A Runner for any scan. Work that feeds no carry joins the loop unless it needs a library call."""
 
-    def __init__(
-        self, schedule: Schedule, target: Target, make_loop: Callable[[Scan, Target], Runner]
-    ) -> None:
+    def __init__(self, schedule: Schedule, target: Target, make_loop: MakeRunner = Fused) -> None:
         self.loop: Runner | None = None
         self._scan = scan = schedule.scan
         self._target = target
@@ -46,8 +51,7 @@ class Plan:
         self._library = {
             index
             for index, node in enumerate(scan.nodes)
-            if schedule.phases[index] is not Phase.LOOP
-            and (node.op is Op.MATMUL or is_large_reduction(scan, node))
+            if schedule.phases[index] is not Phase.LOOP and needs_library(scan, node)
         }
         self._add_stages(schedule.phases, make_loop)
         self._last_use = {tensor: stage for stage in self._stages for tensor in stage.reads + stage.writes}
@@ -64,7 +68,7 @@ class Plan:
                 if self._last_use[tensor] is stage:
                     tensors.pop(tensor, None)
 
-    def _add_stages(self, phases: Sequence[Phase], make_loop: Callable[[Scan, Target], Runner]) -> None:
+    def _add_stages(self, phases: Sequence[Phase], make_loop: MakeRunner) -> None:
         scan = self._scan
         early = {index for index, phase in enumerate(phases) if phase is Phase.BEFORE}
         late = downstream(scan, self._library - early) - sums_of_outers(scan.nodes)
@@ -85,9 +89,7 @@ class Plan:
             run = functools.partial(library.add_up, [scan.nodes[index] for index in outers], len(ready))
             self._stages.append(Stage(run, ready + [self._stored[index] for index in rest], [tensor]))
 
-    def _add_loop(
-        self, kept: set[int], summed: set[int], make_loop: Callable[[Scan, Target], Runner]
-    ) -> dict[int, int]:
+    def _add_loop(self, kept: set[int], summed: set[int], make_loop: MakeRunner) -> dict[int, int]:
         """Returns the tensor that holds each summed node's total over time."""
         scan = self._scan
         known = self._stored | {carry: carry for carry in scan.carries}
@@ -148,7 +150,7 @@ class Plan:
 
     def _stage(
         self,
-        make: Callable[[Scan, Target], Runner],
+        make: MakeRunner,
         known: Mapping[int, int],
         writes: Sequence[tuple[int, int]],
     ) -> Stage:

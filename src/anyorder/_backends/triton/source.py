@@ -19,12 +19,17 @@ from anyorder._backends.triton.expressions import (
 )
 from anyorder._backends.triton.lanes import Elements, index_formula, terms_of
 from anyorder._backends.triton.tiles import Read, Tile, Tiles
-from anyorder._backends.triton.tiling import Precision, Tiling, choose_tiling
+from anyorder._backends.triton.tiling import Tiling, choose_tiling
 from anyorder._ir.ops import REDUCTIONS, Op
 from anyorder._ir.scan import Role, Scan
 
 KERNEL_NAME = "anyorder_scan"
 _TYPES = {torch.float32: ("tl.float32", "*fp32"), torch.float64: ("tl.float64", "*fp64")}
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    tf32: bool = False
 
 
 class Source(NamedTuple):
@@ -47,7 +52,7 @@ class _Printer:
         self._precision = precision
         self._dtype, self._pointer_type = _TYPES[precision.dtype]
         self._tiles = Tiles(scan)
-        self._tiling = choose_tiling(scan, max(len(tile.elements) for tile in self._tiles.reads), precision)
+        self._tiling = choose_tiling(scan, max(len(tile.elements) for tile in self._tiles.reads))
         self._before: list[str] = []
         self._step: list[str] = []
         self._after: list[str] = []

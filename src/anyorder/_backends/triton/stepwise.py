@@ -37,9 +37,7 @@ class Stepwise:
         self._toolchain = target.toolchain
         inputs = tuple(Input(Role.ROW if role is Role.CARRY else role, shape) for role, shape in scan.inputs)
         results = tuple(Result(Role.SEQUENCE, node) for _, node in scan.results)
-        self._step = Plan(
-            schedule(dataclasses.replace(scan, inputs=inputs, results=results)), target, Stepwise
-        )
+        self._step = Plan(schedule(dataclasses.replace(scan, inputs=inputs, results=results)), target)
         self._recordings: dict[tuple[int, Sizes], _Recording] = {}
         self._lock = threading.Lock()
 
@@ -90,10 +88,7 @@ class Stepwise:
 
     def _run_steps(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         scan, one_step = self._scan, sizes._replace(steps=1)
-        operands = [
-            x if role is Role.INVARIANT else with_dense_rows(x)
-            for (role, _), x in zip(scan.inputs, operands, strict=True)
-        ]
+        operands = list(map(with_dense_rows, operands))
         for done in range(sizes.steps):
             reads, writes = self._window(sizes, done, 1, operands, results)
             # A step still reads the old state while it writes the new one, so the two never share memory.
@@ -118,7 +113,7 @@ class Stepwise:
             result.copy_(buffer)
 
     def _record(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> _Recording:
-        with torch.inference_mode(False):  # Later calls write to these buffers, in any mode.
+        with torch.inference_mode(False):  # Later calls write to what is made here, in any mode.
             reads, writes = ([x.new_zeros(x.shape) for x in tensors] for tensors in (operands, results))
-        replay = self._toolchain.record(functools.partial(self._run_steps, sizes, reads, writes))
+            replay = self._toolchain.record(functools.partial(self._run_steps, sizes, reads, writes))
         return _Recording(replay, reads, writes)

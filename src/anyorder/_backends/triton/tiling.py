@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-import torch
-
-from anyorder._backends.kernel import Unsupported
-from anyorder._backends.triton.lanes import MAX_ROW_LANES, crosses_lanes
+from anyorder._backends.triton.lanes import crosses_lanes
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
 
@@ -15,15 +12,10 @@ _MAX_THREADS = 256
 # A loop waits on memory at every step, so it gets a thread for each element, in many small programs.
 _LOOP_ELEMENTS = 64
 _PARALLEL_ELEMENTS = 256
-# The shortest axis that `tl.dot` sums over, and the height of a tensor core's tile.
-_DOT_SIDE = 16
-# Without tensor cores a product's time grows with its rows, so rows are spread over more of the chip.
-_PLAIN_DOT_ROWS = 4
-
-
-class Precision(NamedTuple):
-    dtype: torch.dtype
-    tf32: bool = False
+# The shortest axis that `tl.dot` sums over.
+_DOT_DEPTH = 16
+# Few rows spread a batch over more of the chip. With 16, an LSTM of width 64 spills registers.
+_DOT_ROWS = 4
 
 
 class Tiling(NamedTuple):
@@ -41,17 +33,14 @@ class Tiling(NamedTuple):
         return 1 if length == 1 else min(max(_power_of_two(length), self.min_lanes), self.lanes)
 
 
-def choose_tiling(scan: Scan, longest_segment: int, precision: Precision) -> Tiling:
+def choose_tiling(scan: Scan, longest_segment: int) -> Tiling:
     lanes = _power_of_two(longest_segment)
     elements = _LOOP_ELEMENTS if scan.carries else _PARALLEL_ELEMENTS
     if not any(crosses_lanes(scan, node) for node in scan.nodes):
         lanes = min(lanes, elements)
         return Tiling(elements // lanes, lanes, 1, -(-longest_segment // lanes))
-    if lanes > MAX_ROW_LANES:
-        raise Unsupported(f"the step sums over features beside a value of more than {MAX_ROW_LANES} elements")
     if any(node.op is Op.MATMUL for node in scan.nodes):
-        tensor_cores = precision.tf32 or precision.dtype is torch.float64
-        return Tiling(_DOT_SIDE if tensor_cores else _PLAIN_DOT_ROWS, max(lanes, _DOT_SIDE), _DOT_SIDE, 1)
+        return Tiling(_DOT_ROWS, max(lanes, _DOT_DEPTH), _DOT_DEPTH, 1)
     return Tiling(max(elements // lanes, 1), lanes, 1, 1)
 
 

@@ -1,0 +1,16 @@
+"""Options for `make gpu-check`. Without them, nothing here changes a run."""
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("anyorder")
+    group.addoption("--triton-on", metavar="DEVICE", help="run every test's scans with Triton on this device")
+    group.addoption("--shard", default="1/1", metavar="I/N", help="with --triton-on: run one of N parts")
+    group.addoption("--seconds", type=float, help="with --triton-on: skip the tests not begun by then")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: about the CPU backend itself, so --triton-on skips it")
+    if config.getoption("triton_on"):
+        from support.on_gpu import OnGpu
+
+        config.pluginmanager.register(OnGpu(config))

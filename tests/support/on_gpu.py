@@ -1,0 +1,101 @@
+"""The plugin behind `--triton-on`: every scan that would run as CPU code runs as Triton kernels on a device.
+
+The tests keep their tensors and their oracles on the CPU. Each launch copies its operands over, strides and all.
+"""
+
+import time
+import zlib
+
+import pytest
+import torch
+
+from anyorder._backends import triton
+from anyorder._backends.eager import EagerKernel
+from anyorder._backends.kernel import KERNEL_DTYPES, Unsupported
+from anyorder._bridge.choice import Choice
+from anyorder._ir.ops import ALONG_LAST_AXIS
+
+# These test the CPU's code generator, or time and train with it in processes of their own.
+CPU_ONLY_FOLDERS = {"bench", "cpu", "demo"}
+
+
+def moved(tensor, device):
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,)).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
+
+
+def kernel_on(device, schedule, dtype):
+    """A fallback fails the test, except for the ops that the backend is documented to leave to PyTorch."""
+    try:
+        fuses = ALONG_LAST_AXIS.isdisjoint(node.op for node in schedule.scan.nodes)
+        kernel = triton.compile_kernel(schedule, dtype, device) if fuses else EagerKernel(schedule)
+    except Unsupported as error:
+        pytest.fail(str(error))
+
+    def run(operands, extent):
+        try:
+            results = kernel([x if x is None else moved(x, device) for x in operands], extent)
+        except Unsupported as error:
+            pytest.fail(str(error))
+        return [result.cpu() for result in results]
+
+    return run
+
+
+def skip_if_absent(error):
+    """A stock GPU image lacks most of the test extra."""
+    if isinstance(error, ModuleNotFoundError) and not error.name.startswith(("anyorder", "support")):
+        pytest.skip(f"{error.name} is not installed", allow_module_level=True)
+
+
+class ModuleThatMaySkip(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            skip_if_absent(error.__cause__)
+            raise
+
+
+class OnGpu:
+    def __init__(self, config):
+        self.shard, self.shards = map(int, config.getoption("shard").split("/"))
+        self.deadline = time.monotonic() + (config.getoption("seconds") or float("inf"))
+        target, compile_natively = (
+            torch.empty(0, device=config.getoption("triton_on")).device,
+            Choice._compile,
+        )
+
+        def compile_on_target(choice, dtype, device):
+            if device.type != "cpu" or choice.backend == "eager" or dtype not in KERNEL_DTYPES:
+                return compile_natively(choice, dtype, device)
+            return kernel_on(target, choice._schedule, dtype)
+
+        patch = pytest.MonkeyPatch()
+        patch.setattr(Choice, "_compile", compile_on_target)
+        config.add_cleanup(patch.undo)
+
+    def pytest_pycollect_makemodule(self, module_path, parent):
+        return ModuleThatMaySkip.from_parent(parent, path=module_path)
+
+    def pytest_collection_modifyitems(self, items):
+        items[:] = [
+            item for item in items if zlib.crc32(item.nodeid.encode()) % self.shards + 1 == self.shard
+        ]
+        items.sort(key=lambda item: item.path.parent.name != "triton_backend")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item):
+        if item.path.parent.name in CPU_ONLY_FOLDERS or item.get_closest_marker("cpu_only"):
+            item.add_marker(pytest.mark.skip("about the CPU backend"))
+        elif time.monotonic() > self.deadline:
+            item.add_marker(pytest.mark.skip("NOT RUN: out of time"))
+        return (yield from self.pytest_runtest_call())
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        try:
+            return (yield)
+        except ModuleNotFoundError as error:
+            skip_if_absent(error)
+            raise
