@@ -2,7 +2,30 @@
 
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._layers import GRU, LSTM, RNN
+from anyorder.nn._recurrent import Recurrent
 from anyorder.nn._sru import SRU, SRUCell
 from anyorder.nn._srupp import SRUpp, SRUppCell
+from anyorder.nn._variants import IndRNN, LayerNormGRU, LayerNormLSTM, MinGRU, sLSTM
 
-__all__ = ["GRU", "LSTM", "RNN", "SRU", "GRUCell", "LSTMCell", "RNNCell", "SRUCell", "SRUpp", "SRUppCell"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "SRU",
+    "GRUCell",
+    "IndRNN",
+    "LSTMCell",
+    "LayerNormGRU",
+    "LayerNormLSTM",
+    "MinGRU",
+    "RNNCell",
+    "Recurrent",
+    "SRUCell",
+    "SRUpp",
+    "SRUppCell",
+    "sLSTM",
+]
+
+# A pickle names each class by its module, so the private modules stay free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

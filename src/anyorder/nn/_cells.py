@@ -5,9 +5,10 @@ from torch import Tensor, nn
 from anyorder._functional.equations import apply_equations
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
+from anyorder.nn._opacus import OpacusAware
 
 
-class RNNCell(nn.RNNCell):
+class RNNCell(OpacusAware, nn.RNNCell):
     """`torch.nn.RNNCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
@@ -17,14 +18,14 @@ class RNNCell(nn.RNNCell):
         return _advance(self, rnn_step, input, state, ("hx",), (self.nonlinearity == "relu",))[0]
 
 
-class GRUCell(nn.GRUCell):
+class GRUCell(OpacusAware, nn.GRUCell):
     """`torch.nn.GRUCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         return _advance(self, gru_step, input, None if hx is None else (hx,), ("hx",))[0]
 
 
-class LSTMCell(nn.LSTMCell):
+class LSTMCell(OpacusAware, nn.LSTMCell):
     """`torch.nn.LSTMCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
@@ -38,7 +39,7 @@ class LSTMCell(nn.LSTMCell):
 
 
 def _advance(
-    cell: nn.RNNCellBase,
+    cell: RNNCell | GRUCell | LSTMCell,
     step: Step,
     x: Tensor,
     state: Tensors | None,
@@ -67,7 +68,9 @@ def _advance(
         "weight_hr": None,
     }
     shapes = ((cell.hidden_size,),) * len(names)
-    state = apply_equations(step, state, (x,), weights, state_shapes=shapes, settings=settings)
+    opacus = cell._active_opacus()
+    apply = apply_equations if opacus is None else opacus.apply_equations
+    state = apply(step, state, (x,), weights, state_shapes=shapes, settings=settings)
     return state if batch else tuple([member.squeeze(0) for member in state])
 
 

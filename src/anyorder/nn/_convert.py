@@ -16,7 +16,7 @@ from anyorder.nn._srupp import SRUpp, SRUppCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FOR_TORCH: dict[type, type[nn.Module]] = {
+_FOR_TORCH: dict[type, type] = {
     nn.RNN: RNN,
     nn.GRU: GRU,
     nn.LSTM: LSTM,
@@ -26,7 +26,7 @@ _FOR_TORCH: dict[type, type[nn.Module]] = {
 }
 # The `sru` package's classes are known by name, since importing it needs a compiler.
 _SRU_MODULE = "sru.modules"
-_FOR_SRU: dict[str, type[nn.Module]] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUpp, SRUppCell)}
+_FOR_SRU: dict[str, type] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUpp, SRUppCell)}
 _OURS = (*_FOR_TORCH.values(), *_FOR_SRU.values())
 
 
@@ -70,13 +70,14 @@ def _convert_module(module: nn.Module) -> None:
             _change_class(norm, LayerNorm)
 
 
-def _replacement(module: nn.Module) -> type[nn.Module] | None:
+def _replacement(module: nn.Module) -> type | None:
     """The class for a recurrent module, or None for any other module."""
     if isinstance(module, torch.jit.ScriptModule):
         if getattr(module, "original_name", None) in [ours.__name__ for ours in _OURS]:
             raise _Unsafe("it is compiled TorchScript")
         return None
     cls = parametrize.type_before_parametrizations(module)
+    base: Any
     for base in cls.__mro__:
         if base in _FOR_TORCH:
             if cls.forward is not base.forward:
@@ -101,7 +102,7 @@ def _check_sru_version(module: nn.Module, name: str) -> None:
             raise _Unsafe("its layout is not that of sru 2.6")
 
 
-def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
+def _change_class(module: nn.Module, cls: type) -> None:
     if parametrize.is_parametrized(module):
         # Parametrisations are properties of a class made for this module, whose base must be the real one.
         cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
@@ -109,7 +110,7 @@ def _change_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 
 @functools.cache
-def _fused_subclass(subclass: type[nn.Module], ours: type[nn.Module]) -> type[nn.Module]:
+def _fused_subclass(subclass: type, ours: type) -> type:
     """A user's subclass, with our class slipped in between it and torch's."""
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -119,6 +120,6 @@ def _fused_subclass(subclass: type[nn.Module], ours: type[nn.Module]) -> type[nn
     return type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce})
 
 
-def _blank_fused_subclass(subclass: type[nn.Module], ours: type[nn.Module]) -> nn.Module:
+def _blank_fused_subclass(subclass: type, ours: type) -> nn.Module:
     """Pickles name this function, so it must keep its name and place."""
     return object.__new__(_fused_subclass(subclass, ours))

@@ -10,6 +10,7 @@ from anyorder._functional.lengths import Lengths
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
+from anyorder.nn._opacus import OpacusAware
 
 _EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
     "RNN_TANH": (rnn_step, (False,)),
@@ -19,7 +20,7 @@ _EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
 }
 
 
-class _FusedLayer(nn.RNNBase):
+class _FusedLayer(OpacusAware, nn.RNNBase):
     """Holds no state of its own, so that `convert` need only change a stock layer's class."""
 
     @property
@@ -66,9 +67,11 @@ class _FusedLayer(nn.RNNBase):
         initial = _states_by_unit("hx", hx, timeline, len(weights), shapes)
         after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
         step, settings = _EQUATIONS[self.mode]
+        opacus = self._active_opacus()
+        run = run_equations if opacus is None else opacus.run_equations
 
         def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
-            final, (output,) = run_equations(
+            final, (output,) = run(
                 step,
                 initial[index],
                 (x,),
@@ -98,15 +101,15 @@ class _FusedLayer(nn.RNNBase):
         }
 
 
-class RNN(_FusedLayer, nn.RNN):  # type: ignore[misc]
+class RNN(_FusedLayer, nn.RNN):
     """`torch.nn.RNN`, fused at every order of derivative. `forward` also takes lengths and resets."""
 
 
-class GRU(_FusedLayer, nn.GRU):  # type: ignore[misc]
+class GRU(_FusedLayer, nn.GRU):
     """`torch.nn.GRU`, fused at every order of derivative. `forward` also takes lengths and resets."""
 
 
-class LSTM(_FusedLayer, nn.LSTM):  # type: ignore[misc]
+class LSTM(_FusedLayer, nn.LSTM):
     """`torch.nn.LSTM`, fused at every order of derivative. `forward` also takes lengths and resets."""
 
 

@@ -20,7 +20,7 @@ class Packing(NamedTuple):
 
     def pad(self, data: Tensor) -> Tensor:
         """Padding holds a copy of the first step, which nothing may read."""
-        return data.index_select(0, self.source.flatten()).unflatten(0, self.source.shape)
+        return data.index_select(0, self.source.flatten()).view(*self.source.shape, *data.shape[1:])
 
     def pack(self, padded: Tensor) -> PackedSequence:
         count = self.packed.data.shape[0]

@@ -1,0 +1,238 @@
+"""`Recurrent`: makes a layer of any cell, by running it under `anyorder.scan`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyorder._functional.lengths import Lengths
+from anyorder._functional.scan import scan
+from anyorder.nn._checks import check_device, check_dtype, check_rate, check_sizes, check_state
+from anyorder.nn._driver import Device, Input, State, Timeline, arrange, dropout_mask, run_layers
+from anyorder.nn._state_layout import StateLayout, discover_layout, layout_of, members_of
+
+
+class Recurrent(nn.Module):
+    """A layer made of your own cell, fused at every order of derivative.
+
+    The protocol is that of torch's cells. `cell(x, state)` takes a (B, features) input and returns the new
+    state: a tensor, or a tuple whose first member is the output. A cell may define `initial_state(batch)`.
+    Otherwise it is tried once here, to learn the shape of its state.
+
+    Args:
+        make_cell: Called as `make_cell(input_size, hidden_size)` for each layer and direction.
+        input_size: The input's width.
+        hidden_size: The width of the output in each direction.
+        num_layers: How many layers.
+        batch_first: Whether input, output and masks have the batch as their first axis.
+        dropout: Dropout between layers.
+        bidirectional: Whether each layer has a second cell that runs backwards in time.
+        zoneout: The probability that a unit keeps its old value at a step (Krueger et al., 2017), or one for
+            each member of the state. In eval mode, old and new values are mixed in that proportion.
+        recurrent_dropout: Dropout on the output that is fed back, with one mask for each sequence (Gal and
+            Ghahramani, 2016). A cell whose `forward` has a `recurrent_mask` argument applies the mask itself.
+    """
+
+    def __init__(
+        self,
+        make_cell: Callable[[int, int], nn.Module],
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        zoneout: float | Sequence[float] = 0.0,
+        recurrent_dropout: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.batch_first = batch_first
+        self.dropout = check_rate("dropout", dropout)
+        self.bidirectional = bidirectional
+        self.recurrent_dropout = check_rate("recurrent_dropout", recurrent_dropout)
+        self.zoneout: float | tuple[float, ...] = (
+            tuple([check_rate("zoneout", rate) for rate in zoneout])
+            if isinstance(zoneout, Sequence)
+            else check_rate("zoneout", zoneout)
+        )
+        self.cells = nn.ModuleList()
+        self._layouts: list[StateLayout | None] = []
+        self._applies_mask: list[bool] = []
+        directions, width = 2 if bidirectional else 1, input_size
+        for _ in range(num_layers):
+            for _ in range(directions):
+                cell = make_cell(width, hidden_size)
+                if not isinstance(cell, nn.Module):
+                    raise TypeError(f"make_cell: expected it to return a Module, got {type(cell).__name__}")
+                self.cells.append(cell.to(device=device, dtype=dtype))
+                layout = discover_layout(cell, width, hidden_size)
+                self._layouts.append(layout)
+                self._applies_mask.append("recurrent_mask" in inspect.signature(cell.forward).parameters)
+            width = directions * (hidden_size if layout is None else layout.shapes[0][-1])
+
+    def forward(
+        self,
+        input: Input,
+        hx: Any = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Input | None = None,
+        reset_state: Any = None,
+    ) -> tuple[Any, Any]:
+        """Returns `(output, final_state)`. The arguments are those of `anyorder.nn.LSTM.forward`.
+
+        A state is structured like the cell's, and each member is (layers · directions, B, ...). A member
+        whose shape differs between layers is a list with one (B, ...) tensor for each cell.
+        """
+        timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
+        for weight in self.cells[0].parameters():
+            check_dtype("input", timeline.x, weight, ValueError)
+            check_device("input", timeline.x, weight)
+            break
+        layouts = [layout or _layout_from_hx(hx, timeline) for layout in self._layouts]
+        initial = _states_by_cell("hx", hx, timeline, layouts)
+        after_reset = _states_by_cell("reset_state", reset_state, timeline, layouts)
+        live = timeline.live
+        row_lengths = None if live is None else live.sum(0)
+
+        def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+            cell, layout, batch = self.cells[index], layouts[index], x.shape[1]
+            step = self._step(index, layout, x)
+            state, restart = initial[index], after_reset[index]
+            if state is None and hasattr(cell, "initial_state"):
+                state = members_of(cell.initial_state(batch))  # type: ignore[operator]
+                state = tuple([member.to(x) for member in state])
+            elif state is None:
+                state = layout.zeros(x, batch)
+                if layout.starts_itself:  # One more member says whether the row has taken a step.
+                    if timeline.reset is not None:
+                        restart = (*(restart or state), x.new_ones(batch, 1))
+                    state = (*state, x.new_zeros(batch, 1))
+            final, output = scan(
+                step,
+                state,
+                x,
+                reverse=reverse,
+                lengths=row_lengths,
+                reset=timeline.reset,
+                reset_state=restart,
+            )
+            return output, final[: len(layout.shapes)]
+
+        dropout = self.dropout if self.training else 0.0
+        output, finals = run_layers(unit, timeline.x, self.num_layers, self.bidirectional, dropout)
+        state = [_join(member, timeline) for member in zip(*finals, strict=True)]
+        return timeline.restore(output), layouts[0].build(state)
+
+    def extra_repr(self) -> str:
+        options = ("batch_first", "dropout", "bidirectional", "zoneout", "recurrent_dropout")
+        shown = [f"{name}={getattr(self, name)}" for name in options if getattr(self, name)]
+        return ", ".join([f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}", *shown])
+
+    def _step(
+        self, index: int, layout: StateLayout, like: Tensor
+    ) -> Callable[[State, Tensor], tuple[State, Tensor]]:
+        """The step of one cell for `scan`, with this call's recurrent mask."""
+        cell, count = self.cells[index], len(layout.shapes)
+        rates = self.zoneout if isinstance(self.zoneout, tuple) else (self.zoneout,) * count
+        if len(rates) != count:
+            raise ValueError(
+                f"zoneout: expected one rate for each of {count} members of the state, got {rates}"
+            )
+        mask, keywords = None, {}
+        if self.training and self.recurrent_dropout:
+            mask = dropout_mask(like, (like.shape[1], *layout.shapes[0]), self.recurrent_dropout)
+            if self._applies_mask[index]:
+                mask, keywords = None, {"recurrent_mask": mask}
+
+        def advance(x: Tensor, state: State | None) -> State:
+            return members_of(cell(x, None if state is None else layout.build(state), **keywords))
+
+        def step(carry: State, x: Tensor) -> tuple[State, Tensor]:
+            old, started = carry[:count], carry[count:]
+            seen = old if mask is None else (old[0] * mask, *old[1:])
+            if started:
+                # Rows start at different steps, so every step computes both cases. The discarded one gets a
+                # real state too, since zeros could make it NaN, and the gradients with it.
+                first = advance(x, None)
+                new = _select(started[0], advance(x, _select(started[0], seen, first)), first)
+                started = (torch.ones_like(started[0]),)
+            else:
+                new = advance(x, seen)
+            if any(rates):
+                new = _zone_out(old, new, rates, self.training)
+            return (*new, *started), new[0]
+
+        return step
+
+
+def _select(flag: Tensor, if_set: State, otherwise: State) -> State:
+    """Chooses row by row, by a (B, 1) flag."""
+    pairs = zip(if_set, otherwise, strict=True)
+    return tuple([torch.where(flag.reshape(-1, *[1] * (a.dim() - 1)) > 0, a, b) for a, b in pairs])
+
+
+def _zone_out(old: State, new: State, rates: Sequence[float], training: bool) -> State:
+    mixed, draw = [], None
+    for before, after, rate in zip(old, new, rates, strict=True):
+        if not training:
+            mixed.append(after + rate * (before - after))
+            continue
+        # Members of one shape share a draw, so that a unit is kept whole: sLSTM's c, n and m belong together.
+        if draw is None or draw.shape != after.shape:
+            draw = torch.rand_like(after)
+        mixed.append(torch.where(draw < rate, before, after))
+    return tuple(mixed)
+
+
+def _layout_from_hx(hx: Any, timeline: Timeline) -> StateLayout:
+    if hx is None:
+        raise ValueError(
+            "hx: expected an initial state, since the cell raised an error when it was tried with None, with "
+            "zeros and with a pair of zeros as its state. Pass hx, or define the cell's initial_state(batch)"
+        )
+    layout = layout_of(hx)
+    return layout._replace(shapes=tuple([shape[len(timeline.batch_axis) :] for shape in layout.shapes]))
+
+
+def _states_by_cell(
+    name: str, state: Any, timeline: Timeline, layouts: Sequence[StateLayout]
+) -> Sequence[State | None]:
+    if state is None:
+        return [None] * len(layouts)
+    count, bare = len(layouts[0].shapes), layouts[0].container is None
+    if not bare and not (isinstance(state, (tuple, list)) and len(state) == count):
+        found = f"{len(state)} members" if isinstance(state, (tuple, list)) else type(state).__name__
+        raise RuntimeError(f"{name}: expected a tuple of {count} tensors, like the cell's state, got {found}")
+    by_member = [
+        _split(name if bare else f"{name}[{i}]", member, timeline, [layout.shapes[i] for layout in layouts])
+        for i, member in enumerate((state,) if bare else state)
+    ]
+    return list(zip(*by_member, strict=True))
+
+
+def _split(name: str, member: Any, timeline: Timeline, shapes: list[tuple[int, ...]]) -> Sequence[Tensor]:
+    """One member of the state, with a shape for each cell, as a (B, ...) tensor for each."""
+    if all(shape == shapes[0] for shape in shapes):
+        check_state(name, member, (len(shapes), *timeline.batch_axis, *shapes[0]), timeline.x, RuntimeError)
+        return timeline.split(member)
+    if not isinstance(member, (tuple, list)) or len(member) != len(shapes):
+        raise RuntimeError(f"{name}: expected a list of {len(shapes)} tensors, with feature shapes {shapes}")
+    for i, (own, shape) in enumerate(zip(member, shapes, strict=True)):
+        check_state(f"{name}[{i}]", own, (*timeline.batch_axis, *shape), timeline.x, RuntimeError)
+    return member if timeline.batched else [own.unsqueeze(0) for own in member]
+
+
+def _join(member: Sequence[Tensor], timeline: Timeline) -> Tensor | list[Tensor]:
+    if all(own.shape == member[0].shape for own in member):
+        return timeline.join(member)
+    return [own if timeline.batched else own.squeeze(0) for own in member]

@@ -1,0 +1,128 @@
+"""`convert` changes how a model computes, and nothing else about it."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support.layer_loops import BATCH, HIDDEN, INPUT, STEPS, perturbed
+from support.nesting import assert_close, assert_same_derivatives, fused, randn, score
+from torch.nn import utils
+
+import anyorder
+from anyorder import nn
+
+pytestmark = pytest.mark.filterwarnings("error:anyorder.convert")
+
+
+class Initialised(torch.nn.GRU):
+    def reset_parameters(self):
+        for weight in self.parameters():
+            torch.nn.init.normal_(weight, std=0.1)
+
+
+class Doubled(torch.nn.GRU):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def assert_converts(module, x):
+    original = copy.deepcopy(module)
+    assert anyorder.convert(module) is module
+    assert_same_derivatives(
+        lambda: module(x), [x, *module.parameters()], lambda: original(x), [x, *original.parameters()]
+    )
+    original.load_state_dict(module.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
+def test_stock_modules(kind):
+    module = getattr(torch.nn, kind)(INPUT, HIDDEN).double()
+    assert_converts(module, randn(BATCH, INPUT) if "Cell" in kind else randn(STEPS, BATCH, INPUT))
+    assert type(module) is getattr(nn, kind)
+
+
+@pytest.mark.filterwarnings("ignore:::sru")
+def test_the_sru_package(sru):
+    x = randn(STEPS, BATCH, 6)
+    stack = perturbed(sru.SRU(6, 3, layer_norm=True, proj_input_to_hidden_first=True).double())
+    cell = sru.SRUCell(6, 3, custom_m=torch.nn.Linear(6, 12)).double()
+    for module in (stack, cell):
+        assert_converts(module, x)
+    assert [type(module) for module in (stack, *stack.rnn_lst, cell)] == [nn.SRU, *[nn.SRUCell] * 3]
+    assert type(stack.rnn_lst[0].layer_norm) is type(nn.SRUCell(2, 2, layer_norm=True).layer_norm)
+
+    class Mine(sru.SRUCell):
+        pass
+
+    with pytest.warns(UserWarning, match=r"Mine.*subclass of sru\.SRUCell"):
+        assert type(anyorder.convert(Mine(6, 3))) is Mine
+
+
+def test_optimizers_ties_modes_and_hooks_survive():
+    first, second = [torch.nn.GRU(INPUT, HIDDEN).double() for _ in range(2)]
+    second.weight_hh_l0 = first.weight_hh_l0
+    second.bias_hh_l0.requires_grad_(False)
+    model = torch.nn.ModuleDict({"a": first, "deep": torch.nn.ModuleList([second.eval(), first])})
+    optimizer, calls = torch.optim.SGD(model.parameters(), 0.1), []
+    handle = first.register_forward_hook(lambda module, *_: calls.append(module))
+    parameters, before = list(model.parameters()), first.weight_hh_l0.detach().clone()
+    random_state = torch.get_rng_state()
+
+    anyorder.convert(anyorder.convert(model))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert [(type(m), m.training) for m in model["deep"]] == [(nn.GRU, False), (nn.GRU, True)]
+    assert not second.bias_hh_l0.requires_grad
+    x = randn(STEPS, BATCH, INPUT)
+    score(fused(model["a"], x)).backward()
+    optimizer.step()
+    assert not torch.equal(second.weight_hh_l0, before)
+    handle.remove()
+    first(x)
+    assert calls == [first]
+
+
+def test_a_parametrization_is_kept_and_can_be_removed():
+    module = utils.parametrizations.weight_norm(torch.nn.GRU(INPUT, HIDDEN).double(), "weight_hh_l0")
+    x = randn(STEPS, BATCH, INPUT)
+    expected = module(x)
+    anyorder.convert(module)
+    assert_close(fused(copy.deepcopy(module), x), expected)
+    utils.parametrize.remove_parametrizations(module, "weight_hh_l0")
+    assert type(module) is nn.GRU
+    assert_close(fused(module, x), expected)
+
+
+def test_a_subclass_with_the_stock_forward_keeps_its_methods():
+    module, x = Initialised(INPUT, HIDDEN).double(), randn(STEPS, BATCH, INPUT)
+    assert_converts(module, x)
+    for other in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert isinstance(other, nn.GRU)
+        assert type(other).reset_parameters is Initialised.reset_parameters
+        assert_close(fused(other, x), module(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_what_cannot_be_swapped_is_left_and_named():
+    patched = torch.nn.GRUCell(2, 2)
+    patched.forward = lambda x: x
+    model = torch.nn.ModuleDict(
+        {
+            "own": Doubled(2, 2),
+            "patched": patched,
+            "scripted": torch.jit.script(torch.nn.GRUCell(2, 2)),
+            "plain": torch.nn.RNN(2, 2),
+        }
+    )
+    classes = [type(module) for module in model.values()]
+    with pytest.warns(
+        UserWarning, match=r"own \(Doubled\).*own forward.*patched.*replaced.*scripted.*TorchScript"
+    ):
+        anyorder.convert(model)
+    assert [type(module) for module in model.values()] == [*classes[:3], nn.RNN]
+
+
+def test_needs_a_module():
+    with pytest.raises(TypeError, match=r"model.*Module.*dict"):
+        anyorder.convert({})
