@@ -1,8 +1,8 @@
 """Runs a built-in cell from its equations, which are traced once and not on every call.
 
-`step(state, x, w, *settings)` returns `(new_state, outputs)`. It is a pure, module-level function in ordinary
-PyTorch ops. `state`, `x`, `new_state` and `outputs` are tuples of (B, ...) tensors, and `w` has the weights and
-the per-row constants as attributes. Python numbers in it, and `settings`, are compiled in.
+`step(state, x, w, *settings)` returns `(new_state, outputs)`. It is a pure, module-level function in
+ordinary PyTorch ops. `state`, `x`, `new_state` and `outputs` are tuples of (B, ...) tensors, and `w` has the
+weights and the per-row constants as attributes. Python numbers in it, and `settings`, are compiled in.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,7 +14,16 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.launch import launch
-from anyorder._bridge.tracing.program import LIVE, RESET, Looping, Program, Trace, assemble, mask_operand
+from anyorder._bridge.tracing.program import (
+    LIVE,
+    RESET,
+    Looping,
+    Program,
+    Trace,
+    assemble,
+    mask_operand,
+    reset_origins,
+)
 from anyorder._bridge.tracing.proxy import first_proxy
 from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.symbols import Context, Kind, Spec
@@ -25,7 +34,7 @@ Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
 _NamedShapes = tuple[tuple[str, Sequence[int] | None], ...]
 
-# The batch size while tracing. It is prime and no layer is this wide, so it is never mistaken for another size.
+# The batch size while tracing: a prime that no width will equal, so it is never mistaken for another size.
 _ANY_BATCH = 1_000_000_007
 
 
@@ -68,9 +77,9 @@ def run_equations(
     if reset is not None:
         given[RESET] = mask_operand(reset, first.dtype)
         if reset_state is not None:
-            origins = tuple([f"reset state {position}" for position in range(count)])
+            origins = reset_origins(count)
             given.update(zip(origins, reset_state, strict=True))
-    program, outputs = _traced(
+    program, outputs = trace_equations(
         step,
         settings,
         tuple(map(tuple, state_shapes)),
@@ -100,7 +109,7 @@ def apply_equations(
     state = _zeros(first, state_shapes) if state is None else state
     if first_proxy([inputs, state]) is not None:
         return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
-    program, _ = _traced(
+    program, _ = trace_equations(
         step,
         settings,
         tuple(map(tuple, state_shapes)),
@@ -120,13 +129,13 @@ def _zeros(x: Tensor, state_shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ..
 def _given(
     state: Sequence[Tensor] | None, count: int, inputs: Sequence[Tensor], weights: Named, rows: Named
 ) -> dict[Any, Tensor | None]:
-    """The tensors by their slots on the tape that `_traced` records."""
+    """The tensors by their slots on the tape that `trace_equations` records."""
     constants = [tensor for tensor in (*weights.values(), *rows.values()) if tensor is not None]
     return dict(enumerate([*([None] * count if state is None else state), *inputs, *constants]))
 
 
 @lru_cache(maxsize=512)
-def _traced(
+def trace_equations(
     step: Step,
     settings: tuple[Hashable, ...],
     state_shapes: tuple[Sequence[int], ...],
@@ -135,7 +144,7 @@ def _traced(
     row_shapes: _NamedShapes,
     looping: Looping | None,
 ) -> tuple[Program, int]:
-    """The program and its number of outputs. With no `looping` it is one step, from row constants to row totals."""
+    """The program and its number of outputs. Without `looping`, one step from row constants to row totals."""
     dtype = torch.float32  # A body is the same for every dtype.
     context = Context(_ANY_BATCH, dtype, dtype, autocast=False)
     recorder = Recorder(context, torch.device("meta"), static_numbers=True)
@@ -161,6 +170,6 @@ def _traced(
             f"{step.__name__} must take every tensor as an argument, since it is traced only once"
         )
     trace = Trace(
-        tuple(recorder.tape), context, carried, emitted, Role.ROW if looping is None else Role.SEQUENCE
+        recorder.finish(), context, carried, emitted, Role.ROW if looping is None else Role.SEQUENCE
     )
     return assemble(trace, looping or Looping()), len(emitted)

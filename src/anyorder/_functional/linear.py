@@ -53,9 +53,7 @@ def linear_scan(
 
     proxy = first_proxy([a, b, first])
     if proxy is not None:
-        return proxy.recorder.record(
-            Spelling("anyorder.linear_scan"), (a, b, first, dim - len(shape), reverse), {}
-        )  # type: ignore[no-any-return]
+        return _in_step("anyorder.linear_scan", proxy, a, b, first, dim - len(shape), reverse)
     if first is not None:
         first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
     sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
@@ -74,13 +72,13 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     _check_float_tensor("x", x)
     dim = _check_dim(dim, x.shape)
     if isinstance(x, Proxy):
-        return x.recorder.record(Spelling("anyorder.cumprod"), (x, dim, exclusive, reverse), {})  # type: ignore[no-any-return]
+        return _in_step("anyorder.cumprod", x, x, dim, exclusive, reverse)
     scan = _scalar_scan(_exclusive_product if exclusive else _product, 1, bool(reverse))
     return _along(scan, [x], dim, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
 
 
 def allocation_weights(usage: Tensor) -> Tensor:
-    """The allocation weighting of the Differentiable Neural Computer (Graves et al., 2016), over the last axis.
+    """The Differentiable Neural Computer's allocation weighting (Graves et al., 2016), over the last axis.
 
     Each slot gets 1 − its usage, times the usages of all slots that are less used. Of slots that tie, the one
     with the lower index counts as less used. There is no epsilon, and nothing is detached.
@@ -91,6 +89,11 @@ def allocation_weights(usage: Tensor) -> Tensor:
     ascending, order = usage.sort(dim=-1, stable=True)
     weights = (1 - ascending) * cumprod(ascending, -1, exclusive=True)
     return torch.zeros_like(weights).scatter_add(-1, order, weights)
+
+
+def _in_step(rule: str, proxy: Proxy, *arguments: Any) -> Tensor:
+    result: Tensor = proxy.recorder.record(Spelling(rule), arguments, {})
+    return result
 
 
 def _linear(h: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -117,7 +120,7 @@ def _scalar_scan(step: Callable[..., tuple[Value, Value]], inputs: int, reverse:
 def _along(
     scan: Scan, sequences: Sequence[Tensor], dim: int, start: Callable[[int], Tensor | None]
 ) -> Tensor:
-    """Runs a scan along an axis. If that is the first or the last of contiguous tensors, nothing is copied."""
+    """Runs a scan along an axis. For the first or the last of contiguous tensors, nothing is copied."""
     shape = sequences[0].shape
     steps, others = shape[dim], (*shape[:dim], *shape[dim + 1 :])
     rows = math.prod(others)

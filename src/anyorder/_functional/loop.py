@@ -1,4 +1,4 @@
-"""The plain Python loop, with padding and resets: what a scan means, and what runs when a step cannot be fused."""
+"""The plain Python loop, with padding and resets: what a scan means, and what an unfusable step gets."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

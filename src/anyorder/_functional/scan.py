@@ -8,12 +8,12 @@ from torch import Tensor
 
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.launch import launch
-from anyorder._bridge.tracing.program import LIVE, RESET, Program, mask_operand, output_axis
+from anyorder._bridge.tracing.program import LIVE, RESET, Program, mask_operand, output_axis, reset_origins
 from anyorder._bridge.tracing.proxy import first_proxy
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.loop import Masks, plain_steps
 from anyorder._functional.scan_arguments import Problem, check_arguments
-from anyorder._functional.scan_tracing import Recording, reset_origins, trace_step
+from anyorder._functional.scan_tracing import Recording, trace_step
 from anyorder._functional.trees import Structure, flatten
 
 Carry = TypeVar("Carry")
@@ -33,9 +33,10 @@ def scan(
 ) -> tuple[Carry, Any]:
     """Runs `carry, y = step(carry, x)` for each `x` in `xs`, and returns `(final carry, stacked ys)`.
 
-    The whole loop is one kernel, and so is each of its derivatives. Tensors that the step closes over, and the
-    parameters of modules that it calls, get their gradients. A step that cannot be fused runs as a plain loop,
-    with one `FallbackWarning` that says why. Carries, inputs and outputs may be nested tuples, lists and dicts.
+    The whole loop is one kernel, and so is each of its derivatives. Tensors that the step closes over, and
+    the parameters of modules that it calls, get their gradients. A step that cannot be fused runs as a plain
+    loop, with one `FallbackWarning` that says why. Carries, inputs and outputs may be nested tuples, lists
+    and dicts of tensors.
 
     Args:
         step: Pure PyTorch code. The carry must keep its shapes and dtypes. `y` may be None.
@@ -56,8 +57,8 @@ def scan(
     """
     problem = check_arguments(step, init, xs, steps, batched, reverse, lengths, reset, reset_state)
     if problem.batch == 0 or first_proxy(problem.carries + problem.inputs) is not None:
-        # With no rows there is nothing to fuse, and within another step this loop unrolls into that one's body.
-        return _run_plain(problem, None)  # type: ignore[no-any-return]
+        # With no rows there is nothing to fuse. Within another step, the loop unrolls into that one's body.
+        return _run_plain(problem, None)
     traced = trace_step(problem)
     return _run_plain(problem, traced) if isinstance(traced, str) else _run_fused(problem, *traced)
 
@@ -66,13 +67,14 @@ def _run_fused(problem: Problem, recording: Recording, program: Program) -> tupl
     dtype, device, count = program.dtype, problem.device, len(problem.carries)
     live, reset, restart = problem.masks
     given: dict[Any, Tensor] = {slot: _operand(x, dtype, device) for slot, x in recording.given.items()}
-    for origin, carry in zip(reset_origins(problem), restart or (), strict=True):
+    restart_origins = reset_origins(len(restart or ()))
+    for origin, carry in zip(restart_origins, restart or (), strict=True):
         given[origin] = _operand(carry, dtype, device)
     for origin, mask in ((LIVE, live), (RESET, reset)):
         if mask is not None:
             given[origin] = mask_operand(mask, dtype)
     if problem.batch is None:
-        given |= {origin: given[origin].unsqueeze(0) for origin in (*range(count), *reset_origins(problem))}
+        given |= {origin: given[origin].unsqueeze(0) for origin in (*range(count), *restart_origins)}
         sequences = (*range(count, count + len(problem.inputs)), LIVE, RESET)
         given |= {origin: given[origin].unsqueeze(1) for origin in sequences if origin in given}
 

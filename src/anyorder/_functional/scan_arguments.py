@@ -50,8 +50,8 @@ class Problem:
             if new.shape != old.shape or new.dtype != old.dtype:
                 name = self.carry_structure.names("carry")[position]
                 raise ValueError(
-                    f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. A carry keeps "
-                    "its shape and dtype from step to step: change the step, or start init that way."
+                    f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. "
+                    "A carry keeps its shape and dtype throughout: change the step, or start init that way."
                 )
         return leaving, result[1]
 
@@ -104,7 +104,8 @@ def check_arguments(
         for name, old, new in zip(carry_structure.names("reset_state"), carries, restart, strict=True):
             if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, device):
                 raise ValueError(
-                    f"{name}: expected {describe(old)} on {device}, like init, got {describe(new)} on {new.device}"
+                    f"{name}: expected {describe(old)} on {device}, like init, "
+                    f"got {describe(new)} on {new.device}"
                 )
     masks = Masks(live, reset, restart)
     return Problem(
@@ -138,8 +139,8 @@ def _common_size(axes: list[tuple[str, Tensor, int]], what: str, remedy: str) ->
             )
         if tensor.shape[axis] != first.shape[first_axis]:
             raise ValueError(
-                f"{name}: expected size {first.shape[first_axis]} on its {what} axis, {axis}, as {first_name} has, "
-                f"got shape {tuple(tensor.shape)}.{remedy}"
+                f"{name}: expected size {first.shape[first_axis]} on its {what} axis, {axis}, "
+                f"as {first_name} has, got shape {tuple(tensor.shape)}.{remedy}"
             )
     return first.shape[first_axis]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._bridge.tracing.program import Looping, Program, Trace, assemble, output_axis
+from anyorder._bridge.tracing.program import Looping, Program, Trace, assemble, output_axis, reset_origins
 from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.surroundings import Surroundings, same
 from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
@@ -73,26 +73,22 @@ def _record(problem: Problem) -> Recording:
     outputs, structure = flatten(y, "y")
     carried = tuple([recorder.slot_of(carry) for carry in leaving])
     emitted = tuple([recorder.slot_of(output) for output in outputs])
-    if recorder.refusal is not None:
-        raise Unfusable(recorder.refusal)
     given = {**dict(enumerate(tensors)), **recorder.captured, **recorder.numbers}
     specs = tuple([recorder.spec_of(slot) for slot in emitted])
-    return Recording(Trace(tuple(recorder.tape), context, carried, emitted), given, structure, specs)
-
-
-def reset_origins(problem: Problem) -> tuple[str, ...]:
-    return tuple([f"reset state {position}" for position in range(len(problem.masks.reset_state or ()))])
+    return Recording(Trace(recorder.finish(), context, carried, emitted), given, structure, specs)
 
 
 def _assemble(problem: Problem, recording: Recording) -> Program:
-    live, reset, _ = problem.masks
+    live, reset, restart = problem.masks
     context = recording.trace.context
     if not recording.trace.next_carries and not recording.trace.outputs:
         raise Unfusable("returns no tensor")
     shared = any(output_axis(spec, context) is None for spec in recording.output_specs)
     if shared and live is not None and context.batch > 1:
         raise Unfusable("returns a y with no batch axis, which lengths cannot cut")
-    looping = Looping(bool(problem.reverse), live is not None, reset is not None, reset_origins(problem))
+    looping = Looping(
+        bool(problem.reverse), live is not None, reset is not None, reset_origins(len(restart or ()))
+    )
     return assemble(recording.trace, looping)
 
 

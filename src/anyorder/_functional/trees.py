@@ -1,4 +1,4 @@
-"""Nested tuples, lists and dicts of tensors, taken apart with a name for each tensor, and put together again."""
+"""Nested tuples, lists and dicts of tensors, taken apart, named for errors and put together again."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class Structure(NamedTuple):
         return f"{name}[{self.keys[position] if self.keys else position!r}]"
 
     def leaves_of(self, tree: Any, name: str) -> list[Tensor]:
-        """The tensors of a tree that must have this structure. Lists pass for tuples, and keys may be reordered."""
+        """The tensors of a tree of this structure. Lists pass for tuples, and keys may be reordered."""
         if self.container is Tensor:
             if _is_tensor(tree):
                 return [tree]

@@ -33,8 +33,8 @@ class Looping(NamedTuple):
     reverse: bool = False
     padded: bool = False
     resets: bool = False
-    # For each carry that returns to a state of its own, and not to zero, that operand's origin.
-    reset_origins: tuple[str | None, ...] = ()
+    # Where each carry's state after a reset comes from. Empty if they return to zero.
+    reset_origins: tuple[str, ...] = ()
 
 
 class Program(NamedTuple):
@@ -115,6 +115,10 @@ def _apply_resets(carries: list[Symbol], builder: Builder, looping: Looping) -> 
         fresh = 0 if origin is None else builder.input(Port(origin), Role.ROW, carry.value.shape)
         carries[position] = carry.holding(resets_now.where(fresh, carry.value))
     return [marked] if looping.reverse else []
+
+
+def reset_origins(count: int) -> tuple[str, ...]:
+    return tuple([f"reset state {position}" for position in range(count)])
 
 
 def mask_operand(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -77,6 +77,10 @@ class Proxy:
     def mT(self) -> Any:
         return self.recorder.record(Spelling("transpose"), (self, -2, -1), {})
 
+    @property
+    def data(self) -> Any:
+        return self.recorder.record(Spelling("detach"), (self,), {})
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.spec.shape[dim]
 
@@ -85,6 +89,8 @@ class Proxy:
 
     def numel(self) -> int:
         return math.prod(self.spec.shape)
+
+    ndimension, nelement = dim, numel
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
@@ -96,7 +102,7 @@ class Proxy:
         return self.spec.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.recorder.record(Spelling("unbind"), (self,), {}))
+        yield from self.recorder.record(Spelling("unbind"), (self,), {})
 
     def __getitem__(self, index: Any) -> Any:
         return self.recorder.record(
@@ -113,10 +119,10 @@ class Proxy:
         return repr(self)
 
 
-class TensorProxy(Proxy, torch.Tensor):  # type: ignore[misc]
+class TensorProxy(Proxy, torch.Tensor):  # type: ignore[misc, override]
     """A proxy that passes `isinstance(x, torch.Tensor)`, and that `autograd.Function` cannot let by unseen.
 
-    Beneath it is an empty tensor on the meta device, so code that bypasses `__torch_function__` finds no data.
+    Beneath it is an empty meta tensor, so code that bypasses `__torch_function__` finds no data.
     """
 
 

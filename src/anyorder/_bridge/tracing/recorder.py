@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from anyorder._bridge.torch_private import is_forward_grad_enabled, make_tensor_subclass
+from anyorder._bridge.torch_private import is_forward_grad_enabled, make_tensor_subclass, version_of
 from anyorder._bridge.tracing.proxy import Proxy, TensorProxy
 from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
 from anyorder._bridge.tracing.table import RULES, Spelling
-from anyorder._bridge.tracing.tape import Entry, Literal, result_specs
+from anyorder._bridge.tracing.tape import Entry, Literal, Tape, result_specs
 
 _NO_DATA = torch.empty(0, device="meta")
 _HASHABLE = (type(None), type(...), str, torch.dtype, torch.memory_format, torch.layout)
@@ -22,17 +22,18 @@ class Recorder:
     def __init__(self, context: Context, device: torch.device, *, static_numbers: bool = False) -> None:
         self.context = context
         self.device = device
-        self.tape: list[Entry] = []
+        self._tape: list[Entry] = []
         self.captured: dict[int, torch.Tensor] = {}
         self.numbers: dict[int, float] = {}
         # Kept, since the step may catch the exception and carry on.
-        self.refusal: str | None = None
+        self._refusal: str | None = None
         self._static_numbers = static_numbers
-        self._proxies_are_tensors = not torch.compiler.is_compiling()
+        self._is_eager = not torch.compiler.is_compiling()
         self._autograd_modes = _autograd_modes()
         self._specs: list[Spec] = []
         # For each slot, the first slot that has the same memory.
         self._owners: list[int] = []
+        self._versions: list[int] = []  # Of the captured tensors, when each was first used.
         self._outside: set[int] = set()
         self._overwritten: set[int] = set()
 
@@ -57,13 +58,22 @@ class Recorder:
             self.refuse("uses a sparse or complex tensor")
         slot = self._leaf(Spec(tuple(tensor.shape), None, tensor.dtype, Kind.CAPTURED))
         self.captured[slot] = tensor
+        if self._is_eager:
+            self._versions.append(version_of(tensor))
         return slot
+
+    def finish(self) -> Tape:
+        if self._refusal is not None:
+            raise Unfusable(self._refusal)
+        if self._is_eager and self._versions != [version_of(tensor) for tensor in self.captured.values()]:
+            raise Unfusable("changes a tensor in place after using it")
+        return tuple(self._tape)
 
     def spec_of(self, slot: int) -> Spec:
         return self._specs[slot]
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason
+        self._refusal = self._refusal or reason
         raise Unfusable(reason)
 
     def record(self, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,7 +93,7 @@ class Recorder:
             container, specs = result_specs(call, self.context)
         except Unfusable as error:
             self.refuse(str(error))
-        self.tape.append((call, tuple(slots)))
+        self._tape.append((call, tuple(slots)))
         first = len(self._specs)
         for spec in specs:
             self._owners.append(self._owners[slots[0]] if is_view else len(self._specs))
@@ -100,7 +110,12 @@ class Recorder:
     ) -> tuple[Any, ...]:
         frozen: list[Any] = []
         for item in items:
-            if isinstance(item, (Proxy, torch.Tensor)):
+            if isinstance(item, Proxy) and item.recorder is self and not self._overwritten:
+                slots.append(item.slot)
+                item = item.spec
+            elif type(item) is int and is_static(item):
+                pass
+            elif isinstance(item, (Proxy, torch.Tensor)):
                 slots.append(self.slot_of(item))
                 item = self._specs[slots[-1]]
             elif isinstance(item, bool):
@@ -115,6 +130,8 @@ class Recorder:
             elif isinstance(item, torch.device):
                 if item.type != self.device.type or item.index not in (None, self.device.index):
                     self.refuse(f"moves a tensor to {item}")
+            elif isinstance(item, str) and item in (self.device.type, str(self.device)):
+                item = self.device
             elif not isinstance(item, _HASHABLE):
                 self.refuse(f"passes a {type(item).__name__} to an op")
             frozen.append(item)
@@ -144,14 +161,14 @@ class Recorder:
 
     def _leaf(self, spec: Spec) -> int:
         slot = len(self._specs)
-        self.tape.append(spec)
+        self._tape.append(spec)
         self._specs.append(spec)
         self._owners.append(slot)
         self._outside.add(slot)
         return slot
 
     def _proxy(self, slot: int) -> Proxy:
-        proxy = make_tensor_subclass(TensorProxy, _NO_DATA) if self._proxies_are_tensors else Proxy()
+        proxy = make_tensor_subclass(TensorProxy, _NO_DATA) if self._is_eager else Proxy()
         proxy.recorder, proxy.slot, proxy.spec = self, slot, self._specs[slot]
         return proxy
 

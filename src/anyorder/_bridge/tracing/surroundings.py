@@ -146,7 +146,7 @@ def _same_tensor(a: Tensor, b: Tensor) -> bool:
     if a.is_meta or (a.data_ptr() == b.data_ptr() and a.stride() == b.stride()):
         return True
     if a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr():
-        return False  # Two parts of one tensor, as masks[t] gives. That these are equal says nothing of the next.
+        return False  # Two parts of one tensor, as masks[t] gives: even if equal, the next may differ.
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 

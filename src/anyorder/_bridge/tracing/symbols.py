@@ -1,4 +1,4 @@
-"""What the rules work on: a tensor of the step, seen as one row's IR value and the place of its batch axis."""
+"""What the rules work on: a tensor of the step, as one row's IR value and the place of its batch axis."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Builder:
         return value
 
     def check_index(self, index: Value, width: int) -> None:
-        """PyTorch raises on an index out of range and a kernel cannot, so the range must be known beforehand."""
+        """PyTorch raises on an index out of range. A kernel cannot, so the range must be known first."""
         if self._known_indices.get(index.index, width + 1) <= width:
             return
         node = index.node

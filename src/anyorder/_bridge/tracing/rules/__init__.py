@@ -3,6 +3,7 @@
 from anyorder._bridge.tracing.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     cells,
     creation,
     cumulative,

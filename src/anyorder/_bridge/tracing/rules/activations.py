@@ -26,14 +26,16 @@ def _hardtanh(x: Value, low: Value | float, high: Value | float) -> Value:
 
 
 def _softplus(x: Value) -> Value:
-    # Selecting one smooth form on each side keeps every derivative right at zero, where abs and relu would not.
+    # One smooth form on each side keeps every derivative right at zero, where abs and relu would not.
     positive = _is_positive(x)
     return positive.where(x, 0) + positive.where(-x, x).apply(Op.EXP).apply(Op.LOG1P)
 
 
 def _elu(x: Value, alpha: Value | float, width: Value | float = 1) -> Value:
+    # At zero PyTorch takes the slope of the negative side, and no curvature.
     positive = _is_positive(x)
-    return positive.where(x, (positive.where(0, x) / width).apply(Op.EXPM1) * alpha)
+    scaled = positive.where(0, x) / width
+    return positive.where(x, x.apply(Op.LT, 0).where(scaled.apply(Op.EXPM1), scaled) * alpha)
 
 
 @rule("relu")

@@ -163,12 +163,12 @@ def div(x: Operand, other: Operand, *, rounding_mode: None = None) -> Symbol:
 
 @elementwise_rule("addcmul")
 def addcmul(x: Symbol, tensor1: Symbol, tensor2: Symbol, *, value: Operand = 1) -> Symbol:
-    return add(x, mul(tensor1, tensor2), alpha=value)
+    return _exactly(lambda x, a, b, value: x + a * b * value, x, tensor1, tensor2, value)
 
 
 @elementwise_rule("addcdiv")
 def addcdiv(x: Symbol, tensor1: Symbol, tensor2: Symbol, *, value: Operand = 1) -> Symbol:
-    return add(x, div(tensor1, tensor2), alpha=value)
+    return real_pointwise(lambda x, a, b, value: x + a / b * value, x, tensor1, tensor2, value)
 
 
 @elementwise_rule("lerp")

@@ -40,6 +40,12 @@ def batch_axis(symbols: Sequence[Symbol], shape: Sequence[int]) -> int | None:
     return None
 
 
+def sharing_batch(*symbols: Symbol) -> list[Symbol]:
+    """Tensors of one rank, each with the batch axis that any of them has."""
+    axis = batch_axis(symbols, symbols[0].shape)
+    return [Symbol(x.builder, x.per_row(axis), axis, x.dtype) for x in symbols]
+
+
 def row_of(symbol: Symbol, rank: int, axis: int | None) -> Value:
     """One row's value, when the symbol is broadcast to `rank` axes of which `axis` is the batch."""
     missing = rank - symbol.rank
@@ -51,7 +57,7 @@ def builder_of(operands: Sequence[Operand]) -> Builder:
 
 
 def promoted(operands: Sequence[Operand]) -> torch.dtype:
-    """Tensors with axes decide the dtype. Scalar tensors, then numbers, count only if of a higher category."""
+    """Tensors with axes decide. Scalar tensors, then numbers, count only if of a higher category."""
     default = builder_of(operands).context.default_dtype
     tensors, scalars, numbers = [], [], []
     for operand in operands:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from anyorder._bridge.tracing.rules.activations import relu
 from anyorder._bridge.tracing.rules.arithmetic import add, applying
-from anyorder._bridge.tracing.rules.broadcasting import pointwise
+from anyorder._bridge.tracing.rules.broadcasting import pointwise, sharing_batch
 from anyorder._bridge.tracing.rules.movement import chunk
 from anyorder._bridge.tracing.rules.products import linear
 from anyorder._bridge.tracing.symbols import Symbol, Unfusable
@@ -20,6 +20,7 @@ def _products(
 ) -> tuple[Symbol, Symbol]:
     if x.shape[:-1] != h.shape[:-1]:
         raise Unfusable("gives a cell an input and a state of different batch sizes")
+    x, h = sharing_batch(x, h)
     return linear(x, w_ih, b_ih), linear(h, w_hh, b_hh)
 
 

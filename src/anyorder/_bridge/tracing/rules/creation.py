@@ -47,7 +47,7 @@ def cast(x: Symbol, dtype: torch.dtype | None) -> Symbol:
 def to(x: Symbol, *args: Any, **kwargs: Any) -> Symbol:
     for target in (*args, *kwargs.values()):
         if isinstance(target, str):
-            raise Unfusable("names a device or a type by a string")
+            raise Unfusable("names another device, or a type by a string")
         if isinstance(target, (Symbol, torch.dtype)):
             return cast(x, target.dtype if isinstance(target, Symbol) else target)
     if not args and not kwargs:
@@ -68,7 +68,7 @@ def full_like(
     x: Symbol, fill_value: Operand, *, dtype: torch.dtype | None = None, device: torch.device | None = None
 ) -> Symbol:
     if isinstance(device, str):
-        raise Unfusable("names a device by a string")
+        raise Unfusable("makes a tensor on another device")
     fill = fill_value.value if isinstance(fill_value, Symbol) else x.builder.graph.const(fill_value)
     dtype = dtype or x.dtype
     if not dtype.is_floating_point and (isinstance(fill_value, Symbol) or fill_value not in (0, 1)):

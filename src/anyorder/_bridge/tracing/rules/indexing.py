@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from anyorder._bridge.tracing.rules.arithmetic import where
-from anyorder._bridge.tracing.rules.broadcasting import batch_axis, pointwise, require_floats
+from anyorder._bridge.tracing.rules.broadcasting import batch_axis, pointwise, require_floats, sharing_batch
 from anyorder._bridge.tracing.rules.movement import (
     broadcast,
     cat,
@@ -33,9 +33,7 @@ def along_axis(
     dim = first.dim(dim)
     if any(with_size(x.shape, dim, first.shape[dim]) != first.shape for x in symbols):
         raise Unfusable("uses indices whose shape differs from their tensor's on more than one axis")
-    axis = batch_axis(symbols, first.shape)
-    rows = [Symbol(x.builder, x.per_row(axis), axis, x.dtype).along(dim)[0] for x in symbols]
-    moved = [movedim(x, dim, -1) for x in rows]
+    moved = [movedim(x.along(dim)[0], dim, -1) for x in sharing_batch(*symbols)]
     return movedim(moved[0].holding(formula(*[x.value for x in moved]), dtype), -1, dim)
 
 
@@ -90,7 +88,7 @@ def scatter(x: Symbol, dim: int, index: Symbol, src: Operand | None = None, *, v
         if values is None:
             return written.where(source.value if isinstance(source, Symbol) else source, base)
         if places.node.op is not Op.ARGSORT and places.shape[-1] > 1:
-            # As in PyTorch on the CPU, the last of several writes to one place stays, and all get its gradient.
+            # As in PyTorch, the last of several writes to one place stays, and all get its gradient.
             values = _is_written_again(x, places).where(values - values.apply(Op.DETACH), values)
         return written.where(values.scatter(places, width), base)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from anyorder._bridge.tracing.rules.broadcasting import batch_axis, promoted, row_of
+from anyorder._bridge.tracing.rules.broadcasting import batch_axis, promoted, row_of, sharing_batch
 from anyorder._bridge.tracing.symbols import MIXES_ROWS, Operand, Symbol, Unfusable, inserted, without
 from anyorder._bridge.tracing.table import rule
 from anyorder._ir.graph import broadcast_shapes
@@ -161,8 +161,7 @@ def cat(tensors: Sequence[Symbol], dim: int = 0) -> Symbol:
 def stack(tensors: Sequence[Symbol], dim: int = 0) -> Symbol:
     if len({piece.shape for piece in tensors}) > 1:
         raise Unfusable("stacks tensors whose shapes differ")
-    axis = batch_axis(tensors, tensors[0].shape)
-    return cat([unsqueeze(Symbol(x.builder, x.per_row(axis), axis, x.dtype), dim) for x in tensors], dim)
+    return cat([unsqueeze(x, dim) for x in sharing_batch(*tensors)], dim)
 
 
 @rule("hstack")

@@ -1,4 +1,4 @@
-"""Sorting, and the largest and smallest along an axis. Ties go to the lower index, and NaN counts as largest."""
+"""Sorting, and the largest and smallest along an axis. Ties go to the lower index."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -31,9 +31,8 @@ def contract(a: Symbol, a_labels: Labels, b: Symbol, b_labels: Labels, out: Labe
         batch = None
     kept = [label for label in out if label != batch]
     left, left_labels = _row(a, a_labels, batch)
-    is_weight = isinstance(b, Captured) and (batch not in b_labels or b.shape[b_labels.index(batch)] == 1)
     product = None
-    if is_weight and isinstance(b, Captured):
+    if isinstance(b, Captured) and batch not in _long(b.shape, b_labels):
         product = _matrix_product(left, left_labels, b, b_labels, kept, sizes)
     if product is None:
         right, right_labels = _row(b, b_labels, batch)
@@ -88,7 +87,7 @@ def _matrix_product(
     x: Value, x_labels: Labels, weight: Captured, weight_labels: Labels, kept: Labels, sizes: Sizes
 ) -> tuple[Value, Labels] | None:
     """The product as a MATMUL, with its labels, unless the weight is only a vector."""
-    # Axes are taken in the order in which the weight was given, so that it is seldom permuted before the launch.
+    # Axes are taken in the weight's own order, so that it is seldom permuted before the launch.
     stored = weight.permuted(sorted(range(weight.rank), key=weight.order.__getitem__))
     stored_labels = [weight_labels[weight.order.index(axis)] for axis in range(weight.rank)]
     own, theirs = _long(stored.shape, stored_labels), _long(x.shape, x_labels)
@@ -157,7 +156,7 @@ def dot(x: Symbol, tensor: Symbol) -> Symbol:
 
 @rule("outer")
 def outer(x: Symbol, vec2: Symbol) -> Symbol:
-    return contract(x, "i", vec2, "j", "ij")
+    return contract(x, ["row"], vec2, ["column"], ["row", "column"])
 
 
 def _added(x: Symbol, product: Symbol, beta: Operand, alpha: Operand) -> Symbol:

@@ -94,7 +94,7 @@ def var(
         return (x - _mean(x, axes)).power(2).sum(axes) / max(freedom, 0)
 
     if isinstance(dim, bool):
-        dim, unbiased = None, dim
+        return var(x, None, dim)
     return _over_floats(formula, x, dim, keepdim)
 
 
@@ -187,7 +187,7 @@ def _below_peak(x: Value, axes: Sequence[int]) -> Value:
     return x - x.max(axes).apply(Op.DETACH)
 
 
-def _softmax(x: Value, axes: Sequence[int]) -> Value:
+def softmax_of(x: Value, axes: Sequence[int]) -> Value:
     weights = _below_peak(x, axes).apply(Op.EXP)
     return weights / weights.sum(axes)
 
@@ -211,9 +211,9 @@ def _normaliser(formula: Formula) -> Callable[..., Symbol]:
     return restate
 
 
-rule("softmax")(_normaliser(_softmax))
+rule("softmax")(_normaliser(softmax_of))
 rule("log_softmax")(_normaliser(_log_softmax))
-rule("softmin")(_normaliser(lambda x, axes: _softmax(-x, axes)))
+rule("softmin")(_normaliser(lambda x, axes: softmax_of(-x, axes)))
 
 
 @rule("logsumexp")

@@ -1,0 +1,321 @@
+"""Steps that cannot be fused are still right, and say why once. Mistakes are errors that name their cause."""
+
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support.steps import assert_matches_loop, loop, randn
+from torch import nn
+
+import anyorder
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def without_gradient(h):
+    with torch.no_grad():
+        scale = h.abs()
+    return h * scale
+
+
+def swallowing(h):
+    try:
+        return h.asinh()
+    except Exception:
+        return h
+
+
+def through_a_view(h):
+    h = h * 2
+    h[:, :2].mul_(3)
+    return h
+
+
+def assigning(h):
+    h = h.clone()
+    h[:, 0] = 1
+    return h
+
+
+def reusing_a_buffer(h):
+    scale = torch.ones(4, dtype=h.dtype)
+    first = h + scale
+    return first * scale.add_(1)
+
+
+UNFUSABLE = {
+    "after using it": reusing_a_buffer,
+    "uses asinh": lambda h: h.asinh(),
+    "uses fft_fft": lambda h: torch.fft.fft(h).real,
+    "uses requires_grad": lambda h: h * h.requires_grad,
+    "branches on": lambda h: h if h[:, 0].new_ones(()) > 0 else -h,
+    "mixes batch rows at": lambda h: h - h.mean(0),
+    "mixes": lambda h: h + h.T,
+    "mixes batch": lambda h: torch.eye(4, dtype=h.dtype).roll(1, 0) @ h,
+    "batch rows": lambda h: h @ h,
+    "rows at": lambda h: h.roll(1, 0) + h[0],
+    "reshapes the batch axis": lambda h: h.reshape(2, 8).flip(1).reshape(4, 4),
+    "autograd.Function": Reverse.apply,
+    "switches gradients": without_gradient,
+    "asinh, which": swallowing,
+    "another view": through_a_view,
+    "__setitem__": assigning,
+    "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
+    "arithmetic on integers": lambda h: h * ((h.long() + 5000) * (h.long() + 5001) == 0),
+    "integers beyond": lambda h: h * (h.long() < torch.tensor(2**40)),
+    "negative or out of range": lambda h: h[:, torch.tensor([-1, 0, 1, 2])],
+    "indices that may be out of range": lambda h: h.gather(1, (h > 0).long()),
+}
+
+
+@pytest.mark.parametrize("cause", UNFUSABLE)
+def test_an_unfusable_step_is_right_and_warns_once(cause):
+    def step(h, x):
+        return UNFUSABLE[cause](h).tanh() + x, h
+
+    init, xs = randn(4, 4), randn(3, 4, 4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_matches_loop(step, init, xs, backend=None)
+    assert [cause in str(warning.message) for warning in caught] == [True]
+    assert __file__ in str(caught[0].message)
+    (launch,) = anyorder.explain(anyorder.scan, step, init, xs).launches
+    assert launch.backend == "loop"
+    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match=cause):
+        anyorder.scan(step, init, xs)
+
+
+def test_the_warning_names_the_line_inside_a_module():
+    class Cell(nn.Module):
+        def forward(self, h, x):
+            h = h + x
+            return h.asinh(), h
+
+    line = Cell.forward.__code__.co_firstlineno + 2
+    with pytest.warns(anyorder.FallbackWarning, match=f"test_fallback.py:{line}$"):
+        anyorder.scan(Cell(), randn(2, 3), randn(2, 2, 3))
+
+
+# Each returns a step with a side effect, and a function that reads what the effect has left.
+
+
+def counter_indexing_masks():
+    masks, t = torch.cat([torch.ones(3, 3, 4), torch.rand(2, 3, 4)]), 0
+
+    def step(h, x):
+        nonlocal t
+        t += 1
+        return h * masks[t - 1] + x, h
+
+    return step, lambda: t
+
+
+def late_branch():
+    count = [0]
+
+    def step(h, x):
+        count[0] += 1
+        return (h + x if count[0] < 5 else -h), h
+
+    return step, lambda: count
+
+
+def appending():
+    seen = []
+    return lambda h, x: (seen.append(h + x) or h + x, h), lambda: seen
+
+
+def hooked():
+    module, seen = nn.Linear(4, 4), []
+    module.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
+    return lambda h, x: (module(h) + x, h), lambda: seen
+
+
+def keeping_attributes():
+    class Cell(nn.Module):
+        def forward(self, h, x):
+            return self.remember(h) + x, h
+
+        def remember(self, h):
+            self.last = h * 2
+            return self.last
+
+    cell = Cell()
+    return cell, lambda: cell.last
+
+
+def counting_in_a_tensor():
+    count = torch.zeros(())
+    return lambda h, x: (h + x * count.add_(1), h), lambda: count
+
+
+def batch_norm():
+    norm = nn.BatchNorm1d(4, momentum=None)
+    return lambda h, x: (norm(h + x), h), norm.state_dict
+
+
+def power_iteration():
+    module = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    return lambda h, x: (module(h) + x, h), module.state_dict
+
+
+def iterating():
+    masks = iter(torch.rand(5, 3, 4))
+    return lambda h, x: (h * next(masks) + x, h), list
+
+
+def drawing_by_shape():
+    return lambda h, x: (h + x + torch.randn(h.shape), h), torch.get_rng_state
+
+
+def rarely_branching():
+    return lambda h, x: (h + x if torch.rand(()) < 0.999 else h, h), torch.get_rng_state
+
+
+def own_generator():
+    generator = torch.Generator().manual_seed(3)
+    return lambda h, x: (h + torch.rand(4, generator=generator), h), generator.get_state
+
+
+def python_random():
+    random.seed(0)
+    return lambda h, x: (x if random.random() < 0.5 else h + x, h), random.random
+
+
+def numpy_random():
+    np.random.seed(0)
+    return lambda h, x: (x if np.random.rand() < 0.5 else h + x, h), np.random.rand
+
+
+IMPURE = [
+    counter_indexing_masks,
+    late_branch,
+    appending,
+    hooked,
+    keeping_attributes,
+    counting_in_a_tensor,
+    batch_norm,
+    power_iteration,
+    iterating,
+    drawing_by_shape,
+    rarely_branching,
+    own_generator,
+    python_random,
+    numpy_random,
+]
+
+
+@pytest.mark.parametrize("make", IMPURE)
+def test_side_effects_happen_as_in_the_plain_loop(make):
+    def run(scan):
+        torch.manual_seed(0)
+        step, effects = make()
+        return scan(step, torch.randn(3, 4), torch.randn(5, 3, 4)), effects()
+
+    with pytest.warns(anyorder.FallbackWarning, match="test_fallback.py"):
+        actual = run(anyorder.scan)
+    torch.testing.assert_close(actual, run(loop), rtol=0, atol=0)
+
+
+def test_a_step_that_changes_its_carry_in_place_does_so():
+    init = torch.zeros(2, 3)
+    with pytest.warns(anyorder.FallbackWarning, match="in place"):
+        anyorder.scan(lambda h, x: (h.add_(x), None), init, torch.ones(4, 2, 3))
+    assert init.eq(4).all()
+
+
+def test_no_steps_of_an_unfusable_step():
+    with pytest.warns(anyorder.FallbackWarning):
+        final, ys = anyorder.scan(lambda h, x: (h.asinh(), x), torch.ones(2, 3), torch.ones(0, 2, 5))
+    assert final.eq(1).all()
+    assert ys.shape == (0, 2, 5)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda h: h @ torch.ones(5, 4),
+        lambda h: h @ torch.ones(4, 4, dtype=torch.float64),
+        lambda h: h + torch.ones(5),
+        lambda h: h + torch.ones(2, 4),
+        lambda h: h.view(3, 5),
+        lambda h: h[:, 4],
+        lambda h: h.sum(2),
+        lambda h: torch.cat([h, h[:, :2]]),
+        lambda h: torch.where(h, h, h),
+        lambda h: h.gather(1, torch.full((3, 4), 4)),
+        lambda h: 1 - (h > 0),
+        lambda h: nn.LayerNorm(5)(h),
+        lambda h: nn.functional.dropout(h, 1.5),
+        lambda h: h.no_such_method(),
+    ],
+)
+def test_a_mistake_raises_pytorchs_own_error(mistake):
+    with pytest.raises(Exception) as expected:
+        mistake(torch.ones(3, 4))
+    with anyorder.backend("cpu"), pytest.raises(expected.type) as actual:
+        anyorder.scan(lambda h, _: (h, mistake(h)), torch.ones(3, 4), steps=2)
+    assert str(actual.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("fusable", [True, False])
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda c: c.repeat(1, 2), r"\(3, 4\) but leaves .*\(3, 8\)"),
+        (torch.Tensor.double, "float32.*float64"),
+    ],
+)
+def test_a_carry_that_changes_is_named(fusable, change, words):
+    def step(carry, _):
+        h, c = carry["state"]
+        return {"state": (h if fusable else h.asinh(), change(c))}, None
+
+    with pytest.raises(ValueError, match=rf"carry\['state'\]\[1\] enters .*{words}"):
+        anyorder.scan(step, {"state": (torch.ones(3, 4), torch.ones(3, 4))}, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "words"),
+    [
+        ({"step": None}, TypeError, "step: expected a function"),
+        ({"step": lambda h, x: h}, TypeError, r"pair \(carry, y\)"),
+        (
+            {"step": lambda h, x: ((h, h), x)},
+            TypeError,
+            "carry that step returned: expected a tensor, got a tuple",
+        ),
+        ({"step": lambda h, x: (h, 1.5)}, TypeError, "y: expected a tensor, got float"),
+        ({"init": (torch.ones(3, 4), 0)}, TypeError, r"init\[1\]: expected a tensor, got int"),
+        ({"init": torch.ones(())}, ValueError, "init: expected batch as axis 0.*batched=False"),
+        ({"init": torch.ones(2, 4)}, ValueError, "xs: expected size 2 on its batch axis"),
+        ({"init": torch.ones(3, 4, device="meta")}, ValueError, "xs: expected device meta"),
+        ({"xs": [torch.ones(5, 3), torch.ones(4, 3)]}, ValueError, r"xs\[1\]: expected size 5 on its time"),
+        ({"xs": None}, ValueError, "steps: expected the number of steps"),
+        ({"xs": None, "init": None, "steps": 1}, ValueError, "at least one tensor"),
+        ({"steps": 4}, ValueError, "steps: .* 5, got 4"),
+        ({"steps": -1}, ValueError, "steps: expected zero or more"),
+        ({"steps": 5.0}, TypeError, "steps: expected an integer"),
+        ({"lengths": [1, 2]}, ValueError, "lengths"),
+        ({"lengths": [1, 2, 6]}, ValueError, "lengths"),
+        ({"reset": torch.ones(3, 5)}, ValueError, r"reset: expected shape \(5, 3\)"),
+        ({"reset": [1]}, TypeError, "reset: expected a tensor"),
+        ({"reset_state": torch.ones(3, 4)}, ValueError, "no reset mask"),
+        ({"reset": torch.ones(5, 3), "reset_state": torch.ones(4)}, ValueError, "reset_state: expected"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, words):
+    good = {"step": lambda h, x: (h, x), "init": torch.ones(3, 4), "xs": torch.ones(5, 3, 4)}
+    with pytest.raises(error, match=words):
+        anyorder.scan(**good | arguments)

@@ -1,0 +1,157 @@
+"""Every fused op against the plain loop, and the guide's list against the tracer's table."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.fused_ops import GROUPS, RANDOM, UNBATCHED, USES, closed_over
+from support.steps import assert_matches_loop, randn
+
+import anyorder
+from anyorder._bridge.tracing.recorder import Recorder
+from anyorder._bridge.tracing.table import RULES, spellings_by_function
+
+
+def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False, **options):
+    w = closed_over(batch[0] if batch else 1, dtype)
+    if parameters:  # Python hands `parameter - h` to the parameter, but `tensor - h` to h.
+        vars(w).update({name: torch.nn.Parameter(tensor) for name, tensor in vars(w).items()})
+
+    def step(h, x):
+        return 0.5 * h + x, [use(h, x, w) for use in uses]
+
+    init, xs = randn(*batch, 6, dtype=dtype), randn(2, *batch, 6, dtype=dtype)
+    weights = vars(w).values()
+    assert_matches_loop(step, init, xs, weights, backend=backend, batched=bool(batch), **options)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_op_matches_the_loop_to_second_order(name):
+    check([USES[name]], (7,))
+
+
+@pytest.mark.parametrize("batch", [1, 2, 3, 6])
+@pytest.mark.parametrize("group", GROUPS)
+def test_a_batch_of_one_or_as_large_as_a_width_is_not_confused_with_it(group, batch):
+    check(GROUPS[group].values(), (batch,), order=1, parameters=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("group", GROUPS)
+def test_group_of_ops_as_one_kernel(group, dtype):
+    check(GROUPS[group].values(), (7,), backend="cpu", dtype=dtype, order=2 if dtype is torch.float32 else 0)
+
+
+@pytest.mark.parametrize("name", UNBATCHED)
+def test_op_on_one_row(name):
+    check([UNBATCHED[name]], ())
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_draws_are_fresh_for_each_step_row_and_call(name):
+    draw, mean, deviation = RANDOM[name]
+
+    def run():
+        with anyorder.backend("cpu"):
+            return anyorder.scan(lambda a, _: (a, draw(a)), torch.ones(20, 64), steps=30)[1]
+
+    ys = run()
+    assert ys.mean().item() == pytest.approx(mean, abs=0.03)
+    assert ys.std().item() == pytest.approx(deviation, abs=0.03)
+    assert len(ys.flatten(0, 1).unique(dim=0)) == 600
+    assert not torch.equal(ys, run())
+    torch.manual_seed(0)
+    assert torch.equal(ys, run())
+
+
+KINKS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "elu": lambda x: F.elu(x, 0.5),
+    "selu": F.selu,
+    "hardtanh": F.hardtanh,
+    "hardswish": F.hardswish,
+    "softshrink": lambda x: F.softshrink(x, 1.0),
+    "hardshrink": lambda x: F.hardshrink(x, 1.0),
+    "softplus": F.softplus,
+    "logsigmoid": F.logsigmoid,
+    "mish": F.mish,
+    "abs": torch.abs,
+    "round": lambda x: (x / 2).round(),
+    "clamp": lambda x: x.clamp(-1, 1),
+    "clamp_min": lambda x: x.clamp(min=0),
+    "clamp_max": lambda x: x.clamp_max(1.0),
+    "clamp to tensors": lambda x: x.clamp(min=x.flip(1) - 2, max=x.roll(1, 1) + 1),
+    "clamp_min to a tensor": lambda x: x.clamp_min(x.flip(1)),
+    "maximum": lambda x: torch.maximum(x, x.abs()),
+    "minimum": lambda x: torch.minimum(x, torch.zeros_like(x)),
+    "amax": lambda x: x.abs().amax(1),
+    "max": lambda x: x.abs().max(1),
+    "min": lambda x: (-x.abs()).min(1),
+    "sort": lambda x: x.abs().sort(stable=True),
+    "sort descending": lambda x: x.abs().sort(stable=True, descending=True),
+    "powers": lambda x: (x**2, x**3, x**5, x**0),
+    "where": lambda x: torch.where(x > 0, x.sqrt(), x),
+    "logaddexp": lambda x: torch.logaddexp(x, x.abs()),
+    "softmax": lambda x: (x.softmax(1), x.log_softmax(1), x.logsumexp(1)),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_derivatives_at_kinks_and_far_out_follow_pytorch(name):
+    points = [[-6.0, -3, -1, 0, 1, 3, 6], [-200.0, -30, -0.5, 0, 0.5, 30, 200]]
+    xs = torch.tensor([points], dtype=torch.float64, requires_grad=True)
+    assert_matches_loop(lambda _, x: (None, KINKS[name](x)), None, xs, backend="eager")
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_nan_and_infinity_give_pytorchs_values(name):
+    xs = torch.tensor([[[math.nan, 1, -1, math.nan], [math.inf, -math.inf, 0, 2], [-math.inf] * 4]])
+    assert_matches_loop(lambda _, x: (None, KINKS[name](x)), None, xs.double(), backend="eager", order=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.norm(dim=1), lambda x: x.std(1), F.normalize, lambda x: F.cosine_similarity(x, x + 1)],
+)
+def test_norms_of_zero_have_pytorchs_gradient(function):
+    xs = torch.zeros(1, 2, 3, dtype=torch.float64, requires_grad=True)
+    assert_matches_loop(lambda _, x: (None, function(x)), None, xs, backend="eager", order=1)
+
+
+def test_the_uses_above_reach_every_rule(monkeypatch):
+    reached, record = set(), Recorder.record
+
+    def noting(self, spelling, *args):
+        reached.add(spelling.rule)
+        return record(self, spelling, *args)
+
+    monkeypatch.setattr(Recorder, "record", noting)
+    draws = [lambda a, b, w, draw=draw: draw(a) for draw, _, _ in RANDOM.values()]
+    for uses, batch in (([*USES.values(), *draws], (7,)), (UNBATCHED.values(), ())):
+        w = closed_over(7)
+
+        def step(h, x, uses=uses, w=w):
+            return h, [use(h, x, w) for use in uses]
+
+        with anyorder.backend("eager"):
+            anyorder.scan(step, randn(*batch, 6), randn(0, *batch, 6), batched=bool(batch))
+    assert reached == set(RULES)
+
+
+def test_the_guide_lists_exactly_the_fused_ops():
+    guide = (Path(__file__).parents[2] / "docs" / "cells.md").read_text(encoding="utf-8")
+    section = guide.split("## What is fused")[1].split("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith("|")]
+    listed = {name for row in rows for name in re.findall(r"`([\w.]+)`", row)}
+    fused = {name if name.startswith("anyorder.") else name.split(".")[-1] for name in RULES}
+    assert listed == fused - {"__getitem__"}
+
+
+def test_every_rule_has_a_spelling_in_pytorch():
+    spelled = {spelling.rule for spelling in spellings_by_function().values()}
+    assert {name for name in RULES if not name.startswith("anyorder.")} <= spelled

@@ -1,0 +1,319 @@
+"""A use of every fused op, as a function of two (B, 6) tensors of the step and the tensors in `w`."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+import anyorder
+from support.steps import randn
+
+
+def closed_over(batch, dtype=torch.float64):
+    shapes = {
+        "square": (6, 6),
+        "wide": (4, 6),
+        "vector": (6,),
+        "bias": (6,),
+        "scalar": (),
+        "blocks": (2, 3, 3),
+        "gates": (2, 4, 3, 3),
+        "pairs": (4, 6, 6),
+        "row": (batch, 6),
+        "memory": (batch, 5, 6),
+        "keys": (5, batch, 6),
+        "triple": (18, 6),
+        "quadruple": (24, 6),
+    }
+    return SimpleNamespace(**{name: randn(*shape, dtype=dtype, scale=0.5) for name, shape in shapes.items()})
+
+
+def grid(x):
+    return x.view(len(x), 2, 3)
+
+
+def unary(*names, of=lambda a: a, owner=torch):
+    return {name: lambda a, b, w, name=name: getattr(owner, name)(of(a)) for name in names}
+
+
+def binary(*names, of=lambda a: a):
+    return {name: lambda a, b, w, name=name: getattr(torch, name)(of(a), of(b)) for name in names}
+
+
+def reducing(*names, of=lambda a: a):
+    def use(a, name):
+        return getattr(torch, name)(of(a), -1), getattr(of(grid(a)), name)(dim=1, keepdim=True)
+
+    return {name: lambda a, b, w, name=name: use(a, name) for name in names}
+
+
+def in_place(a, b, w):
+    h = a * 2
+    h += b
+    h *= w.vector
+    h -= 1
+    h /= 3
+    return h.clamp_(min=-0.5).tanh_(), F.relu(a + b, inplace=True), torch.relu_(a - b)
+
+
+ARITHMETIC = {
+    **unary("exp", "expm1", "exp2", "tanh", "sigmoid", "sin", "cos", "tan", "sinh", "cosh", "erf", "square"),
+    **unary("abs", "absolute", "neg", "negative", "positive", "sign", "sgn", "isnan", "isinf", "isfinite"),
+    **unary("floor", "ceil", "trunc", "round", of=lambda a: a * 3),
+    **unary("sqrt", "rsqrt", "log", "log1p", "log2", "log10", "reciprocal", of=lambda a: a * a + 0.5),
+    **unary("expit", owner=torch.special),
+    **unary("logical_not", "bitwise_not", of=lambda a: a > 0),
+    **binary("add", "sub", "subtract", "rsub", "mul", "multiply", "maximum", "minimum", "logaddexp"),
+    **binary("div", "divide", "true_divide", "pow", of=lambda a: a * a + 0.5),
+    **binary(
+        "lt", "le", "gt", "ge", "eq", "ne", "less", "less_equal", "greater", "greater_equal", "not_equal"
+    ),
+    **binary("logical_and", "logical_or", "logical_xor", of=lambda a: a > 0),
+    **binary("bitwise_and", "bitwise_or", "bitwise_xor", of=lambda a: a > 0),
+    "operators": lambda a, b, w: (1 - a) * 2.5 + 3 / (b**2 + 1) - (-a) / 7 + 2**b + abs(+a) + a * w.scalar,
+    "reflected": lambda a, b, w: (
+        w.vector - a,
+        w.row / (2 + b * b),
+        w.vector < a,
+        w.scalar.abs() ** a,
+        w.row * a + (w.bias + a),
+    ),
+    "masks": lambda a, b, w: (
+        ((a > 0) & (b <= 0) | ~(a != b) ^ (a >= b)) * a + (a < 0).float() + (2 * (b > 0) - 1)
+    ),
+    "exponents": lambda a, b, w: [(a * a + 1) ** p for p in (-2, -1, -0.5, 0, 0.5, 1, 1.7, 2.0, 3, 4, 5)],
+    "alpha": lambda a, b, w: torch.add(a, b, alpha=0.3).sub(b, alpha=2),
+    "addcmul": lambda a, b, w: torch.addcmul(a, b, w.vector, value=0.5).addcdiv(w.row, w.row.exp()),
+    "lerp": lambda a, b, w: (torch.lerp(a, b, 0.3), a.lerp(b, b.sigmoid())),
+    "clamp": lambda a, b, w: (
+        a.clamp(-0.5, 0.5),
+        torch.clip(a, max=b),
+        a.clamp_min(0),
+        a.clamp_max(w.vector),
+    ),
+    "where": lambda a, b, w: (torch.where(a > 0, a, b), a.where(b > 0, 0.5), torch.where(a > b, 1.0, 0)),
+    "masked_fill": lambda a, b, w: a.masked_fill(b > 0, -2).masked_fill(w.row > 0, w.scalar),
+    "in place": in_place,
+}
+
+ACTIVATIONS = {
+    **unary("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "gelu", "silu", "mish", owner=F),
+    **unary("softplus", "logsigmoid", "softsign", "tanhshrink", "hardshrink", "softshrink", "glu", owner=F),
+    **unary("hardtanh", "hardswish", "sigmoid", "tanh", of=lambda a: a * 3, owner=F),
+    # PyTorch has no second derivative of hardsigmoid, and rounds its slope to float32.
+    "hardsigmoid": lambda a, b, w: F.hardsigmoid(a.detach() * 3) * b,
+    "options": lambda a, b, w: (
+        F.leaky_relu(a, 0.2),
+        F.elu(a, alpha=0.5),
+        F.celu(a, 0.5),
+        F.gelu(a, approximate="tanh"),
+        F.softplus(a, beta=2, threshold=1),
+        F.hardtanh(a, -0.5, 0.25),
+        F.threshold(a, 0.1, -3.0),
+        F.prelu(a, w.vector),
+    ),
+}
+
+PRODUCTS = {
+    "matmul": lambda a, b, w: (a @ w.square, a.matmul(w.wide.T), a @ w.vector, a @ w.square @ w.wide.t()),
+    "weight on the left": lambda a, b, w: ((w.square @ a.T).T, (w.wide @ a.unsqueeze(-1)).squeeze(-1)),
+    "linear": lambda a, b, w: F.linear(F.linear(a, w.square, w.bias).tanh(), weight=w.wide),
+    "linear of several": lambda a, b, w: F.linear(torch.stack([a, b], 1), w.wide),
+    "mm": lambda a, b, w: (
+        a.mm(w.square),
+        a.mv(w.vector),
+        torch.addmm(w.bias, a, w.square, beta=0.5, alpha=2),
+    ),
+    "blocks by einsum": lambda a, b, w: (
+        torch.einsum("bhi,hio->bho", grid(a), w.blocks),
+        torch.einsum("hoi,bhi->bho", w.blocks, grid(a)),
+        torch.einsum("bhi,hgoi->bgho", grid(a), w.gates),
+        torch.einsum("bhi,hgio->bhgo", grid(a), w.gates),
+    ),
+    "blocks by bmm": lambda a, b, w: (
+        torch.bmm(grid(a).transpose(0, 1), w.blocks).transpose(0, 1).reshape(len(a), -1),
+        grid(a).unsqueeze(2) @ w.blocks,
+    ),
+    "einsum": lambda a, b, w: (
+        torch.einsum("...i,ij", a, w.square),
+        torch.einsum("bi,bj->bij", [a, b]),
+        torch.einsum("bij->bj", grid(a)),
+        torch.einsum("bi,ij,bj->b", a, w.square, b),
+        torch.einsum("sbi,bi->bs", w.keys, a),
+    ),
+    "per-row products": lambda a, b, w: (
+        torch.bmm(w.memory, a.unsqueeze(2)),
+        a[:, None, :5] @ w.memory,
+        grid(a) @ grid(b).mT,
+        torch.baddbmm(w.scalar, grid(a).mT, grid(b)),
+    ),
+    "attention": lambda a, b, w: (
+        F.scaled_dot_product_attention(a[:, None], w.memory, w.memory.sin()),
+        F.scaled_dot_product_attention(a[:, None], w.memory, w.memory, w.row[:, None, :5], scale=0.5),
+        F.scaled_dot_product_attention(grid(a), grid(b), grid(b), attn_mask=grid(b)[..., :2] > 0),
+    ),
+    "bilinear": lambda a, b, w: F.bilinear(a, b, w.pairs, w.bias[:4]),
+    "rnn cells": lambda a, b, w: (
+        torch.rnn_tanh_cell(a, b, w.square, w.pairs[0], w.bias, w.vector),
+        torch.rnn_relu_cell(a, b, w.square, w.pairs[0]),
+    ),
+    "gru_cell": lambda a, b, w: torch.gru_cell(a, b, w.triple, w.triple * 2, w.triple[:, 0], w.triple[:, 1]),
+    "lstm_cell": lambda a, b, w: torch.lstm_cell(
+        a, (b, a), w.quadruple, -w.quadruple, w.quadruple[:, 0], None
+    ),
+}
+
+MOVEMENT = {
+    "reshape": lambda a, b, w: (
+        a.reshape(-1, 3, 2),
+        a.view(a.size(0), -1, 2).view_as(b),
+        grid(a).reshape_as(b),
+    ),
+    "flatten": lambda a, b, w: a.unflatten(-1, (3, -1)).mT.flatten(1),
+    "squeeze": lambda a, b, w: (
+        a.unsqueeze(0).squeeze(0),
+        a[:, None, :, None].squeeze((1, 3)),
+        a[:, :1].squeeze(),
+    ),
+    "permute": lambda a, b, w: (grid(a).permute(2, 0, 1), grid(a).movedim(0, -1).moveaxis(0, 1), a.t() * b.T),
+    "transpose": lambda a, b, w: grid(a).transpose(1, 2).swapaxes(0, 1).swapdims(0, 2).contiguous().clone(),
+    "slicing": lambda a, b, w: (
+        a[:, 1:4],
+        a[..., ::2],
+        a[:, -1],
+        grid(a)[:, 1, None, 1::2],
+        a[:, [4, 0, -1]],
+    ),
+    "narrow": lambda a, b, w: (a.narrow(1, -3, 2), a.select(-1, 2)),
+    "chunk": lambda a, b, w: (*a.chunk(4, dim=1), *a.split(4, -1), *torch.split(a, [1, 5], dim=1)),
+    "tensor_split": lambda a, b, w: (
+        *a.tensor_split(4, 1),
+        *a.split_with_sizes([2, 4], 1),
+        *grid(a).unbind(1),
+    ),
+    "cat": lambda a, b, w: (torch.cat([a, w.row, b], -1), torch.concat((a, b), dim=1), torch.hstack([a, b])),
+    "concatenate": lambda a, b, w: torch.concatenate([a[:, None], w.memory], axis=1),
+    "stack": lambda a, b, w: (torch.stack([a, b]), torch.stack([a, w.row], -1), *torch.stack([a, b])),
+    "expand": lambda a, b, w: (
+        a[:, None].expand(-1, 2, -1),
+        a[:, :1].expand_as(b),
+        a.broadcast_to(2, *a.shape),
+    ),
+    "expand over memory": lambda a, b, w: a.unsqueeze(1).expand_as(w.memory) * w.memory,
+    "repeat": lambda a, b, w: (a.repeat(1, 2), a.repeat(2, 1, 1), a.tile(2), a.repeat_interleave(2, dim=1)),
+    "roll": lambda a, b, w: (
+        a.roll(2, 1),
+        grid(a).roll((1, -1), (1, 2)),
+        a.flip(-1),
+        torch.flip(grid(a), [1, 2]),
+    ),
+    "pad": lambda a, b, w: (
+        F.pad(a, (1, 2)),
+        F.pad(a, (0, 1), value=0.5),
+        F.pad(grid(a), (1, 2), "circular"),
+    ),
+    "triangles": lambda a, b, w: (grid(a).tril(), grid(a).triu(1), a.diag_embed(), grid(a).diagonal(1, 1, 2)),
+    "per-row constants": lambda a, b, w: (a * w.row, (w.keys + a).sum(0), a + w.vector.expand(len(a), 6)),
+}
+
+REDUCTIONS = {
+    **reducing(
+        "sum", "mean", "amax", "amin", "prod", "var", "std", "logsumexp", "max", "min", "argmax", "argmin"
+    ),
+    **reducing("any", "all", of=lambda a: a > 0),
+    "several axes": lambda a, b, w: (grid(a).sum((1, 2)), grid(a).mean(dim=[-1, -2]), (a > 0).sum(1)),
+    "long product": lambda a, b, w: torch.cat([a, b], 1).prod(1),
+    "moments": lambda a, b, w: (a.var(1, unbiased=False), a.std(1, correction=0), *torch.var_mean(a, 1)),
+    "max of two": lambda a, b, w: (torch.max(a, b), a.min(b)),
+    "norm": lambda a, b, w: [a.norm(p, dim=1) for p in (1, 2, 3, math.inf, "fro")] + [torch.norm(a, dim=-1)],
+    "vector_norm": lambda a, b, w: (torch.linalg.vector_norm(a, dim=1), torch.linalg.norm(a, 1, -1, True)),
+    "normalize": lambda a, b, w: (F.normalize(a), F.cosine_similarity(a[:, None], w.memory, dim=-1)),
+    "softmax": lambda a, b, w: (
+        a.softmax(-1),
+        F.softmax(grid(a), dim=1),
+        F.log_softmax(a, 1),
+        F.softmin(a, 1),
+    ),
+    "layer_norm": lambda a, b, w: (
+        F.layer_norm(a, (6,), w.vector, w.bias),
+        torch.layer_norm(grid(a), [2, 3]),
+    ),
+    "rms_norm": lambda a, b, w: (F.rms_norm(a, (6,), w.vector), F.rms_norm(a, [6], eps=0.1)),
+    "group_norm": lambda a, b, w: F.group_norm(a, 2, w.vector, w.bias),
+    "batch_norm": lambda a, b, w: F.batch_norm(a, w.bias.detach(), w.bias.detach().exp(), w.vector),
+}
+
+ORDERING = {
+    "sort": lambda a, b, w: (*a.sort(), *torch.sort(grid(a), dim=1, descending=True), a.argsort(dim=1)),
+    "topk": lambda a, b, w: (*a.topk(2), a.topk(3, largest=False).values),
+    "gather": lambda a, b, w: (b.gather(1, a.argsort()), w.row.gather(1, a.argmax(1, keepdim=True))),
+    "take_along_dim": lambda a, b, w: torch.take_along_dim(w.memory, a[:, :5].argsort()[..., None], 1),
+    "index_select": lambda a, b, w: (a.index_select(1, torch.tensor([5, 0, 0])), a[:, torch.tensor([2, 1])]),
+    "scatter": lambda a, b, w: (
+        torch.zeros_like(a).scatter_(1, a.argsort(), b),
+        a.scatter(1, a.topk(2).indices, 0.5),
+        a.scatter(1, torch.tensor([[1, 4, 1]]).expand(len(a), 3), b[:, :3]),
+        a.scatter_add(1, torch.tensor([[1, 4, 1]]).expand(len(a), 3), b[:, :3]),
+    ),
+    "one_hot": lambda a, b, w: F.one_hot(a.argmax(-1), 6).to(a.dtype) * b,
+    "cumsum": lambda a, b, w: (a.cumsum(1), grid(a).cumsum(1), (a > 0).cumsum(-1), torch.cumprod(a, -1)),
+    "cumprod": lambda a, b, w: [
+        anyorder.cumprod(grid(a), 1 + i, exclusive=i, reverse=j) for i in (0, 1) for j in (0, 1)
+    ],
+    "linear_scan": lambda a, b, w: (
+        anyorder.linear_scan(a, b, -1),
+        anyorder.linear_scan(0.5, grid(b), 1, init=a[:, :3], reverse=True),
+        anyorder.linear_scan(w.vector, w.row, 1, init=a[:, 0]),
+    ),
+    "allocation_weights": lambda a, b, w: anyorder.allocation_weights(a.sigmoid()),
+}
+
+CREATION = {
+    "detach": lambda a, b, w: a.detach() * a + b.data,
+    "casts": lambda a, b, w: (a.to(b), (a > 0).to(a.dtype), (a > 0).type_as(b), a.double(), a.type(a.dtype)),
+    "integer casts": lambda a, b, w: ((a * 3).long(), a.bool(), (a > 0).int(), a.to(a.device).to("cpu")),
+    "half casts": lambda a, b, w: ((a > 0).half(), (a > 0).bfloat16()),
+    "like": lambda a, b, w: (torch.zeros_like(a) + b, torch.ones_like(a), torch.full_like(a, 2.5)),
+    "new": lambda a, b, w: (a.new_zeros(len(a), 2), a.new_ones(6) * b, a.new_full((len(a), 1), 0.5) * b),
+    "fill": lambda a, b, w: (
+        torch.empty_like(a).fill_(3),
+        a.new_empty(a.shape).zero_(),
+        (a + 1).copy_(w.row),
+    ),
+    "constants": lambda a, b, w: (grid(a).mT @ grid(b)) * (1 - torch.eye(3, dtype=a.dtype, device=a.device)),
+}
+
+GROUPS = {
+    "arithmetic": ARITHMETIC,
+    "activations": ACTIVATIONS,
+    "products": PRODUCTS,
+    "movement": MOVEMENT,
+    "reductions": REDUCTIONS,
+    "ordering": ORDERING,
+    "creation": CREATION,
+}
+USES = {f"{group}: {name}": use for group, uses in GROUPS.items() for name, use in uses.items()}
+
+# These need a single row, as `batched=False` gives.
+UNBATCHED = {
+    "dot": lambda a, b, w: (a.dot(b), torch.outer(a, b), w.square @ a, a @ w.square, torch.mv(w.wide, a)),
+    "whole": lambda a, b, w: (a.sum(), a.norm(), a.max(), a.argmax(), a.prod(), a.var(), a[0] * b, a.roll(1)),
+    "stack": lambda a, b, w: (
+        torch.cat([a, b]),
+        torch.stack([a, b]) @ w.square,
+        F.softmax(a, 0),
+        *a.chunk(2),
+    ),
+}
+
+# Each with the mean and standard deviation of its values, when `a` is all ones.
+RANDOM = {
+    "rand_like": (lambda a: torch.rand_like(a), 0.5, 12**-0.5),
+    "randn_like": (lambda a: torch.randn_like(a), 0.0, 1.0),
+    "dropout": (lambda a: F.dropout(a, 0.2), 1.0, 0.5),
+    "bernoulli": (lambda a: torch.bernoulli(a * 0.2), 0.2, 0.4),
+    "bernoulli_": (lambda a: a.new_empty(a.shape).bernoulli_(0.8), 0.8, 0.4),
+    "uniform_": (lambda a: torch.empty_like(a).uniform_(-1, 3), 1.0, 4 * 12**-0.5),
+    "normal_": (lambda a: torch.empty_like(a).normal_(2, 0.5), 2.0, 0.5),
+}
