@@ -85,7 +85,11 @@ FAULTY = {
         "create_graph",
     ),
     "wrong double backward": (
-        planted(lambda ctx, grad: grad * planted(lambda ctx, g: g * saved(ctx).sin(), forward=torch.cos)(saved(ctx))),
+        planted(
+            lambda ctx, grad: (
+                grad * planted(lambda ctx, g: g * saved(ctx).sin(), forward=torch.cos)(saved(ctx))
+            )
+        ),
         WRONG,
         2,
         "own derivative",

@@ -1,6 +1,7 @@
 """Correct code passes, and is really checked rather than left unresolved."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -66,7 +67,7 @@ def float32_only(fn):
 
 
 def relu_net(*widths):
-    layers = [layer for a, b in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(a, b), nn.ReLU())]
+    layers = [layer for a, b in itertools.pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -105,13 +106,20 @@ CORRECT = {
     "float32 hidden in numpy": lambda: (lambda x: x + NumpyCumsum.apply(x).sin(), randn(9).double()),
     "autocast": lambda: (torch.autocast("cpu")(lambda x, w: (x @ w).float()), (randn(3, 4), randn(4, 2))),
     "dropout": lambda: (nn.Sequential(nn.Linear(4, 9), nn.Dropout(), nn.Tanh()), randn(3, 4)),
-    "noise": lambda: (lambda x: torch.sin(x + torch.randn_like(x) + random.random() + np.random.rand()), randn(20)),
+    "noise": lambda: (
+        lambda x: torch.sin(x + torch.randn_like(x) + random.random() + np.random.rand()),
+        randn(20),
+    ),
     "batch norm": lambda: (nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.ReLU()), randn(4, 2, 9)),
     "batch norm in float32": lambda: (
         float32_only(nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh())),
         randn(8, 4),
     ),
-    "spectral norm": lambda: (nn.utils.parametrizations.spectral_norm(nn.Linear(1, 4)).eval(), randn(3, 1)),
+    "spectral norm": lambda: (nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), randn(3, 4)),
+    "spectral norm by hook": lambda: (nn.utils.spectral_norm(nn.Linear(4, 4)), randn(3, 4)),
+    "constant by cancellation": lambda: (float32_only(lambda x: F.layer_norm(x, [5]).sum()), randn(3, 5)),
+    "saturated softmax": lambda: (nn.Softmax(0), torch.tensor([43.0, 0.0, -7.0])),
+    "class weights": lambda: (F.nll_loss, (randn(2, 3), torch.tensor([0, 2]), torch.rand(3))),
     "relu on its kink": lambda: (torch.relu, on_kinks()),
     "relu at zeros": lambda: (lambda x: x.relu() ** 2, torch.zeros(4)),
     "abs squared": lambda: (lambda x: x.abs() ** 2, on_kinks()),
@@ -126,16 +134,22 @@ CORRECT = {
     "linear": lambda: (lambda x, y: 2 * x - y, (randn(3), randn(3))),
     "identity": lambda: (lambda x: x, randn(3)),
     "unused": lambda: (WithSpare(), randn(2, 3)),
-    "integers": lambda: (nn.Embedding(5, 3, sparse=False), torch.tensor([0, 3, 3])),
+    "integers": lambda: (nn.Embedding(5, 3, padding_idx=0, sparse=True), torch.tensor([0, 3, 3])),
     "labels": lambda: (F.cross_entropy, (randn(4, 3), torch.tensor([0, 2, 1, 1]))),
     "nested": lambda: (
-        lambda pair, scale: {"a": [pair.first.sin(), None], "b": Pair(pair.second * scale, pair.first.argmax())},
+        lambda pair, scale: {
+            "a": [pair.first.sin(), None],
+            "b": Pair(pair.second * scale, pair.first.argmax()),
+        },
         {"pair": Pair(randn(3), randn(2)), "scale": 2.0},
     ),
     "aliased": lambda: (torch.mul, (randn(3),) * 2),
     "strided": lambda: (torch.mul, (randn(6, 4)[::2].T, randn(3).expand(4, 3))),
     "empty": lambda: (lambda x, y: (x.sin(), y.sin()), (randn(0, 3), randn(2))),
-    "infinite outputs": lambda: (lambda x: x.masked_fill(torch.eye(3) > 0, -torch.inf).log_softmax(1), randn(3, 3)),
+    "infinite outputs": lambda: (
+        lambda x: x.masked_fill(torch.eye(3) > 0, -torch.inf).log_softmax(1),
+        randn(3, 3),
+    ),
     "data-dependent shape": lambda: (lambda x: x[x > 0].sin(), randn(40)),
     "huge": lambda: (lambda x: x**3, 1e8 * randn(5)),
     "huge and fast": lambda: (torch.sin, 1e5 * randn(5)),
@@ -144,7 +158,10 @@ CORRECT = {
     "mixed scales": lambda: (torch.log, torch.logspace(-6, 3, 10)),
     "large offset": lambda: (float32_only(lambda x: x.sin() + 100), randn(5)),
     "saturated": lambda: (torch.tanh, torch.tensor([9.5, -11.0, 12.0])),
-    "edge of the domain": lambda: (F.binary_cross_entropy, (torch.tensor([0.01, 0.999]), torch.tensor([0.0, 1.0]))),
+    "edge of the domain": lambda: (
+        F.binary_cross_entropy,
+        (torch.tensor([0.01, 0.999]), torch.tensor([0.0, 1.0])),
+    ),
     "checkpoint": lambda: (Checkpointed(3, 4), randn(2, 3)),
     "LSTM": lambda: (nn.LSTM(3, 4, 2, dropout=0.3), (randn(4, 2, 3), (randn(2, 2, 4), randn(2, 2, 4)))),
     "packed GRU": lambda: (nn.GRU(3, 4), pack_sequence([randn(2, 3), randn(4, 3)], enforce_sorted=False)),
@@ -166,9 +183,8 @@ def test_fourth_order():
 
 def test_what_rounding_hides_is_called_unresolved_rather_than_wrong():
     torch.manual_seed(0)
-    report = anyorder.check_gradients(float32_only(torch.sin), 1e7 * randn(5), order=1)
-    assert report.ok
-    assert "unresolved" in str(report)
+    with pytest.warns(UserWarning, match="unresolved"):
+        anyorder.assert_gradients(float32_only(torch.sin), 1e7 * randn(5), order=1)
 
 
 def test_a_missing_forward_mode_is_a_note():

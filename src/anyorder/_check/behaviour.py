@@ -30,8 +30,8 @@ def mutations(probe: Probe) -> Iterator[Finding]:
     if culprits and not named_cotangents.keys() & changed:
         changed += [f"the cotangent of {name}" for name in dict.fromkeys(culprits)]
     cause = (
-        "an in-place op (mul_, +=, out=) on grad_output or on a saved tensor. Both are shared with the caller "
-        "and with other ops: write to a new tensor."
+        "an in-place op (mul_, +=, out=) on grad_output or on a saved tensor. Both are shared with the "
+        "caller and with other ops: write to a new tensor."
     )
     for name in changed:
         yield Finding(Fault.MUTATION, name, probe.order, "it holds other values after the backward", cause)
@@ -74,7 +74,7 @@ def strided_cotangents(probe: Probe) -> Iterator[Finding]:
             return
         differences = probe.differing(gradients, expected)
         for index, difference in differences.items():
-            detail = f"{kind} cotangent and its contiguous copy give gradients that differ by {percent(difference)}"
+            detail = f"with {kind} cotangent and its contiguous copy, it differs by {percent(difference)}"
             yield Finding(Fault.STRIDES, probe.names[index], probe.order, detail, cause)
         if differences:
             return
@@ -100,9 +100,12 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 def forward_mode(probe: Probe, indices: Sequence[int], notes: list[str]) -> Iterator[Finding]:
     """Having no forward mode is no fault, since it fails loudly."""
     cause = (
-        "the jvp of a hand-written op is wrong, or a custom op has none and silently gives zero. Reverse mode "
-        "agrees with finite differences."
+        "the jvp of a hand-written op is wrong, or a custom op has none and silently gives zero. Reverse "
+        "mode agrees with finite differences."
     )
+    if graph.is_torchscript(probe):
+        notes.append("Forward mode was not checked, since TorchScript drops tangents.")
+        return
     missing = {}
     for index in indices:
         try:
@@ -110,7 +113,9 @@ def forward_mode(probe: Probe, indices: Sequence[int], notes: list[str]) -> Iter
             detail = _tangent_mismatch(probe, index) and _tangent_mismatch(probe.nearby, index)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            if isinstance(error, NotImplementedError) or all(not frame.name.endswith("jvp") for frame in frames):
+            if isinstance(error, NotImplementedError) or all(
+                not frame.name.endswith("jvp") for frame in frames
+            ):
                 missing[probe.names[index]] = first_line(error)
                 continue
             detail = f"forward mode raises {first_line(error)}"

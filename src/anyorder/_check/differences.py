@@ -30,7 +30,10 @@ class Outcome(Enum):
 
 
 class Comparison(NamedTuple):
-    """Two values of one directional derivative. `error` is that of `measured`."""
+    """Two values of one directional derivative.
+
+    `error` and `size` belong to `measured`. A size of zero means that the outputs moved by rounding at most.
+    """
 
     outcome: Outcome
     claimed: float = 0.0
@@ -79,7 +82,7 @@ class Line:
         return None if ahead is None or behind is None else _mean(ahead, behind)
 
     def is_differentiable(self, found: Comparison) -> bool:
-        """Whether slopes add up over directions. Some kinks, like a tied median, look smooth along any line."""
+        """Whether slopes add up over directions. A kink such as a tied median is smooth along any line."""
         other = wide(self.probe.draws.like(self.direction))
         directions = (self.direction, other, self.direction + other)
         a, b, both = (replace(self, direction=direction).central(found.step) for direction in directions)
@@ -88,30 +91,19 @@ class Line:
         return _size(a.measured + b.measured - both.measured) < found.mismatch / _MARGIN**2
 
     def _one_sided(self, step: float) -> Slopes | None:
-        """None if the step leaves the function's domain."""
+        """None if the step leaves the function's domain, or changes the shape of an output."""
         probe, x = self.probe, self.probe.values[self.index]
         values = list(probe.values)
         values[self.index] = torch.empty_like(x).copy_(wide(x) + step * self.direction)
         try:
-            outputs = replace(probe, values=values).outputs
+            measured = probe.weighted_change(replace(probe, values=values)) / step
         except Exception:
             return None
-        if [y.shape for y in outputs.values()] != [y.shape for y in probe.outputs.values()]:
-            return None
-        changes = [
-            wide(y) - wide(base) for y, base in zip(outputs.values(), probe.outputs.values(), strict=True)
-        ]
-        measured = self._weighted(changes) / step
         moved = (wide(values[self.index]) - wide(x)).nan_to_num(0, 0, 0)  # The step as it was rounded.
         return Slopes(wide(self.gradient) * moved / step, measured) if math.isfinite(measured.sum()) else None
 
-    def _weighted(self, outputs: list[Tensor]) -> Tensor:
-        """An infinite output has a cotangent of zero, and is left out."""
-        pairs = zip(outputs, map(wide, self.probe.cotangents), strict=True)
-        return torch.cat([torch.where(cotangent == 0, 0, y * cotangent).flatten() for y, cotangent in pairs])
-
     def _steps(self) -> list[float]:
-        """In proportion to the variable. A tiny one may still be added to something of size 1, so that too."""
+        """In proportion to the variable, and to 1, since a tiny variable may be added to a larger one."""
         ratio = max(2, self.probe.epsilon ** (-1 / 12))
         ladder = [_LARGEST_STEP / ratio**rung for rung in range(_RUNGS)]
         relative = [step * self.probe.scales[self.index] for step in ladder]
@@ -119,8 +111,7 @@ class Line:
 
     def _estimates(self) -> Iterator[Comparison]:
         """From the largest step down. Each is judged by the steps on either side of it."""
-        epsilon = self.probe.epsilon
-        rounding = epsilon * float(self._weighted(list(map(wide, self.probe.outputs.values()))).norm())
+        epsilon, rounding = self.probe.epsilon, self.probe.rounding
         coarser: _Rung | None = None
         for position, step in enumerate(self._steps()):
             ahead, behind = self._one_sided(step), self._one_sided(-step)
@@ -139,7 +130,8 @@ class Line:
                 error = max(coarser.roughness, drift, rounding / coarser.step)
                 claimed, measured = (float(terms.sum()) for terms in coarser.slopes)
                 size = _size(coarser.slopes.measured)
-                size = size if size * coarser.step > _MARGIN * rounding else 0.0
+                if size * coarser.step <= _MARGIN * rounding and not self.probe.is_chaotic:
+                    size = 0.0
                 yield Comparison(Outcome.UNRESOLVED, claimed, measured, error, size, coarser.step)
                 # Curvature bends the line in proportion to the step, and is harmless. Kinks and noise do not.
                 shrink = step / coarser.step

@@ -1,4 +1,4 @@
-"""What can be learnt by watching a call and its autograd graph. It explains faults, and rarely decides them."""
+"""What can be learnt by watching a call and its autograd graph, mostly to explain a fault."""
 
 import inspect
 import os
@@ -50,6 +50,11 @@ def custom_ops_by_variable(probe: Probe) -> list[list[str]]:
 def has_builtin_kinks(probe: Probe) -> bool:
     with probe.run() as run:
         return any(_KINKED.search(node.name()) for node in nodes(run))
+
+
+def is_torchscript(probe: Probe) -> bool:
+    with probe.run() as run:
+        return any("DifferentiableGraph" in node.name() for node in nodes(run))
 
 
 def count_outside_leaves(probe: Probe) -> int:

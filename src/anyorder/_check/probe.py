@@ -1,13 +1,13 @@
 """A function at one point, with fixed random cotangents.
 
-A function's backward is another function, of its variables and cotangents. So each check is written once, for a
-first derivative, and `Probe.next_order` takes it to any order.
+A function's backward is another function, of its variables and cotangents. So each check is written once,
+for a first derivative, and `Probe.next_order` takes it to any order.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,7 +61,10 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Probe:
-    """`epsilon` is that of the coarsest type that the function computes in."""
+    """`epsilon` is that of the coarsest type that the function computes in.
+
+    `hidden_rounding` is error in the outputs that their size does not show, since terms have cancelled.
+    """
 
     function: Callable[[Sequence[Tensor]], AbstractContextManager[Call]]
     names: list[str]
@@ -70,6 +73,7 @@ class Probe:
     epsilon: float
     draws: Draws
     order: int = 1
+    hidden_rounding: float = 0.0
 
     @property
     def tolerance(self) -> float:
@@ -99,21 +103,42 @@ class Probe:
     def scales(self) -> list[float]:
         return [typical_size(value) for value in self.values]
 
+    def weighted_change(self, other: Probe) -> Tensor:
+        """How far each output moves on the way to another point, times its cotangent, as one vector."""
+        if any(y.shape != other.outputs[name].shape for name, y in self.outputs.items()):
+            raise ValueError("an output changed its shape")
+        outputs, cotangents = self._flat
+        change = (_flatten(other.outputs.values()) - outputs) * cotangents
+        return change.masked_fill_(cotangents == 0, 0)  # Infinite outputs have no cotangent.
+
+    @cached_property
+    def _flat(self) -> tuple[Tensor, Tensor]:
+        return _flatten(self.outputs.values()), _flatten(self.cotangents)
+
+    @cached_property
+    def rounding(self) -> float:
+        """The size of the error in a weighted change."""
+        outputs, cotangents = self._flat
+        return max(self.hidden_rounding, self.epsilon * norm(outputs.nan_to_num(0, 0, 0) * cotangents))
+
+    @property
+    def is_chaotic(self) -> bool:
+        """Whether the last bits of the variables decide the leading digits of the outputs."""
+        outputs, _ = self._flat
+        return self.rounding > self.tolerance * max(1, norm(outputs.nan_to_num(0, 0, 0)))
+
     @cached_property
     def noise(self) -> list[float]:
-        """For each gradient, a size of difference that rounding in the backward explains."""
+        """For each gradient, a difference that rounding explains, even if the true gradient is zero."""
         rescaled = replace(self, cotangents=[cotangent * 0.7 for cotangent in self.cotangents]).gradients
-        largest = max(
-            norm(gradient) * scale for gradient, scale in zip(self.gradients, self.scales, strict=True)
-        )
-        return [
-            NOISE_MARGIN
-            * (
-                min(norm(wide(again) / 0.7 - wide(gradient)), 100 * self.epsilon * largest / scale)
-                + self.epsilon * largest / scale
-            )
-            for gradient, again, scale in zip(self.gradients, rescaled, self.scales, strict=True)
-        ]
+        largest = max(norm(g) * scale for g, scale in zip(self.gradients, self.scales, strict=True))
+        limits = []
+        for gradient, again, scale in zip(self.gradients, rescaled, self.scales, strict=True):
+            expected = max(self.epsilon * largest / scale, self.rounding / max(scale, 1))
+            # A backward that is not linear in its cotangent is wrong, not noisy.
+            observed = min(norm(wide(again) / 0.7 - wide(gradient)), 100 * expected)
+            limits.append(NOISE_MARGIN * (expected + observed))
+        return limits
 
     def differing(self, gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[int, float]:
         """The relative difference of each gradient that differs from the expected by more than rounding."""
@@ -137,6 +162,10 @@ class Probe:
             values.append(torch.where(x.abs() < _JITTER * scale, x + share * outward, x * (1 - share)))
         return replace(self, values=values)
 
+    def shaken(self) -> Probe:
+        """A random point a few units in the last place away."""
+        return replace(self, values=[x * (1 + 4 * self.epsilon * self.draws.like(x)) for x in self.values])
+
     def next_order(self) -> Probe:
         """The backward of this function. Its outputs are this one's gradients."""
         count = len(self.values)
@@ -157,7 +186,10 @@ class Probe:
         weights = [scale / max(self.scales) for scale in self.scales]
         cotangents = [self.draws.like(x) * weight for x, weight in zip(self.values, weights, strict=True)]
         values = [*self.values, *self.cotangents]
-        return Probe(backward, names, values, cotangents, self.epsilon, self.draws, self.order + 1)
+        rounding = self.rounding * max(
+            w / max(scale, 1) for w, scale in zip(weights, self.scales, strict=True)
+        )
+        return Probe(backward, names, values, cotangents, self.epsilon, self.draws, self.order + 1, rounding)
 
     def like(self, other: Probe) -> Probe:
         """This function with the other's cotangents."""
@@ -188,3 +220,7 @@ def typical_size(x: Tensor) -> float:
     sizes = x.flatten()[:: x.numel() // 4096 | 1].abs()
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
     return float(sizes.kthvalue(math.ceil(0.75 * len(sizes))).values) if len(sizes) else 1.0
+
+
+def _flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([wide(x).flatten() for x in tensors])

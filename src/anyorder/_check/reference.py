@@ -86,7 +86,7 @@ def _compare_outputs(probe: Probe, other: Probe, ours: Subject, theirs: Subject)
         cause = f"the two hold different weights, such as {unequal[0]}. Copy them with load_state_dict."
     else:
         cause = "the two compute different functions, so their gradients were not compared."
-    differences = _beyond_rounding(probe, other, lambda each: list(each.outputs.values()))
+    differences = _beyond_rounding(probe, other, of_outputs=True)
     for index, detail in differences.items():
         yield Finding(Fault.REFERENCE, list(probe.outputs)[index], 0, detail, cause)
 
@@ -97,14 +97,14 @@ def _compare_gradients(probe: Probe, other: Probe, order: int, notes: list[str])
         "find nothing at this order, check the reference."
     )
     while True:
-        other = other.like(probe)
         try:
-            differences = _beyond_rounding(probe, other, lambda each: each.gradients)
+            other = other.like(probe)
+            differences = _beyond_rounding(probe, other)
             if differences:  # At a kink the two may choose different slopes.
                 moved = replace(
                     other, values=[a.to(b) for a, b in zip(probe.nearby.values, other.values, strict=True)]
                 )
-                confirmed = _beyond_rounding(probe.nearby, moved, lambda each: each.gradients)
+                confirmed = _beyond_rounding(probe.nearby, moved)
                 for index in sorted(differences.keys() & confirmed.keys()):
                     yield Finding(Fault.REFERENCE, probe.names[index], probe.order, differences[index], cause)
                 if confirmed:
@@ -112,25 +112,26 @@ def _compare_gradients(probe: Probe, other: Probe, order: int, notes: list[str])
             if probe.order == order:
                 return
             probe, other = probe.next_order(), other.next_order()
-            other = other.like(probe)
         except Exception as error:
             notes.append(f"The reference was not compared from order {probe.order} on ({first_line(error)})")
             return
 
 
-def _beyond_rounding(probe: Probe, other: Probe, read: Callable[[Probe], list[Tensor]]) -> dict[int, str]:
+def _beyond_rounding(probe: Probe, other: Probe, of_outputs: bool = False) -> dict[int, str]:
     """Rounding is measured, by moving every variable a few units in the last place of the coarser side."""
     coarse = max(probe, other, key=lambda each: each.epsilon)
-    shaken = replace(
-        coarse, values=[x * (1 + 4 * coarse.epsilon * coarse.draws.like(x)) for x in coarse.values]
-    )
+    shaken = coarse.shaken()
+    columns = [
+        each.outputs.values() if of_outputs else each.gradients for each in (probe, other, coarse, shaken)
+    ]
     differences = {}
-    for index, tensors in enumerate(zip(read(probe), read(other), read(coarse), read(shaken), strict=True)):
+    for index, tensors in enumerate(zip(*columns, strict=True)):
         got, expected, base, moved = map(wide, tensors)
         gap = torch.where((got == expected) | (got.isnan() & expected.isnan()), 0, got - expected)
         expected = expected.nan_to_num(0, 0, 0)
-        noise = norm((moved - base).nan_to_num(0, 0, 0))
-        if not norm(gap) <= coarse.tolerance * norm(expected) + NOISE_MARGIN * noise:
+        noise = NOISE_MARGIN * norm((moved - base).nan_to_num(0, 0, 0))
+        noise += NOISE_MARGIN * coarse.hidden_rounding if of_outputs else coarse.noise[index]
+        if not norm(gap) <= coarse.tolerance * norm(expected) + noise:
             share = percent(relative_difference(expected + gap, expected))
             differences[index] = f"it differs by {share} overall, and by up to {float(gap.abs().max()):.3g}"
     return differences

@@ -54,6 +54,11 @@ class GradientReport:
     def ok(self) -> bool:
         return not self.findings
 
+    @property
+    def is_unresolved(self) -> bool:
+        """Whether some gradient was shown to be neither right nor wrong."""
+        return "unresolved" in self.statuses.values()
+
     def __bool__(self) -> bool:
         return self.ok
 

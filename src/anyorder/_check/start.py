@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from anyorder._check.graph import Narrowing
-from anyorder._check.probe import Draws, Probe, relative_difference, typical_size
+from anyorder._check.probe import Draws, Probe, norm, relative_difference, typical_size
 from anyorder._check.subject import Subject
 
 _SAME_FUNCTION = 0.01  # Outputs that differ by more in float64 come from other code or other random draws.
@@ -27,7 +27,23 @@ def first_probe(subject: Subject) -> Probe:
     sizes = [typical_size(y) for y in outputs]
     weights = [min(max(sizes) / size, epsilon**-0.5) for size in sizes]
     cotangents = [draws.like(y) * weight * y.isfinite() for y, weight in zip(outputs, weights, strict=True)]
-    return replace(probe, cotangents=[each.contiguous() for each in cotangents], epsilon=epsilon)
+    probe = replace(probe, cotangents=[each.contiguous() for each in cotangents], epsilon=epsilon)
+    # Rounding is the same nearby. A jump at this very point is not.
+    return replace(probe, hidden_rounding=min(_roughness(probe), _roughness(probe.nearby)))
+
+
+def _roughness(probe: Probe) -> float:
+    """Over steps of a few units in the last place a smooth function is straight, so any bend is rounding."""
+    bends = []
+    for _ in range(3):
+        ahead = probe.shaken().values
+        behind = [x - (y - x).nan_to_num(0, 0, 0) for x, y in zip(probe.values, ahead, strict=True)]
+        try:
+            a, b = (probe.weighted_change(replace(probe, values=values)) for values in (ahead, behind))
+        except Exception:  # The step left the function's domain, or changed a shape.
+            continue
+        bends.append(norm((a + b).nan_to_num(0, 0, 0)) / 2)
+    return max(bends, default=0.0)
 
 
 def twin_in_float64(subject: Subject, probe: Probe) -> Probe | None:

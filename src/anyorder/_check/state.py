@@ -18,7 +18,7 @@ _SEARCH_DEPTH = 3  # Enough for a lambda that calls a helper that uses `self.mod
 
 
 def reachable(value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Iterator[tuple[str, Any]]:
-    """The modules and generators that a callable is, is bound to or refers to, with their variables' names."""
+    """The modules and generators that a callable is, is bound to or refers to, each with its name."""
     if isinstance(value, nn.Module | torch.Generator):
         yield name, value
     elif inspect.ismethod(value):
@@ -67,6 +67,20 @@ def substituted(modules: Iterable[nn.Module], stand_in: Callable[[Tensor], Tenso
                 for key in attributes.keys() - _MODULE_INTERNALS:
                     attributes[key] = map_tensors(stand_in, attributes[key])
         yield
+
+
+def switch_off_deliberate_shortcuts(module: nn.Module) -> None:
+    """Two of PyTorch's modules give, by design, a gradient that is not the derivative of their output."""
+    if isinstance(module, nn.Embedding):
+        module.padding_idx, module.scale_grad_by_freq = None, False
+    # In training, spectral norm refines its estimate outside the graph on every call.
+    if any(_is_spectral_norm(part) for part in (module, *module._forward_pre_hooks.values())):
+        module.training = False
+
+
+def _is_spectral_norm(part: object) -> bool:
+    kind = type(part)
+    return kind.__module__.startswith("torch.") and kind.__name__.endswith("SpectralNorm")
 
 
 def _reset(attributes: dict[str, Any], saved: dict[str, Any]) -> None:

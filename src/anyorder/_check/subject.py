@@ -1,5 +1,6 @@
 """The user's callable and inputs, as a repeatable function from a flat list of tensors to another."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._check.state import RandomState, reachable, substituted
+from anyorder._check.state import RandomState, reachable, substituted, switch_off_deliberate_shortcuts
 from anyorder._check.tree import map_tensors, named_tensors
 
 
@@ -59,7 +60,7 @@ class Subject:
         candidates = {name: x for name, x in self.inputs.items() if _is_continuous(x) and x.numel()}
         marked = {name: x for name, x in candidates.items() if x.requires_grad}
         trainable = {name: x for name, x in self.parameters.items() if x.requires_grad and x.numel()}
-        self.variables = _without_aliases({**(marked or candidates), **trainable})
+        self.variables = _without_aliases({**(marked or self._accepting_grad(candidates)), **trainable})
         checked = {id(x) for x in self.variables.values()}
         self.constants = [
             name for name, x in {**candidates, **self.parameters}.items() if id(x) not in checked
@@ -94,13 +95,31 @@ class Subject:
         random_state = RandomState([x.device for x in given.values()], self._generators)
         try:
             with substituted(self._modules, stand_in):
-                for module in self._modules if self.in_eval_mode else ():
-                    vars(module)["training"] = False
+                for module in self._modules:
+                    switch_off_deliberate_shortcuts(module)
+                    if self.in_eval_mode:
+                        vars(module)["training"] = False
                 outputs = named_tensors(self.fn(*args, **kwargs), "output")
                 self.is_random = random_state.has_advanced()
                 yield Call({name: _as_real(y) for name, y in outputs.items() if _is_continuous(y)}, given)
         finally:
             random_state.restore()
+
+    def _accepting_grad(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Leaves out those that an op refuses to differentiate by, such as class weights."""
+
+        def accepted(variables: dict[str, Tensor]) -> bool:
+            trial = copy.copy(self)
+            trial.variables = _without_aliases(variables)
+            try:
+                with trial.call([value.clone().requires_grad_() for value in trial.values()]):
+                    return True
+            except RuntimeError:
+                return False
+
+        if len(inputs) < 2 or accepted(inputs):
+            return inputs
+        return {name: x for name, x in inputs.items() if accepted({name: x})} or inputs
 
     def _placed(self, x: Tensor) -> Tensor:
         if self.dtype is None or not (x.is_floating_point() or x.is_complex()):
@@ -117,9 +136,8 @@ def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return tuple(inputs), {}
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    raise TypeError(
-        f"inputs must be a tensor, a tuple of arguments or a dict of keyword arguments, not {type(inputs).__name__}"
-    )
+    expected = "a tensor, a tuple of arguments or a dict of keyword arguments"
+    raise TypeError(f"inputs must be {expected}, not {type(inputs).__name__}")
 
 
 def _argument_names(fn: Any, count: int) -> list[str]:

@@ -91,27 +91,27 @@ class Diagnosis:
                 "a special case in the backward. The function is smooth here and the gradient is right at "
                 "nearby points, so look at how exact zeros or ties are treated."
             )
+        if places := self._guilty_detaches(index):
+            return Fault.CUT, f"the .detach() or .data at {places}. Without it, the gradient is right."
         is_absent = not verdict.line.gradient.any()
         if self._lower is not None:
             if is_absent:
                 return Fault.CUT, (
-                    "the backward uses this value detached, or through a result that the forward computed and "
-                    "saved. Only saved inputs and outputs carry a graph: recompute the rest from them."
+                    "the backward uses this value detached, or through a result that the forward computed "
+                    "and saved. Only saved inputs and outputs carry a graph: recompute the rest from them."
                 )
             return Fault.WRONG_VALUE, (
                 "the backward's own derivative is wrong. Either it is hand-written, or the backward uses a "
                 "value that has no graph: one that is detached, or that the forward computed and saved."
             )
         ops = " or ".join(self._custom_ops[index])
-        if places := self._guilty_detaches(index):
-            return Fault.CUT, f"the .detach() or .data at {places}: with the graph kept there, it is right."
         if is_absent and ops:
             return Fault.CUT, f"the backward of {ops} returns None or zeros for this argument."
         if not ops:
             return Fault.CUT, (
-                f"{'every' if is_absent else 'some'} path to the output leaves autograd, by .detach(), .data, "
-                ".item(), no_grad, NumPy or torch.tensor(...). Otherwise a hook or a write through .data "
-                "changes the gradient."
+                f"{'every' if is_absent else 'some'} path to the output leaves autograd, by .detach(), "
+                ".data, .item(), no_grad, NumPy or torch.tensor(...). Otherwise a hook or a write through "
+                ".data changes the gradient."
             )
         return Fault.WRONG_VALUE, (
             f"the backward of {ops} has a wrong formula or leaves out a path. An argument that is used in "
@@ -148,7 +148,8 @@ class Diagnosis:
 
 def describe(verdict: Verdict) -> str:
     found, line = verdict.comparison, verdict.line
-    text = f"along a random direction autograd gives {found.claimed:.6g} and finite differences {found.measured:.6g}"
+    slopes = f"autograd gives {found.claimed:.6g} and finite differences {found.measured:.6g}"
+    text = f"along a random direction {slopes}"
     other = replace(line, direction=wide(line.probe.draws.like(line.direction))).central(found.step)
     if other is not None and found.claimed and found.measured and line.gradient.numel() > 1:
         factor = found.claimed / found.measured
