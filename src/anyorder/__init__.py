@@ -5,8 +5,10 @@ are the compiler, and change without notice.
 """
 
 from anyorder import nn
-from anyorder._bridge.choice import FallbackWarning, backend
+from anyorder._backends.kernel import FallbackWarning
+from anyorder._bridge.choice import backend
 from anyorder._bridge.explain import explain
+from anyorder._bridge.recompute import recompute
 from anyorder._check.checker import assert_gradients, check_gradients
 from anyorder._functional.linear import allocation_weights, cumprod, linear_scan
 from anyorder._functional.penalty import gradient_penalty, r1_penalty
@@ -28,5 +30,6 @@ __all__ = [
     "linear_scan",
     "nn",
     "r1_penalty",
+    "recompute",
     "scan",
 ]

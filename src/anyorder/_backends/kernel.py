@@ -33,4 +33,8 @@ class Unsupported(Exception):
     """A backend cannot run this scan. The message tells the user why."""
 
 
+class FallbackWarning(UserWarning):
+    """A scan ran in a slower way than it should. Its result is right."""
+
+
 KERNEL_DTYPES = (torch.float32, torch.float64)

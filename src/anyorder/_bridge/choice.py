@@ -7,23 +7,22 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import KERNEL_DTYPES, Kernel, Unsupported
+from anyorder._backends.kernel import KERNEL_DTYPES, FallbackWarning, Kernel, Unsupported
 from anyorder._bridge.explain import Launch, record
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import schedule
+
+T = TypeVar("T")
 
 BACKENDS = ("eager", "cpu", "triton")
 _NATIVE = {"cpu": "cpu", "cuda": "triton"}
 
 _forced: ContextVar[str | None] = ContextVar("forced_backend", default=None)
-
-
-class FallbackWarning(UserWarning):
-    """A scan ran without a fused kernel. Its result is right, but it is slow."""
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -35,16 +34,16 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-    return _forcing(name)
+    return setting(_forced, name)
 
 
 @contextlib.contextmanager
-def _forcing(name: str) -> Iterator[None]:
-    token = _forced.set(name)
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _forced.reset(token)
+        variable.reset(token)
 
 
 def forced_backend() -> str | None:
@@ -94,7 +93,7 @@ choose = functools.lru_cache(maxsize=512)(Choice)
 def report_fallback(reason: str, substitute: str, forced: str | None) -> None:
     if forced is not None:
         raise RuntimeError(f"anyorder.backend({forced!r}) is forced, but it cannot run this scan: {reason}")
-    _warn_once(f"anyorder is using {substitute}, which is much slower than a fused kernel, because {reason}")
+    warn_once(f"anyorder is using {substitute}, which is much slower than a fused kernel, because {reason}")
 
 
 def report_plain_loop(reason: str) -> None:
@@ -103,7 +102,7 @@ def report_plain_loop(reason: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     """Points at the first caller outside this package and PyTorch."""
     inside = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
     frame, level = sys._getframe(), 1

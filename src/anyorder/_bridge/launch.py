@@ -13,6 +13,7 @@ from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
+from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms import analysis, jvp, saving, vjp
@@ -35,6 +36,9 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
         widened = [operand if operand is None else operand.float() for operand in operands]
         return [result.to(dtype) for result in launch(scan, widened, steps, batch)]
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
+    chunk_steps = chunk_steps_in_force.get()
+    if chunk_steps is not None and steps > chunk_steps:
+        return list(run_in_chunks(run, call, operands, chunk_steps))
     return list(run(call, operands))
 
 
@@ -115,8 +119,7 @@ def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
     inputs = ctx.call.scan.positions
     if not inputs[Role.SEQUENCE] and not torch.is_grad_enabled():
         return tuple(wanted)  # For one call of a cell, the questions would cost more than they save.
-    edges = iter(ctx.next_functions)
-    nodes = [operand if operand is None else next(edges)[0] for operand in operands]
+    nodes = torch_private.input_nodes(ctx, operands)
     rest = inputs[Role.ROW] + inputs[Role.CARRY]
     for position in inputs[Role.INVARIANT]:
         answer = wanted[position] and torch_private.will_execute(nodes[position])

@@ -1,6 +1,6 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,12 @@ def forward_mode_active() -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Nested forward mode passes these. They have no memory behind them."""
     return bool(getattr(tensor, "_is_zerotensor", bool)())
+
+
+def input_nodes(ctx: Any, inputs: Sequence[Tensor | None]) -> list[Any]:
+    """The node that each input's gradient flows to. A Function has edges only for inputs that are tensors."""
+    edges = iter(ctx.next_functions)
+    return [None if tensor is None else next(edges)[0] for tensor in inputs]
 
 
 def will_execute(node: Any) -> bool | None:

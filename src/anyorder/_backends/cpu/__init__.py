@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import llvmlite.binding
 import torch
 
 from anyorder._backends.cpu.driver import kernel_module
@@ -15,13 +16,14 @@ from anyorder._backends.cpu.runtime import load_runtime
 from anyorder._backends.cpu.scalar_scan import is_scalar_scan, scalar_module
 from anyorder._backends.cpu.target import MachineCode, Target, current_target
 from anyorder._backends.cpu.tiles import Tile
-from anyorder._backends.kernel import Kernel
+from anyorder._backends.kernel import Kernel, Unsupported
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import Schedule, schedule
 from anyorder._transforms.slices import push_slices
 
 
 def compile_kernel(scheduled: Schedule, dtype: torch.dtype) -> Kernel:
+    _require_executable_memory()
     settle_allocator()
     target = current_target()
     tile = Tile.of(target, FLOAT if dtype is torch.float32 else DOUBLE)
@@ -36,3 +38,10 @@ def _compile(scan: Scan, target: Target, tile: Tile) -> tuple[Program | None, Ma
         return None, MachineCode(target, scalar_module(scan, target, tile))
     program = lower(schedule(push_slices(scan)), tile)
     return program, MachineCode(target, kernel_module(program, target, tile, load_runtime(target, tile)))
+
+
+def _require_executable_memory() -> None:
+    try:
+        llvmlite.binding.check_jit_execution()
+    except OSError as error:
+        raise Unsupported(f"this system forbids executable memory ({error})") from error

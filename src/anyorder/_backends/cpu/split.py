@@ -17,7 +17,7 @@ _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
 # With fewer rows than this, a thread spends more time fetching large weights than multiplying by them.
 _ROWS_TO_HIDE_WEIGHTS = 4
-# A call of no more rows than this in all spends its time on the weights, which row tasks would each go through.
+# A call of so few rows in all spends its time on the weights, which row tasks would each go through.
 _SHORT_CALL_ROWS = 64
 
 

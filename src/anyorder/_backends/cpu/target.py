@@ -57,8 +57,11 @@ class MachineCode:
     def __init__(self, target: Target, module: Module) -> None:
         code = target.emit_object(module)
         with _LOCK:
-            # The engine owns, and later frees, the machine that it is given.
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+            # The engine owns, and later frees, the machine that it is given. llvmlite's own memory manager
+            # keeps code and constants together, as the small code model needs.
+            self._engine = llvm.create_mcjit_compiler(
+                llvm.parse_assembly(""), _new_machine(target), use_lmm=True
+            )
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 

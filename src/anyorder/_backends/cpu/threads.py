@@ -5,12 +5,14 @@ import ctypes
 import functools
 import glob
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register
 from anyorder._backends.cpu.target import Target
+from anyorder._backends.kernel import FallbackWarning
 
 # A task is `void task(begin, end, context)`. Tasks may run one after another, so none waits for another.
 TASK = (INT, INT, POINTER)
@@ -38,6 +40,8 @@ def parallel_for_address() -> int | None:
     for path in glob.glob(os.path.join(glob.escape(os.path.dirname(torch.__file__)), "lib", "*torch_cpu.*")):
         with contextlib.suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(path).torch_parallel_for, ctypes.c_void_p).value
+    message = "anyorder is running its kernels on one thread, because this PyTorch has no torch_parallel_for"
+    warnings.warn(message, FallbackWarning, stacklevel=1)
     return None
 
 
