@@ -11,7 +11,7 @@ Lengths = Tensor | Sequence[int] | int
 def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.device) -> Tensor:
     """A (steps, batch) mask, true before each row's end. Unbatched input, `batch=None`, has one column."""
     lengths = torch.as_tensor(lengths)
-    if lengths.shape not in (((), (1,)) if batch is None else ((batch,),)):
+    if lengths.numel() != 1 if batch is None else lengths.shape != (batch,):
         expected = "one number for unbatched input" if batch is None else f"one length per row, ({batch},)"
         raise ValueError(f"lengths: expected {expected}, got shape {tuple(lengths.shape)}")
     if lengths.numel() and (
@@ -26,4 +26,4 @@ def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.de
                 f"lengths: expected values from 0 to the number of steps, {steps}, "
                 f"got values from {min(values)} to {max(values)}"
             )
-    return torch.arange(steps, device=device)[:, None] < lengths.to(device)
+    return torch.arange(steps, device=device)[:, None] < lengths.to(device).flatten()

@@ -1,5 +1,7 @@
 """RNN, GRU and LSTM. They inherit their constructors, so parameters and their first values are torch.nn's."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,10 @@
 """`Recurrent`: makes a layer of any cell, by running it under `anyorder.scan`."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
+
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor, nn
 
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.scan import scan
+from anyorder.nn._cell_step import Advance, as_step, calling, with_mask, with_own_start, with_zoneout
 from anyorder.nn._checks import check_device, check_dtype, check_rate, check_sizes, check_state
 from anyorder.nn._driver import Device, Input, State, Timeline, arrange, dropout_mask, run_layers
 from anyorder.nn._state_layout import StateLayout, discover_layout, layout_of, members_of
@@ -94,31 +98,34 @@ class Recurrent(nn.Module):
         whose shape differs between layers is a list with one (B, ...) tensor for each cell.
         """
         timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
-        for weight in self.cells[0].parameters():
+        weight = next(self.parameters(), None)
+        if weight is not None:
             check_dtype("input", timeline.x, weight, ValueError)
             check_device("input", timeline.x, weight)
-            break
         layouts = [layout or _layout_from_hx(hx, timeline) for layout in self._layouts]
         initial = _states_by_cell("hx", hx, timeline, layouts)
         after_reset = _states_by_cell("reset_state", reset_state, timeline, layouts)
-        live = timeline.live
-        row_lengths = None if live is None else live.sum(0)
+        rates = self._zoneout_rates(len(layouts[0].shapes))
+        row_lengths = None if timeline.live is None else timeline.live.sum(0)
 
         def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
             cell, layout, batch = self.cells[index], layouts[index], x.shape[1]
-            step = self._step(index, layout, x)
+            advance = self._call_of(index, layout, x)
             state, restart = initial[index], after_reset[index]
             if state is None and hasattr(cell, "initial_state"):
                 state = members_of(cell.initial_state(batch))  # type: ignore[operator]
                 state = tuple([member.to(x) for member in state])
             elif state is None:
                 state = layout.zeros(x, batch)
-                if layout.starts_itself:  # One more member says whether the row has taken a step.
+                if layout.starts_itself:
+                    advance = with_own_start(advance)
                     if timeline.reset is not None:
                         restart = (*(restart or state), x.new_ones(batch, 1))
                     state = (*state, x.new_zeros(batch, 1))
+            if any(rates):
+                advance = with_zoneout(advance, rates, self.training)
             final, output = scan(
-                step,
+                as_step(advance),
                 state,
                 x,
                 reverse=reverse,
@@ -138,60 +145,23 @@ class Recurrent(nn.Module):
         shown = [f"{name}={getattr(self, name)}" for name in options if getattr(self, name)]
         return ", ".join([f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}", *shown])
 
-    def _step(
-        self, index: int, layout: StateLayout, like: Tensor
-    ) -> Callable[[State, Tensor], tuple[State, Tensor]]:
-        """The step of one cell for `scan`, with this call's recurrent mask."""
-        cell, count = self.cells[index], len(layout.shapes)
-        rates = self.zoneout if isinstance(self.zoneout, tuple) else (self.zoneout,) * count
-        if len(rates) != count:
+    def _call_of(self, index: int, layout: StateLayout, x: Tensor) -> Advance:
+        """The cell at `index`, with a fresh recurrent mask for this sequence."""
+        cell = self.cells[index]
+        if not (self.training and self.recurrent_dropout):
+            return calling(cell, layout)
+        mask = dropout_mask(x, (x.shape[1], *layout.shapes[0]), self.recurrent_dropout)
+        if self._applies_mask[index]:
+            return calling(partial(cell, recurrent_mask=mask), layout)
+        return with_mask(calling(cell, layout), mask)
+
+    def _zoneout_rates(self, members: int) -> tuple[float, ...]:
+        rates = self.zoneout if isinstance(self.zoneout, tuple) else (self.zoneout,) * members
+        if len(rates) != members:
             raise ValueError(
-                f"zoneout: expected one rate for each of {count} members of the state, got {rates}"
+                f"zoneout: expected a rate for each of {members} members of the state, got {rates}"
             )
-        mask, keywords = None, {}
-        if self.training and self.recurrent_dropout:
-            mask = dropout_mask(like, (like.shape[1], *layout.shapes[0]), self.recurrent_dropout)
-            if self._applies_mask[index]:
-                mask, keywords = None, {"recurrent_mask": mask}
-
-        def advance(x: Tensor, state: State | None) -> State:
-            return members_of(cell(x, None if state is None else layout.build(state), **keywords))
-
-        def step(carry: State, x: Tensor) -> tuple[State, Tensor]:
-            old, started = carry[:count], carry[count:]
-            seen = old if mask is None else (old[0] * mask, *old[1:])
-            if started:
-                # Rows start at different steps, so every step computes both cases. The discarded one gets a
-                # real state too, since zeros could make it NaN, and the gradients with it.
-                first = advance(x, None)
-                new = _select(started[0], advance(x, _select(started[0], seen, first)), first)
-                started = (torch.ones_like(started[0]),)
-            else:
-                new = advance(x, seen)
-            if any(rates):
-                new = _zone_out(old, new, rates, self.training)
-            return (*new, *started), new[0]
-
-        return step
-
-
-def _select(flag: Tensor, if_set: State, otherwise: State) -> State:
-    """Chooses row by row, by a (B, 1) flag."""
-    pairs = zip(if_set, otherwise, strict=True)
-    return tuple([torch.where(flag.reshape(-1, *[1] * (a.dim() - 1)) > 0, a, b) for a, b in pairs])
-
-
-def _zone_out(old: State, new: State, rates: Sequence[float], training: bool) -> State:
-    mixed, draw = [], None
-    for before, after, rate in zip(old, new, rates, strict=True):
-        if not training:
-            mixed.append(after + rate * (before - after))
-            continue
-        # Members of one shape share a draw, so that a unit is kept whole: sLSTM's c, n and m belong together.
-        if draw is None or draw.shape != after.shape:
-            draw = torch.rand_like(after)
-        mixed.append(torch.where(draw < rate, before, after))
-    return tuple(mixed)
+        return rates
 
 
 def _layout_from_hx(hx: Any, timeline: Timeline) -> StateLayout:

@@ -1,5 +1,7 @@
 """What SRUCell and SRUppCell share. Despite the name, such a cell is one layer over a whole sequence."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
+
 import math
 import warnings
 from collections.abc import Callable, Sequence

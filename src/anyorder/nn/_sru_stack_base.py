@@ -1,5 +1,7 @@
 """What SRU and SRUpp share: a stack of cells, one a layer, in the `sru` package's layout."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """SRUpp and SRUppCell, with the arguments, initialisation and checkpoints of `sru` 3.0.0.dev6."""
 
+from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
