@@ -94,11 +94,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
-def module_parts(module: torch.nn.Module) -> tuple[list[Any], dict[str, Any], list[Any]]:
-    """A module's children, the dict that holds its buffers, and its forward hooks."""
+def module_parts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+    """The dicts that hold a module's children and its buffers, and its forward hooks."""
     parts = vars(module)
     hooks = [*parts.get("_forward_pre_hooks", {}).values(), *parts.get("_forward_hooks", {}).values()]
-    return list(parts.get("_modules", {}).values()), parts.get("_buffers", {}), hooks
+    return parts.get("_modules", {}), parts.get("_buffers", {}), hooks
 
 
 is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)

@@ -1,24 +1,25 @@
-"""How one launch is divided among threads, chunks of rows and blocks of time."""
+"""How one launch is divided among threads, chunks of rows and blocks of time.
+
+Costs are rough counts of vector instructions.
+"""
 
 import math
 from typing import NamedTuple
 
-from anyorder._backends.cpu.program import Loop, MatMul, Program, Space
+from anyorder._backends.cpu.program import Loop, Program, Space
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
 from anyorder._backends.kernel import Extent
+from anyorder._transforms.schedule import Phase
 
-# Waking a second thread costs about as much as this many vector instructions.
+# The cost of handing work to other threads and waiting for them.
 WORTH_A_THREAD = 8_000
-# A block of time fits in half of a typical L2 cache...
-_BLOCK_BYTES = 256 << 10
-# ...unless the weights do not. Then each pass over them must serve enough rows to hide its cost.
+_TYPICAL_L2_BYTES = 1 << 20
+# A block of time stays in the L2 cache beside the weights...
+_BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
+# ...unless they are too large for that. Then each pass over them must serve enough rows to hide its cost.
 _ROWS_PER_PASS = 192
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
-# With fewer rows than this, a thread spends more time fetching large weights than multiplying by them.
-_ROWS_TO_HIDE_WEIGHTS = 4
-# A call of so few rows in all spends its time on the weights, which row tasks would each go through.
-_SHORT_CALL_ROWS = 64
 
 
 class Split(NamedTuple):
@@ -37,38 +38,20 @@ class Split(NamedTuple):
     group_bytes: int  # The workspace of one group task: the packed matrices, then its row tasks'.
 
 
-def instructions_per_step(program: Program, tile: Tile) -> int:
-    """A rough count, for one row."""
-    count = 0
-    for stage in program.stages:
-        for work in stage.row_work:
-            if isinstance(work, Loop):
-                count += -(-math.prod(work.shape) // tile.lanes) * (2 * len(work.computes) + len(work.views))
-        for product in stage.products:
-            first, second = product.views
-            count += math.prod(first.shape) * -(-second.shape[-1] // tile.lanes)
-    return count
-
-
 def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> Split:
     steps, batch, groups = extent.steps, extent.batch, extent.groups or 1
     sizes = {space: size * tile.itemsize for space, size in program.sizes.items()}
     weight_bytes = sizes[Space.PACKED] + sizes[Space.TOTAL]
-    work = steps * batch * instructions_per_step(program, tile) + 4 * weight_bytes // CACHE_LINE
 
-    group_tasks = row_tasks = feature_tasks = 1
-    if (
-        groups >= min(threads, batch)
-        and groups > 1
-        and (groups % threads == 0 or groups > 4 * threads or batch < threads)
-    ):
-        group_tasks = max(1, min(threads, groups, groups * work // WORTH_A_THREAD))
-    else:
-        threads = max(1, min(threads, work // WORTH_A_THREAD))
-        if _prefers_features(program, tile, extent, threads):
-            feature_tasks = threads
-        else:
-            row_tasks = min(threads, batch)
+    def cost(tasks: tuple[int, int, int]) -> int:
+        group_tasks, row_tasks, feature_tasks = tasks
+        one_group = _cost_of_rows(program, tile, steps, -(-batch // row_tasks), feature_tasks)
+        # Each row task reads all the packed weights, and sums into totals of its own.
+        one_group += 4 * weight_bytes // CACHE_LINE // feature_tasks + WORTH_A_THREAD * (row_tasks > 1)
+        return -(-groups // group_tasks) * one_group + WORTH_A_THREAD * (group_tasks > 1)
+
+    choices = [(1, 1, 1), (min(threads, groups), 1, 1), (1, min(threads, batch), 1), (1, 1, threads)]
+    tasks = _, row_tasks, feature_tasks = min(choices, key=cost)
     weight_tasks = max(row_tasks, feature_tasks) if weight_bytes > 64 << 10 else 1
 
     row_bytes = max(sizes[Space.BLOCK], CACHE_LINE)
@@ -83,17 +66,29 @@ def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> 
     task_bytes = chunk_rows * ((block_steps + 1) * sizes[Space.BLOCK] + sizes[Space.STEP]) + 2 * CACHE_LINE
     task_bytes += sizes[Space.SCRATCH] + sizes[Space.TOTAL]
     group_bytes = sizes[Space.PACKED] + row_tasks * task_bytes
-    tasks = (group_tasks, row_tasks, feature_tasks, weight_tasks)
-    return Split(steps, batch, groups, *tasks, chunk_rows, block_steps, task_bytes, group_bytes)
+    return Split(steps, batch, groups, *tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
 
 
-def _prefers_features(program: Program, tile: Tile, extent: Extent, threads: int) -> bool:
-    matrices = [p.matrix for stage in program.stages for p in stage.products if isinstance(p, MatMul)]
-    if not matrices:
-        return False
-    largest = max(matrix.depth * matrix.width for matrix in matrices) * tile.itemsize
-    few_rows = extent.batch < _ROWS_TO_HIDE_WEIGHTS * threads and largest >= 2 * _BLOCK_BYTES
-    return extent.batch == 1 or few_rows or extent.steps * extent.batch <= _SHORT_CALL_ROWS
+def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_tasks: int) -> int:
+    cost = 0
+    for stage in program.stages:
+        for work in stage.row_work:
+            if isinstance(work, Loop):
+                vectors = -(-math.prod(work.shape) // tile.lanes)
+                cost += steps * rows * vectors * 2 * (len(work.computes) + len(work.views))
+        for product in stage.products:
+            first, second = product.views
+            depth, width = math.prod(first.shape), second.shape[-1]
+            calls, call_rows = (steps, rows) if stage.phase is Phase.LOOP else (1, steps * rows)
+            one_row = depth * -(-width // tile.lanes)
+            tasks = (
+                min(feature_tasks, -(-width // tile.columns), (call_rows + 2) * one_row // WORTH_A_THREAD)
+                or 1
+            )
+            # Fetching a matrix takes as long as two rows of arithmetic, or four from beyond the L2 cache.
+            fetch = 2 if depth * width * tile.itemsize // tasks < _TYPICAL_L2_BYTES else 4
+            cost += calls * (max(call_rows, fetch) * one_row // tasks + WORTH_A_THREAD // 2 * (tasks > 1))
+    return cost
 
 
 def _even_part(total: int, most: int) -> int:
