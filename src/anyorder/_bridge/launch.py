@@ -31,7 +31,7 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
 
     There is one operand for each input, or None for a carry that starts at zero. At least one is a tensor.
     """
-    dtype = next(operand for operand in operands if operand is not None).dtype
+    dtype = _first(operands).dtype
     if dtype in _HALF:
         widened = [operand if operand is None else operand.float() for operand in operands]
         return [result.to(dtype) for result in launch(scan, widened, steps, batch)]
@@ -81,7 +81,14 @@ class ScanFunction(torch.autograd.Function):
             results = run(call.of(fuller, call.visible), operands)
             derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
             assert derivative is not None
-        gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
+        if _first(
+            operands
+        ).is_complex():  # PyTorch's gradient of a complex function is the conjugate of the rules'.
+            gradients = _conjugates(
+                _run_derivative(call, derivative, count, operands, results, _conjugates(cotangents))
+            )
+        else:
+            gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
         if call.order == 0:
             # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
             for position in _inputs_behind(call.scan, seeded):
@@ -97,7 +104,7 @@ class ScanFunction(torch.autograd.Function):
         operands = ctx.saved_tensors
         found = _run_derivative(call, derivative, len(call.scan.results), operands, (), tangents)
         # PyTorch takes no None for a tangent.
-        model = next(operand for operand in operands if operand is not None)
+        model = _first(operands)
         zeros = functools.partial(torch.zeros, dtype=model.dtype, device=model.device)
         shapes = call.scan.result_shapes(*call.extent[:2])
         return tuple(
@@ -111,6 +118,14 @@ class ScanFunction(torch.autograd.Function):
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         results, axes = run_mapped(run, call, operands, in_dims[1:], info.batch_size)
         return tuple(results), tuple(axes)
+
+
+def _first(operands: Operands) -> Tensor:
+    return operands[0] if operands[0] is not None else next(x for x in operands if x is not None)
+
+
+def _conjugates(tensors: Operands) -> list[Tensor | None]:
+    return [tensor if tensor is None else tensor.conj_physical() for tensor in tensors]
 
 
 def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
