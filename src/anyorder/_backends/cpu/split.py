@@ -20,6 +20,7 @@ _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
 _ROWS_PER_PASS = 192
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
+_WEIGHT_BYTES_WORTH_SHARING = 64 << 10
 
 
 class Split(NamedTuple):
@@ -52,7 +53,7 @@ def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> 
 
     choices = [(1, 1, 1), (min(threads, groups), 1, 1), (1, min(threads, batch), 1), (1, 1, threads)]
     tasks = _, row_tasks, feature_tasks = min(choices, key=cost)
-    weight_tasks = max(row_tasks, feature_tasks) if weight_bytes > 64 << 10 else 1
+    weight_tasks = max(row_tasks, feature_tasks) if weight_bytes > _WEIGHT_BYTES_WORTH_SHARING else 1
 
     row_bytes = max(sizes[Space.BLOCK], CACHE_LINE)
     block_rows = _BLOCK_BYTES // row_bytes
