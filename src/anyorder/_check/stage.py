@@ -67,8 +67,8 @@ class Stage:
                 verdict = own if own.outcome is Outcome.DIFFERS else verdict
             if verdict.only_here and graph.has_builtin_kinks(probe):
                 self._report.notes.append(
-                    f"At order {probe.order}, {probe.names[index]} is right nearby but not at this very point, "
-                    "where an op such as abs or relu is on its kink."
+                    f"At order {probe.order}, {probe.names[index]} is right nearby but not at this very "
+                    "point, where an op such as abs or relu is on its kink."
                 )
             elif verdict.outcome is Outcome.DIFFERS:
                 yield diagnose(index, verdict)

@@ -77,10 +77,9 @@ class Subject:
             id(original): torch.view_as_complex(value) if original.is_complex() else value
             for original, value in zip(self.variables.values(), values, strict=True)
         }
+        # A copy is no leaf, so the function may change it in place.
         for key, original in {id(x): x for x in self.inputs.values() if id(x) in stand_ins}.items():
-            stand_ins[key] = _copy_laid_out_like(
-                stand_ins[key], original
-            )  # No leaf, so it may be changed in place.
+            stand_ins[key] = _copy_laid_out_like(stand_ins[key], original)
         for argument in (*self.arguments[0], *self.arguments[1].values()):
             if isinstance(argument, PackedSequence):
                 stand_ins[id(argument.batch_sizes)] = argument.batch_sizes.clone()  # It never leaves the CPU.
@@ -124,9 +123,8 @@ class Subject:
     def _placed(self, x: Tensor) -> Tensor:
         if self.dtype is None or not (x.is_floating_point() or x.is_complex()):
             return x.detach().to(self.device)
-        return x.detach().to(
-            self.device, torch.promote_types(self.dtype, torch.cfloat) if x.is_complex() else self.dtype
-        )
+        dtype = torch.promote_types(self.dtype, torch.cfloat) if x.is_complex() else self.dtype
+        return x.detach().to(self.device, dtype)
 
 
 def _as_arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -29,9 +29,8 @@ def cos(target: Target, x: Register) -> Register:
 
 def _shifted_sine(x: Register, quarter_turns: int) -> Register:
     bits = x.type.bits
-    wide = (
-        x if bits == 64 else x.cast("fpext", "double")
-    )  # In floats the reduction would end at a few thousand.
+    # In floats, the reduction would stop being exact at a few thousand.
+    wide = x if bits == 64 else x.cast("fpext", "double")
     n, quadrant = nearest_whole(wide, 2 / math.pi, quarter_turns)
     if bits == 64:
         r = add_multiple(wide, n, HALF_PI_PIECES[64], -1)
