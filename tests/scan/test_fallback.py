@@ -228,6 +228,22 @@ def test_side_effects_happen_as_in_the_plain_loop(make):
     torch.testing.assert_close(actual, run(loop), rtol=0, atol=0)
 
 
+def test_state_that_is_not_watched_shows_as_traces_that_differ():
+    class Clock:
+        time, rate = 2.0, 0.0
+
+    def step(h, x):
+        Clock.time += Clock.rate
+        return h * Clock.time + x, h
+
+    init, xs = randn(2, 3), randn(4, 2, 3)
+    for _ in range(2):
+        assert_matches_loop(step, init, xs, order=0)
+    Clock.rate = 1.0
+    with pytest.warns(anyorder.FallbackWarning, match="different numbers"):
+        anyorder.scan(step, init, xs)
+
+
 def test_a_step_that_changes_its_carry_in_place_does_so():
     init = torch.zeros(2, 3)
     with pytest.warns(anyorder.FallbackWarning, match="in place"):

@@ -275,6 +275,13 @@ def test_without_gradients(mode):
         assert_matches_loop(step, randn(3, 19), randn(2, 3, 19), order=0)
 
 
+def test_autocast_mixes_dtypes_on_the_fused_path():
+    cell, init, xs = nn.GRUCell(5, 7), torch.randn(3, 7), torch.randn(3, 3, 5).bfloat16()
+    with torch.autocast("cpu"), anyorder.backend("eager"):
+        final, _ = anyorder.scan(lambda h, x: (cell(x, h), None), init, xs)
+    torch.testing.assert_close(final, loop(lambda h, x: (cell(x, h), None), init, xs.float())[0])
+
+
 def test_half_precision_keeps_its_dtype_and_sums_in_float32():
     ones = torch.ones(1000, 2, 3, dtype=torch.bfloat16)
     with anyorder.backend("cpu"):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from support.steps import randn
 
 import anyorder
-from support.steps import randn
 
 
 def closed_over(batch, dtype=torch.float64):
@@ -146,6 +146,7 @@ PRODUCTS = {
         torch.bmm(w.memory, a.unsqueeze(2)),
         a[:, None, :5] @ w.memory,
         grid(a) @ grid(b).mT,
+        torch.linalg.vecdot(a, w.row),
         torch.baddbmm(w.scalar, grid(a).mT, grid(b)),
     ),
     "attention": lambda a, b, w: (
@@ -274,7 +275,11 @@ CREATION = {
     "casts": lambda a, b, w: (a.to(b), (a > 0).to(a.dtype), (a > 0).type_as(b), a.double(), a.type(a.dtype)),
     "integer casts": lambda a, b, w: ((a * 3).long(), a.bool(), (a > 0).int(), a.to(a.device).to("cpu")),
     "half casts": lambda a, b, w: ((a > 0).half(), (a > 0).bfloat16()),
-    "like": lambda a, b, w: (torch.zeros_like(a) + b, torch.ones_like(a), torch.full_like(a, 2.5)),
+    "like": lambda a, b, w: (
+        torch.zeros_like(a) + b,
+        torch.ones_like(a, requires_grad=False),
+        torch.full_like(a, 2.5),
+    ),
     "new": lambda a, b, w: (a.new_zeros(len(a), 2), a.new_ones(6) * b, a.new_full((len(a), 1), 0.5) * b),
     "fill": lambda a, b, w: (
         torch.empty_like(a).fill_(3),

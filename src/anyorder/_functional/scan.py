@@ -97,7 +97,7 @@ def _run_fused(problem: Problem, recording: Recording, program: Program) -> tupl
 
 def _operand(value: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
-        return torch.scalar_tensor(value, dtype=dtype, device=device)
+        return torch.tensor(float(value), dtype=dtype, device=device)
     return value if value.dtype is dtype and value.device == device else value.to(device, dtype)
 
 

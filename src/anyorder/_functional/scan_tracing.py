@@ -2,6 +2,9 @@
 
 import os
 import traceback
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +17,7 @@ from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.trees import Structure, flatten
 
-# A pure step needs two runs. One more lets a step fill a cache on its first, or another thread draw a number.
+# A pure step needs two runs. More let a step fill a cache on its first, or another thread draw a number.
 _MOST_RUNS = 4
 # Integers are held as floats. This leaves as much room again for counting steps before float32 would round.
 _LARGEST_INTEGER = 2**23
@@ -49,9 +52,8 @@ def trace_step(problem: Problem) -> tuple[Recording, Program] | str:
         if not isinstance(error, Exception):
             raise
         # If the step itself is at fault, the plain loop will raise PyTorch's own error.
-        cause = (
-            error if isinstance(error, Unfusable) else f"cannot be traced ({type(error).__name__}: {error})"
-        )
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        cause = error if isinstance(error, Unfusable) else f"cannot be traced ({summary})"
         return f"the step {cause}{_place(error, problem.step)}"
     return recording, program
 
@@ -94,6 +96,13 @@ def _assemble(problem: Problem, recording: Recording) -> Program:
 
 def _check_repeats(problem: Problem, first: Recording, surroundings: Surroundings, state: list[Any]) -> None:
     """Passes once a run records what the first did, and leaves everything around it as it found it."""
+    arguments = len(problem.carries) + len(problem.inputs)
+    sources = [_source(value) for slot, value in first.given.items() if slot >= arguments]
+    history = _history_of(first.trace, tuple(surroundings.code), tuple(sources))
+    previous, state = state, surroundings.snapshot()
+    # If an earlier call has repeated this very recording, once is enough. That is so in a training loop.
+    if history.has_repeated and same(previous, state):
+        return
     for _ in range(_MOST_RUNS - 1):
         again = _record(problem)
         if (again.trace, again.output_structure) != (first.trace, first.output_structure):
@@ -105,8 +114,27 @@ def _check_repeats(problem: Problem, first: Recording, surroundings: Surrounding
             )
         previous, state = state, surroundings.snapshot()
         if same(previous, state):
+            history.has_repeated = True
             return
     raise Unfusable("changes something outside itself, or draws random numbers of its own, each time it runs")
+
+
+@dataclass
+class _History:
+    has_repeated: bool = False
+
+
+@lru_cache(maxsize=256)
+def _history_of(trace: Trace, code: tuple[CodeType, ...], sources: tuple[Any, ...]) -> _History:
+    return _History()
+
+
+def _source(value: Tensor | float) -> Any:
+    """A number, or where a tensor's numbers are. It keeps no tensor alive."""
+    if not isinstance(value, Tensor):
+        return value
+    value = torch.func.debug_unwrap(value)
+    return value.data_ptr(), value.stride()
 
 
 def _check_integers(problem: Problem, recording: Recording, program: Program) -> None:

@@ -1,6 +1,7 @@
 """Watches what a step can reach, to notice its side effects and to undo those of tracing it."""
 
 import functools
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ class Surroundings:
     def __init__(self, step: Callable[..., Any], device: torch.device) -> None:
         # Each is an object, a function that reads its state, and one that puts a state back.
         self._watched: list[tuple[Any, Callable[[Any], Any], Callable[[Any, Any], Any]]] = []
+        self.code: list[CodeType] = []  # Of the user's functions that the step can reach.
         self._pending: deque[tuple[Any, Names]] = deque([(step, ()), (torch.default_generator, ())])
         if device.type not in ("cpu", "meta"):
             module = torch.get_device_module(device)
@@ -42,7 +44,7 @@ class Surroundings:
         seen: dict[tuple[int, Names], Any] = {}
         while self._pending and len(seen) < _MOST_OBJECTS:
             thing, names = self._pending.popleft()
-            key = (id(thing), () if isinstance(thing, (Tensor, FunctionType)) else names)
+            key = (id(thing), () if isinstance(thing, (FunctionType, Tensor)) else names)
             if key not in seen:
                 seen[key] = thing  # Held, so that its id is not reused.
                 self._visit(thing, names)
@@ -59,18 +61,18 @@ class Surroundings:
         self._pending.extend([(thing, names) for thing in things if type(thing) not in _INERT])
 
     def _visit(self, thing: Any, names: Names) -> None:
-        if isinstance(thing, Tensor):
-            if not isinstance(thing, Proxy) and not thing.requires_grad:
-                self._watched.append((thing, _read_tensor, _write_tensor))
-        elif isinstance(thing, FunctionType):
+        if isinstance(thing, FunctionType):
             self._visit_function(thing)
         elif isinstance(thing, nn.Module):
-            self._visit_object(thing, names, type(thing).forward)
-            children, buffers, hooks = module_parts(thing)
-            self._follow([*children, *hooks, *([buffers] if buffers else [])], names)
+            self._visit_module(thing, names)
+        elif isinstance(thing, Tensor):
+            if not isinstance(thing, Proxy) and not thing.requires_grad:
+                self._watched.append((thing, _read_tensor, _write_tensor))
         elif isinstance(thing, ModuleType):
-            if thing is random or (thing is np and "random" in names) or thing is np.random:
-                self._visit_generator(random if thing is random else np.random)
+            if thing is random:
+                self._visit_generator(random)
+            elif thing.__name__ == "numpy.random" or (thing is np and "random" in names):
+                self._visit_generator(np.random)
         elif isinstance(thing, (tuple, list, dict, set, deque)):
             if not isinstance(thing, tuple):
                 self._watched.append((thing, _read_container, _write_container))
@@ -89,28 +91,38 @@ class Surroundings:
             # Refused before tracing, which would take items that cannot be put back.
             raise Unfusable("takes values from an iterator")
         elif hasattr(thing, "__dict__") and not isinstance(thing, type):
-            self._visit_object(thing, names, vars(type(thing)).get("__call__"))
+            self._visit_object(thing, names)
 
     def _visit_function(self, function: FunctionType) -> None:
         if _is_library_code(function):
             return
+        self.code.append(function.__code__)
         names, cells = _names_in(function.__code__), function.__closure__ or ()
-        self._watched.append((cells, _read_cells, _write_cells))
+        if cells:
+            self._watched.append((cells, _read_cells, _write_cells))
         self._follow([*_read_cells(cells), *(function.__defaults__ or ())], names)
         self._visit_variables(function.__globals__, names)
         if function.__dict__:
             self._follow([function.__dict__], names)
 
-    def _visit_object(self, thing: Any, names: Names, entry: Any) -> None:
-        for method in (entry, *[getattr(type(thing), name, None) for name in names]):
-            if isinstance(method, FunctionType) and not _is_library_code(method):
-                self._follow([method, thing], _names_in(method.__code__))
-        if isinstance(vars(thing), dict):
+    def _visit_module(self, module: nn.Module, names: Names) -> None:
+        self._visit_object(module, names)
+        children, buffers, hooks = module_parts(module)
+        if children:
+            # A container's children run without being named, and then only their own code reaches into them.
+            self._pending.extend([(child, names if key in names else ()) for key, child in children.items()])
+        if buffers or hooks:
+            self._follow([buffers, *hooks], ())
+
+    def _visit_object(self, thing: Any, names: Names) -> None:
+        for method, its_names in _methods_named(thing.__class__, names):
+            self._pending.extend([(method, its_names), (thing, its_names)])
+        if names and isinstance(vars(thing), dict):
             self._visit_variables(vars(thing), names)
 
     def _visit_variables(self, variables: dict[str, Any], names: Names) -> None:
         self._watched.append(((variables, names), _read_variables, _write_variables))
-        self._follow(_read_variables((variables, names)), names)
+        self._follow([variables[name] for name in names if name in variables], names)
 
     def _visit_generator(self, generator: Any) -> None:
         if isinstance(generator, np.random.Generator):
@@ -130,7 +142,7 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or isinstance(a, Proxy):
         return False
     if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     if isinstance(a, dict):
         return same(list(a.items()), list(b.items()))
     if isinstance(a, Tensor):
@@ -152,6 +164,14 @@ def _same_tensor(a: Tensor, b: Tensor) -> bool:
 
 def _is_library_code(function: FunctionType) -> bool:
     return (function.__module__ or "").startswith(_LIBRARIES)
+
+
+@functools.lru_cache(maxsize=128)
+def _methods_named(owner: Any, names: Names) -> list[tuple[FunctionType, Names]]:
+    """The user's methods that code with these names may call, and the names in each."""
+    found = [vars(base).get(name) for base in owner.__mro__ for name in ("__call__", "forward", *names)]
+    methods = [method for method in found if isinstance(method, FunctionType)]
+    return [(method, _names_in(method.__code__)) for method in methods if not _is_library_code(method)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -65,10 +65,16 @@ for _name in ("float", "double", "half", "bfloat16", "bool", "int", "long"):
 
 @elementwise_rule("full_like")
 def full_like(
-    x: Symbol, fill_value: Operand, *, dtype: torch.dtype | None = None, device: torch.device | None = None
+    x: Symbol,
+    fill_value: Operand,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format | None = None,
 ) -> Symbol:
-    if isinstance(device, str):
-        raise Unfusable("makes a tensor on another device")
+    if isinstance(device, str) or requires_grad:
+        raise Unfusable("makes a tensor on another device, or one that requires a gradient")
     fill = fill_value.value if isinstance(fill_value, Symbol) else x.builder.graph.const(fill_value)
     dtype = dtype or x.dtype
     if not dtype.is_floating_point and (isinstance(fill_value, Symbol) or fill_value not in (0, 1)):

@@ -122,6 +122,11 @@ def var_mean(
     return var(x, dim, unbiased, keepdim, correction=correction), mean(x, dim, keepdim)
 
 
+@rule("vecdot")
+def vecdot(x: Symbol, y: Symbol, *, dim: int = -1) -> Symbol:
+    return total(mul(x, y), dim)
+
+
 def _is_axis_or_order(number: float) -> bool:
     """An epsilon is neither."""
     return isinstance(number, int) or number >= 1 or number == -math.inf
