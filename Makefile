@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TF_VENV ?= $(VENV)-tensorflow
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint bench
+.PHONY: test-tensorflow bench-tensorflow demo test lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -19,6 +20,24 @@ lint: $(VENV)/has-test
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m anyorder.bench $(ARGS)
+
+# Unlike the others, this uses the Python that it finds, as on a stock PyTorch GPU image.
+gpu-check:
+	PYTHON=$(PYTHON) bash tests/gpu_check.sh $(ARGS)
+
+test-tensorflow: $(TF_VENV)/has-tensorflow
+	$(TF_VENV)/bin/python -m pytest -q tests_tensorflow $(ARGS)
+
+bench-tensorflow: $(TF_VENV)/has-tensorflow
+	$(TF_VENV)/bin/python -m anyorder.bench --sections tensorflow $(ARGS)
+
+# TensorFlow pins protobuf and more, so it has its own environment, which borrows torch from the main one.
+PURELIB := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+$(TF_VENV)/has-tensorflow: $(VENV)/has-test
+	$(BIN)/python -m venv $(TF_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(TF_VENV)/bin/python $(PURELIB))/main.pth"
+	$(TF_VENV)/bin/pip install -q -c constraints.txt -e ".[tensorflow]"
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

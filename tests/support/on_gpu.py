@@ -1,6 +1,6 @@
 """The plugin behind `--triton-on`: every scan that would run as CPU code runs as Triton kernels on a device.
 
-The tests keep their tensors and their oracles on the CPU. Each launch copies its operands over, strides and all.
+The tests keep their tensors and their oracles on the CPU. A launch copies its operands, strides and all.
 """
 
 import time

@@ -6,7 +6,7 @@ To add one, write it in a module of its own and name it here, with any new peer.
 
 from collections.abc import Callable, Iterator
 
-from anyorder.bench import _efficiency, _features, _layers, _memory, _peers, _scans
+from anyorder.bench import _efficiency, _features, _gpu, _integrations, _layers, _memory, _peers, _scans
 from anyorder.bench._session import Session
 from anyorder.bench._tables import Table
 
@@ -30,7 +30,16 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "orders": _features.orders,
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
+    "opacus": _integrations.opacus,
+    "tensorflow": _integrations.tensorflow,
 }
-SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS}
+SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS, "gpu": _gpu.gpu}
 
-PEERS = (*_peers.LAYER_PEERS, _peers.DNC)
+PEERS = (
+    *_peers.LAYER_PEERS,
+    _peers.DNC,
+    _gpu.CUDNN,
+    _gpu.NO_CUDNN,
+    _integrations.OPACUS,
+    _integrations.TENSORFLOW,
+)

@@ -76,17 +76,21 @@ def our_step(problem: Problem) -> Step:
 
 
 def stock_step(problem: Problem, onednn: bool = True) -> Step:
-    """`torch.nn`'s layer, or the `sru` package's."""
     torch.backends.mkldnn.enabled = onednn  # type: ignore[assignment]
+    return job_step(problem.job, stock_layer(problem), problem.input())
+
+
+def stock_layer(problem: Problem) -> nn.Module:
+    """`torch.nn`'s layer, or the `sru` package's, with our layer's weights."""
     if problem.cell == "SRU":
         import sru
 
         make_layer = sru.SRU
     else:
         make_layer = getattr(nn, problem.cell)
-    layer = make_layer(problem.shape.inputs, problem.shape.hidden, num_layers=1)
+    layer: nn.Module = make_layer(problem.shape.inputs, problem.shape.hidden, num_layers=1)
     layer.load_state_dict(problem.layer().state_dict())
-    return job_step(problem.job, layer, problem.input())
+    return layer
 
 
 def loss_step(problem: Problem, forward: Forward) -> Step:

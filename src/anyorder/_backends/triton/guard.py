@@ -52,7 +52,7 @@ def check_against_eager(
 
 
 def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: bool) -> list[Tensor]:
-    """Numbers below 1 and contracting matrices, so that errors do not grow. Conditions get some zeros."""
+    """Small numbers and contracting matrices, so errors do not grow. What may be a mask gets a zero."""
     matrices = {node.args[1] for node in scan.nodes if node.op is Op.MATMUL}
     operands = []
     for index, (role, shape) in enumerate(scan.inputs):
@@ -60,8 +60,8 @@ def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: 
         values = 0.1 + 0.8 * draws[0]
         if signed:
             values = values.copysign(draws[1] - 0.5)
-            if role is Role.SEQUENCE and math.prod(shape) == 1:
-                values = values * (draws[1] < 0.9)
+        if role is Role.SEQUENCE and math.prod(shape) == 1:
+            values[1, 0] = 0
         if index in matrices:
             values = values / max(shape[-2:]) ** (0.5 if signed else 1)
         operands.append(values)

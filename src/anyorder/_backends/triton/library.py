@@ -44,4 +44,4 @@ def add_up(
 
 
 def _in_full(value: Tensor, sizes: Sizes) -> Tensor:
-    return value if value.shape[:LEADING] == sizes else value.expand(*sizes, *value.shape[LEADING:])
+    return value.expand(*sizes, *value.shape[LEADING:])

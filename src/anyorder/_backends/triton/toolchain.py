@@ -161,7 +161,7 @@ def toolchain_for(device: torch.device) -> Toolchain:
 
 @functools.cache
 def _gpu(device: int) -> Gpu:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin, device)
 
 

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# The test suite with every scan on the GPU, then the benchmark, within 8 minutes. Arguments go to pytest.
+# It installs nothing, and needs only torch, Triton and pytest.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}"
+export PYTHON="${PYTHON:-python3}" DEVICE="${DEVICE:-cuda}"
+
+"$PYTHON" -c "import torch, triton; torch.ones(1, device='$DEVICE')" || exit
+
+# Compiling takes most of the time, so the tests are dealt out among the cores. Each process holds GPU memory.
+cores=$(nproc)
+shards=${SHARDS:-$((cores < 12 ? cores : 12))}
+logs=$(mktemp -d)
+trap 'rm -r "$logs"' EXIT
+status=0
+processes=()
+for shard in $(seq "$shards"); do
+    OMP_NUM_THREADS=1 timeout 320 "$PYTHON" -m pytest -q -rsfE -p no:cacheprovider --triton-on="$DEVICE" \
+        --shard="$shard/$shards" --seconds=280 "$@" > "$logs/$shard" 2>&1 &
+    processes+=($!)
+done
+for process in "${processes[@]}"; do
+    wait "$process" || status=1
+done
+cat "$logs"/*
+if grep -q "NOT RUN" "$logs"/*; then
+    status=1
+fi
+
+timeout 150 "$PYTHON" -m anyorder.bench --sections gpu || status=1
+exit $status

@@ -1,0 +1,247 @@
+"""Each way to run a loop: that it is chosen when it should be, and that it is right."""
+
+import pytest
+import torch
+from support.bodies import (
+    CARRY,
+    ROW,
+    SEQUENCE,
+    WEIGHT,
+    Body,
+    assert_matches_loop,
+    gated,
+    normalised,
+    scalar,
+    shuffled,
+    stateless,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import anyorder
+from anyorder._backends.triton import chunked, stepwise
+from anyorder._ir.ops import ELEMENTWISE, UNARY, Op
+
+LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]], dtype=torch.bool)
+
+
+def elementwise(width=70):
+    """Wider than one program's lanes."""
+
+    def build(u, h, x):
+        h = (u * h + x).apply(Op.TANH)
+        return h, h
+
+    ports = [(WEIGHT, (width,)), (CARRY, (width,)), (SEQUENCE, (width,))]
+    return Body(ports, [CARRY, SEQUENCE], build, lambda u, h, x: ((u * h + x).tanh(),) * 2)
+
+
+def rolled(width=70):
+    """Its state moves between lanes, so it cannot stay in registers."""
+
+    def build(h, x):
+        h = h.graph.join([h.slice(0, 1, width), h.slice(0, 0, 1)], 0) * x
+        return h, h
+
+    ports = [(CARRY, (width,)), (SEQUENCE, (width,))]
+    return Body(ports, [CARRY, ROW], build, lambda h, x: (h.roll(-1) * x,) * 2)
+
+
+def run(body, steps, batch=2, dtype=torch.float32, **options):
+    with anyorder.backend("triton"):
+        return body.fused([x.to(dtype) for x in body.operands(steps, batch)], steps, batch, **options)
+
+
+@pytest.mark.parametrize("make", [normalised, shuffled, scalar, stateless, elementwise, rolled])
+def test_two_orders_match_the_loop(make):
+    assert_matches_loop(make(), "triton", torch.float32, reverse=True, live=LIVE)
+
+
+@pytest.mark.parametrize("width", [1, 2, 16, 17, 33])
+def test_any_width_and_more_rows_than_one_program(width):
+    assert_matches_loop(gated(width), "triton", torch.float64, steps=2, batch=5, order=1)
+
+
+@pytest.mark.parametrize("make", [elementwise, gated, normalised])
+def test_a_sequence_is_one_launch(make, launches):
+    run(make(), steps=9)
+    assert launches.count(9) == 1 and len(launches) <= 2
+
+
+# The second derivative runs four scans. In one, a mask must be applied before the product as well as after.
+@pytest.mark.parametrize(("masked", "kernels"), [(False, 4), (True, 5)])
+def test_a_wide_step_is_one_fused_kernel_at_every_order(masked, kernels, small_chip, launches, monkeypatch):
+    monkeypatch.setattr(stepwise, "WINDOWS", ())
+
+    def count(steps):
+        launches.clear()
+        live = torch.ones(steps, 2, dtype=torch.bool) if masked else None
+        assert_matches_loop(gated(3), "triton", torch.float64, steps, batch=2, live=live)
+        return len(launches)
+
+    assert count(3) - count(2) == kernels
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_recorded_windows_are_reused_with_new_weights_and_lengths(reverse, small_chip):
+    body = normalised(5)
+    for steps, scale in [(21, 1.0), (9, 0.5)]:
+        operands = [x * scale for x in body.operands(steps, 2)]
+        live = torch.rand(steps, 2) < 0.8
+        with anyorder.backend("triton"), torch.inference_mode(steps == 21):
+            found = body.fused(operands, steps, 2, reverse, live)
+        torch.testing.assert_close(found, body.loop(operands, steps, 2, reverse, live))
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(chunked, "MIN_STEPS", 8)
+
+
+@pytest.fixture
+def without_repair(monkeypatch):
+    """The repair would make up for wrong chunks."""
+    has_gap = chunked._has_gap
+
+    def insist(*args):
+        gap = has_gap(*args)
+        assert not gap
+        return gap
+
+    monkeypatch.setattr(chunked, "_has_gap", insist)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_coupled_affine_carries_run_in_chunks(reverse, short_chunks, without_repair, launches):
+    live = torch.rand(11, 2) < 0.8
+    assert_matches_loop(scalar(), "triton", torch.float64, steps=11, batch=2, reverse=reverse, live=live)
+    assert launches.count(3) == 2 * 4  # A summary and the real body, for each of four scans.
+
+
+def test_cumprod_in_chunks_is_exact_at_a_zero_in_forward_mode(device, short_chunks, without_repair):
+    x = torch.rand(2, 10, dtype=torch.float64) + 0.5
+    x[0, 4] = 0
+
+    def second_derivative(cumprod, x):
+        def slope(x):
+            return torch.func.jvp(cumprod, (x,), (x.cos(),))[1]
+
+        return torch.func.jvp(slope, (x,), (x.exp(),))
+
+    def plain(x):
+        products = [x[:, 0]]
+        for factor in x.T[1:]:
+            products.append(products[-1] * factor)
+        return torch.stack(products, 1)
+
+    with anyorder.backend("triton"):
+        found = second_derivative(lambda x: anyorder.cumprod(x, 1), x.to(device))
+    torch.testing.assert_close(found, second_derivative(plain, x), check_device=False)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        [0, 1, 1, 1e30, 1e30, 1, 2, 1, 1],
+        [1e30, 1, 1, 1e-30, 1e-30, 1, 2, 1, 1],
+        [1e-30, 1, 1, 1e30, 1e30, 1, 2, 1, 1],
+    ],
+    ids=["zero times overflow", "underflow", "overflow"],
+)
+def test_a_chunk_whose_product_leaves_the_range_is_repaired(factors, device, short_chunks):
+    x = torch.tensor(factors)
+    with anyorder.backend("triton"):
+        found = anyorder.cumprod(x.to(device), 0)
+    torch.testing.assert_close(found.cpu(), x.double().cumprod(0).float(), rtol=1e-6, atol=0)
+
+
+def test_a_long_row_takes_far_fewer_steps_than_its_length(device, without_repair, launches):
+    a, b = torch.rand(2, 600, dtype=torch.float64)
+    states = [0.0]
+    for factor, term in zip(a.tolist(), b.tolist(), strict=True):
+        states.append(factor * states[-1] + term)
+    with anyorder.backend("triton"):
+        found = anyorder.linear_scan(a.to(device), b.to(device), 0)
+    assert found.tolist() == pytest.approx(states[1:], rel=1e-12)
+    assert launches == [24, 25, 24, 600]  # The last is the repair, which returns at once.
+
+
+def test_a_nonlinear_recurrence_is_never_chunked(short_chunks, launches):
+    run(elementwise(3), steps=9)
+    assert launches == [9]
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["persistent", "stepwise"])
+def test_any_strides_give_the_same_bits(wide, request):
+    if wide:
+        request.getfixturevalue("small_chip")
+    body = normalised(5)
+    weight, gain, context, h, x = body.operands(5, 3)
+    strided = [weight, gain, context[:1].expand(3, 5), h.T.contiguous().T, x.repeat_interleave(2, 0)[1::2]]
+    with anyorder.backend("triton"):
+        found, expected = (body.fused(xs, 5, 3) for xs in (strided, [t.contiguous() for t in strided]))
+    assert all(map(torch.equal, found, expected))
+    assert all(result._base is None for result in found)
+
+
+def test_offsets_past_two_to_the_31(device, tmp_path):
+    size = 2**31 + 3
+    if device.type == "cpu":  # A sparse file, of which three pages are touched.
+        memory = torch.from_file(str(tmp_path / "memory"), shared=True, size=size)
+    else:
+        memory = torch.empty(size, device=device)
+    x = memory.as_strided((3, 3), (2**30, 1)).copy_(torch.arange(1.0, 10.0).view(3, 3))
+    with anyorder.backend("triton"):
+        assert anyorder.cumprod(x, 0)[-1].tolist() == [28, 80, 162]
+        assert anyorder.cumprod(x, 1)[-1].tolist() == [7, 56, 504]
+
+
+class NeverReadsAValue(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(func.tags), func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("make", [scalar, normalised])
+def test_the_host_never_waits_for_a_value_and_results_repeat(make, short_chunks, small_chip):
+    first = run(make(), steps=9)
+    with NeverReadsAValue():
+        second = run(make(), steps=9)
+    assert all(map(torch.equal, first, second))
+
+
+EDGES = [0.0, -0.0, 1e-20, -1e-7, 0.5, -1.0, 2.0, 30.0, -200.0, 200.0, torch.inf, -torch.inf, torch.nan]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_every_elementwise_op_at_its_edges(dtype):
+    ops = sorted(ELEMENTWISE - {Op.DETACH})
+    functions = {op: getattr(torch, op.value) for op in ops} | {
+        Op.WHERE: lambda a, b: torch.where(a != 0, b, 0.1)
+    }
+
+    def build(a, b):
+        return [a.apply(op, *([] if op in UNARY else [b, 0.1] if op is Op.WHERE else [b])) for op in ops]
+
+    a, b = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=dtype)] * 2).T[:, None, None]
+    body = Body([(SEQUENCE, a.shape[2:])] * 2, [SEQUENCE] * len(ops), build, None)
+    with anyorder.backend("triton"):
+        found = body.fused([a, b], 1, 1)
+    for op, got in zip(ops, found, strict=True):
+        want = (functions[op](a) if op in UNARY else functions[op](a, b)).to(dtype)
+        torch.testing.assert_close(
+            got, want, rtol=8 * torch.finfo(dtype).eps, atol=0, equal_nan=True, msg=op.value
+        )
+
+
+def test_nan_stays_in_its_row_and_reaches_a_maximum():
+    body = normalised(5)
+    operands = body.operands(3, 3)
+    operands[-1][1, 1, 2] = torch.nan
+    with anyorder.backend("triton"):
+        found = body.fused(operands, 3, 3)
+    torch.testing.assert_close(found, body.loop(operands, 3, 3), equal_nan=True)
+
+    largest = Body([(SEQUENCE, (5,))], [SEQUENCE], lambda x: [x.max([0])], None)
+    with anyorder.backend("triton"):
+        (found,) = largest.fused(operands[-1:], 3, 3)
+    torch.testing.assert_close(found, operands[-1].amax(2, keepdim=True), equal_nan=True)
