@@ -62,7 +62,11 @@ class IndRNNCell(_Cell):
         if nonlinearity not in ("relu", "tanh"):
             raise ValueError(f"nonlinearity: expected 'relu' or 'tanh', got {nonlinearity!r}")
         self.nonlinearity = nonlinearity
-        self.recurrent_weight = nn.Parameter(torch.rand(hidden_size))  # Below 1, so that no unit grows.
+        self.recurrent_weight = nn.Parameter(torch.empty(hidden_size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.recurrent_weight)  # Below 1, so that no unit grows.
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         total = self.from_input(x) + self.recurrent_weight * h
@@ -77,10 +81,15 @@ class sLSTMCell(_Cell):
             raise ValueError(f"hidden_size: expected a multiple of num_heads, {num_heads}, got {hidden_size}")
         width = hidden_size // num_heads
         self.recurrent_weight = nn.Parameter(torch.empty(num_heads, width, 4 * width))
-        nn.init.uniform_(self.recurrent_weight, -1 / math.sqrt(width), 1 / math.sqrt(width))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.recurrent_weight.shape[1])
+        nn.init.uniform_(self.recurrent_weight, -bound, bound)
 
     def forward(self, x: Tensor, state: Tensors) -> Tensors:
-        heads, weight = (self.recurrent_weight.shape[0], -1), self.recurrent_weight
+        weight = self.recurrent_weight
+        heads = (weight.shape[0], -1)
         h, c, n, m = [member.unflatten(-1, heads) for member in state]
         gates = self.from_input(x).unflatten(-1, heads) + torch.einsum("bhi,hio->bho", h, weight)
         i, f, z, o = gates.chunk(4, -1)
