@@ -21,7 +21,11 @@ def _define_loop(module: Module, name: str, symbol: str, scalar: Type, arity: in
     """The results replace the first argument."""
     function = module.function(name, [INT, *[POINTER] * arity], f"noinline {attributes}")
     count, *arrays = function.parameters
+    # A call by name needs a linker's table, for which llvmlite's memory manager keeps no room, and aborts.
+    module.declarations[symbol] = f"declare {scalar} @{symbol}({', '.join([str(scalar)] * arity)})"
+    module.globals.append(f"@{symbol}_address = internal global ptr @{symbol}")
+    callee = function.address_of(f"{symbol}_address").load(POINTER)
     size = scalar.bits // 8
     with function.loop(0, count * size, size) as offset:
-        result = function.call(symbol, [(array + offset).load(scalar) for array in arrays], scalar)
+        result = function.call(callee, [(array + offset).load(scalar) for array in arrays], scalar)
         (arrays[0] + offset).store(result)
