@@ -76,8 +76,7 @@ def _replacement(module: nn.Module) -> type | None:
         if getattr(module, "original_name", None) in [ours.__name__ for ours in _OURS]:
             raise _Unsafe("it is compiled TorchScript")
         return None
-    cls = parametrize.type_before_parametrizations(module)
-    base: Any
+    cls: Any = parametrize.type_before_parametrizations(module)
     for base in cls.__mro__:
         if base in _FOR_TORCH:
             if cls.forward is not base.forward:
