@@ -134,10 +134,9 @@ class Narrowing(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         target = args[0] if func is Tensor.__setitem__ else result
         if isinstance(target, Tensor) and target.is_floating_point():
-            sources = [
-                x for x in named_tensors(args, "").values() if x.is_floating_point() and x.requires_grad
-            ]
-            if any(x.dtype.itemsize > target.dtype.itemsize for x in sources):
+            sources = [x for x in named_tensors(args, "").values() if x.is_floating_point()]
+            # The width first, since a tracer's stand-in for a tensor may not know whether it requires grad.
+            if any(x.dtype.itemsize > target.dtype.itemsize and x.requires_grad for x in sources):
                 self.epsilon = max(self.epsilon, torch.finfo(target.dtype).eps)
         return result
 

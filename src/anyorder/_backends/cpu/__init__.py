@@ -26,6 +26,9 @@ def compile_kernel(scheduled: Schedule, dtype: torch.dtype) -> Kernel:
     _require_executable_memory()
     settle_allocator()
     target = current_target()
+    if "-sse4.1" in target.features.split(",") or not (target.is_x86 or target.is_arm):
+        # LLVM would call the C library by name, and the loader resolves no names.
+        raise Unsupported(f"there is no kernel for this processor ({target.cpu}, {target.triple})")
     tile = Tile.of(target, FLOAT if dtype is torch.float32 else DOUBLE)
     # The direction of time is only the sign of a stride.
     forwards = dataclasses.replace(scheduled.scan, reverse=False)

@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import anyorder
+from anyorder.__main__ import main
+
+
+def test_importing_loads_no_compiler():
+    heavy = ["llvmlite", "triton", "torch._dynamo", "tensorflow", "matplotlib"]
+    script = f"import sys, anyorder; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_the_report_names_versions_and_backends(capsys):
+    main()
+    lines = dict((line[:16].strip(), line[16:]) for line in capsys.readouterr().out.splitlines())
+    assert lines["anyorder"] == anyorder.__version__
+    assert lines["torch"] == torch.__version__
+    assert lines["backend cpu"] == lines["backend eager"] == "usable"
+    assert "-bit vectors" in lines["processor"]
+
+
+def test_a_forced_backend_holds_for_later_derivatives():
+    layer, x = anyorder.nn.RNN(2, 3), torch.randn(4, 2, 2, requires_grad=True)
+    with anyorder.backend("eager"):
+        y = layer(x)[0]
+    report = anyorder.explain(
+        lambda: torch.autograd.grad(y.sin().sum(), x, create_graph=True)[0].sum().backward()
+    )
+    assert [(launch.backend, launch.order) for launch in report.launches] == [
+        ("eager", 1),
+        ("eager", 2),
+        ("eager", 1),
+    ]
+    assert anyorder.explain(layer, x).launches[0].backend == "cpu"
+
+
+def test_a_dtype_with_no_kernel_warns_once_or_raises_when_forced(recwarn):
+    layer, x = anyorder.nn.RNN(2, 3, dtype=torch.cfloat), torch.randn(4, 2, 2, dtype=torch.cfloat)
+    reports = [anyorder.explain(layer, x) for _ in range(2)]
+    assert [warning.category for warning in recwarn] == [anyorder.FallbackWarning]
+    assert os.path.samefile(recwarn[0].filename, __file__)
+    assert all(
+        "fell back because there is no kernel for torch.complex64" in str(report) for report in reports
+    )
+    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="no kernel for torch.complex64"):
+        layer(x)
+
+
+def test_an_unknown_backend():
+    with pytest.raises(ValueError, match="'eager', 'cpu', 'triton', got 'gpu'"):
+        anyorder.backend("gpu")
