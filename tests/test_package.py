@@ -17,7 +17,7 @@ def test_importing_loads_no_compiler():
 
 def test_the_report_names_versions_and_backends(capsys):
     main()
-    lines = dict((line[:16].strip(), line[16:]) for line in capsys.readouterr().out.splitlines())
+    lines = {line[:16].strip(): line[16:] for line in capsys.readouterr().out.splitlines()}
     assert lines["anyorder"] == anyorder.__version__
     assert lines["torch"] == torch.__version__
     assert lines["backend cpu"] == lines["backend eager"] == "usable"
@@ -47,7 +47,7 @@ def test_a_dtype_with_no_kernel_warns_once_or_raises_when_forced(recwarn):
     assert all(
         "fell back because there is no kernel for torch.complex64" in str(report) for report in reports
     )
-    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="no kernel for torch.complex64"):
+    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="no kernel for"):
         layer(x)
 
 

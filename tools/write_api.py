@@ -14,8 +14,9 @@ import anyorder
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 INTRODUCTION = """# API
 
-Every public name of `anyorder` and `anyorder.nn`, from the docstrings (`python tools/write_api.py` writes this
-page). T is the number of steps, and B of batch rows. [Integrations](integrations.md) has `anyorder.tensorflow`.
+Every public name of `anyorder` and `anyorder.nn`, from the docstrings (`python tools/write_api.py` writes
+this page). T is the number of steps, and B of batch rows.
+[Integrations](integrations.md) has `anyorder.tensorflow`.
 """
 
 

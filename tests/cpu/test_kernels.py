@@ -23,6 +23,7 @@ from support.bodies import (
 import anyorder
 from anyorder._backends.cpu import launcher, memory
 from anyorder._backends.cpu.driver import kernel_module
+from anyorder._backends.cpu.frame import Reading
 from anyorder._backends.cpu.llvm import DOUBLE, FLOAT
 from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.runtime import Runtime, runtime_module
@@ -207,3 +208,14 @@ def test_a_freed_storage_is_refused_even_after_a_good_launch():
     operands[0].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage has been freed"):
         body.fused(operands, 4, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("batch", "forward"), [(2, Reading.BY_DOTS), (9, Reading.PACKED)])
+def test_short_calls_read_matrices_where_they_lie(batch, forward, dtype, threads, monkeypatch, fresh_kernels):
+    layouts, decide = [], launcher.with_reading
+    monkeypatch.setattr(launcher, "with_reading", lambda *args: layouts.append(decide(*args)) or layouts[-1])
+    threads(3)
+    assert_matches_loop(gated(208, 70), "cpu", dtype, steps=2, batch=batch, order=1)
+    assert layouts[1].transposed_reading == forward
+    assert Reading.IN_PLACE in {layout.reading for layout in layouts}

@@ -81,14 +81,11 @@ class ScanFunction(torch.autograd.Function):
             results = run(call.of(fuller, call.visible), operands)
             derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
             assert derivative is not None
-        if _first(
-            operands
-        ).is_complex():  # PyTorch's gradient of a complex function is the conjugate of the rules'.
-            gradients = _conjugates(
-                _run_derivative(call, derivative, count, operands, results, _conjugates(cotangents))
-            )
-        else:
-            gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
+        # PyTorch's gradient of a complex function is the conjugate of what the rules give.
+        is_complex = _first(operands).dtype.is_complex
+        seeds = _conjugates(cotangents) if is_complex else cotangents
+        gradients = _run_derivative(call, derivative, count, operands, results, seeds)
+        gradients = _conjugates(gradients) if is_complex else gradients
         if call.order == 0:
             # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
             for position in _inputs_behind(call.scan, seeded):
@@ -138,9 +135,8 @@ def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
     rest = inputs[Role.ROW] + inputs[Role.CARRY]
     for position in inputs[Role.INVARIANT]:
         answer = wanted[position] and torch_private.will_execute(nodes[position])
-        if (
-            answer is None
-        ):  # That cost an exception. When one weight is asked for, the others nearly always are.
+        if answer is None:
+            # That cost an exception. When one weight is asked for, the others nearly always are.
             rest = []
             break
         wanted[position] = answer

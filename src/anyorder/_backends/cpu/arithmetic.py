@@ -106,6 +106,15 @@ def across_lanes(value: Register, combine: Op) -> Register:
     return value
 
 
+def transposed(rows: list[Register]) -> list[Register]:
+    """Interleaving the two halves of the rows, once for each bit of the size, transposes a square."""
+    size, half = len(rows), len(rows) // 2
+    patterns = [[side * size + start + i for i in range(half) for side in (0, 1)] for start in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        rows = [rows[i].shuffle(rows[half + i], pattern) for i in range(half) for pattern in patterns]
+    return rows
+
+
 def fill(pointer: Register, vector: Type, size: int, number: float) -> None:
     _write_all(pointer, vector, size, lambda at, type, count: pointer.function.const(number, type))
 

@@ -2,11 +2,12 @@
 
 import math
 
-from anyorder._backends.cpu.frame import Frame
-from anyorder._backends.cpu.llvm import POINTER, Module, Operand, Register
-from anyorder._backends.cpu.program import Program, Space, round_up
-from anyorder._backends.cpu.rows import GroupTask, RowsTask
-from anyorder._backends.cpu.runtime import Runtime
+from anyorder._backends.cpu.frame import Frame, Reading
+from anyorder._backends.cpu.llvm import POINTER, Module, Register
+from anyorder._backends.cpu.places import GroupTask
+from anyorder._backends.cpu.program import Program, round_up
+from anyorder._backends.cpu.rows import emit_rows
+from anyorder._backends.cpu.runtime import Runtime, call_add_up
 from anyorder._backends.cpu.split import Split
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import fork, pack_context, share, task_function
@@ -16,7 +17,7 @@ from anyorder._backends.cpu.tiles import Tile
 def kernel_module(program: Program, target: Target, tile: Tile, runtime: Runtime) -> Module:
     module = Module()
     passes = [("rows", "row_tasks")]
-    RowsTask(task_function(module, "rows"), program, tile, runtime).emit(target)
+    emit_rows(GroupTask(task_function(module, "rows"), program, tile, runtime), target)
     if program.matrices:
         _emit_packing(GroupTask(task_function(module, "packing"), program, tile, runtime))
         passes.insert(0, ("packing", "weight_tasks"))
@@ -46,43 +47,40 @@ def _share_of_weights(task: GroupTask, total: int) -> list[Register]:
 
 
 def _emit_packing(task: GroupTask) -> None:
-    function, frame, tile = task.function, task.frame, task.tile
-    for operand, transposed, heads, depth, width, packed in task.program.matrices:
-        steps = [frame.stride(operand, name) for name in (("row", "step") if transposed else ("step", "row"))]
-        panel_width = tile.panel_width(width)
+    function = task.function
+    for matrix in task.program.matrices:
         # A matrix that the groups share is still there from the one before.
-        is_new = task.earlier_groups.equals(0) | frame.stride(operand, "group").differs(0)
-        with function.when(is_new), function.loop(0, heads) as head:
-            target = task.workspace + (head * tile.packed_size(depth, width) + packed.start) * tile.itemsize
-            source = frame.start(operand, task.group) + head * frame.stride(operand, "head")
-            panels = _share_of_weights(task, -(-width // panel_width))
+        is_new = task.earlier_groups.equals(0) | task.frame.stride(matrix.operand, "group").differs(0)
+        is_due = is_new & task.reading(matrix).equals(Reading.PACKED)
+        with function.when(is_due), function.loop(0, matrix.heads) as head:
+            source, *steps = task.unpacked(matrix, head)
+            panel_width = task.tile.panel_width(matrix.width)
+            panels = _share_of_weights(task, -(-matrix.width // panel_width))
             function.call(
-                function.at(task.runtime.pack), [target, source, depth, width, *steps, panel_width, *panels]
+                function.at(task.runtime.pack),
+                [task.packed(matrix, head), source, matrix.depth, matrix.width, *steps, panel_width, *panels],
             )
 
 
 def _emit_totals(task: GroupTask) -> None:
     """Adds the row tasks' sums in a fixed order, so that results repeat bitwise."""
-    function, frame, program, tile = task.function, task.frame, task.program, task.tile
-    sums = task.workspace + program.sizes[Space.PACKED] * tile.itemsize
-    for total in program.totals:
-        result = frame.start(len(program.scan.inputs) + total.result, task.group)
+    for total in task.program.totals:
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
-        for part, padded_width in ((total.outers, round_up(width, tile.lanes)), (total.earlier, width)):
+        for part, padded_width in ((total.outers, round_up(width, task.tile.lanes)), (total.earlier, width)):
             if part is None:
                 continue
             done = int(part is total.outers and padded_width == width)  # The first task wrote to the result.
-            source = sums + (frame.size("task_bytes") * done + part.start * tile.itemsize)
-            copies = frame.size("row_tasks") - done
-            accumulate = done or (part is total.earlier and total.outers is not None)
-            sizes: list[Operand] = [
-                width,
-                padded_width * tile.itemsize,
-                copies,
-                frame.size("task_bytes"),
-                accumulate,
-            ]
-            with function.when(copies > 0):
-                function.call(
-                    function.at(task.runtime.add_up), [result, source, *sizes, *_share_of_weights(task, rows)]
+            copies = task.frame.size("row_tasks") - done
+            with task.function.when(copies > 0):
+                call_add_up(
+                    task.function,
+                    task.runtime,
+                    task.result(total.result),
+                    task.total(part, done),
+                    width,
+                    accumulate=bool(done) or (part is total.earlier and total.outers is not None),
+                    rows=_share_of_weights(task, rows),
+                    row_step=padded_width * task.tile.itemsize,
+                    copies=copies,
+                    copy_step=task.frame.size("task_bytes"),
                 )

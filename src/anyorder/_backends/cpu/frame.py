@@ -5,9 +5,18 @@ result. It depends only on shapes, strides and the number of threads, so launche
 the workspace's, then each operand's and result's.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from anyorder._backends.cpu.llvm import POINTER, Register
+
+
+class Reading(IntEnum):
+    """How products read a matrix. A short call would spend longer packing it than multiplying by it."""
+
+    PACKED = 0
+    IN_PLACE = 1  # Its rows are contiguous and of whole vectors, so they serve as panels.
+    BY_DOTS = 2  # Its columns are, so each result is a dot product.
 
 
 class Layout(NamedTuple):
@@ -18,6 +27,8 @@ class Layout(NamedTuple):
     step: int = 0  # For a matrix: from row to row.
     row: int = 0  # For a matrix: from column to column.
     head: int = 0
+    reading: int = Reading.PACKED
+    transposed_reading: int = Reading.PACKED
 
 
 class Frame:

@@ -13,7 +13,7 @@ from anyorder._backends.cpu import memory
 from anyorder._backends.cpu.frame import Layout
 from anyorder._backends.cpu.program import Program, Space, dense_strides
 from anyorder._backends.cpu.scalar_scan import ScalarSplit
-from anyorder._backends.cpu.split import split_launch
+from anyorder._backends.cpu.split import split_launch, with_reading
 from anyorder._backends.cpu.target import MachineCode
 from anyorder._backends.cpu.threads import thread_count
 from anyorder._backends.cpu.tiles import Tile
@@ -118,6 +118,8 @@ class CpuKernel:
         else:
             head = split = split_launch(self._program, self._tile, extent, threads)
             workspace_bytes = split.group_tasks * split.group_bytes
+            for matrix in self._program.matrices:
+                layouts[matrix.operand] = with_reading(layouts[matrix.operand], matrix, self._tile, extent)
         for (role, _), (_, strides) in zip(scan.results, results, strict=True):
             layouts.append(self._layout(role, strides, extent, False))
         numbers = [*head, *(number for layout in layouts for number in layout)]

@@ -1,7 +1,9 @@
 """The matrix product: one register tile inside plain loops, with run-time sizes."""
 
+import itertools
 from typing import NamedTuple
 
+from anyorder._backends.cpu.arithmetic import transposed
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, share, task_function
@@ -27,53 +29,93 @@ class Product(NamedTuple):
     b_panel_step: Operand
     c: Operand
     c_row_step: Operand
-    accumulate: Operand
-    tasks: Operand  # They split the panels of columns.
-    flush: Operand  # Whether a task must itself turn on the flushing of subnormal numbers.
+    accumulate: Operand = 0
+    by_dots: Operand = 0  # B's columns are contiguous, and not its rows. This never accumulates.
+    tasks: Operand = 1
+    split_rows: Operand = 0  # The tasks split the rows of C, and not its panels of columns.
+    flush: Operand = 0  # Whether a task must itself turn on the flushing of subnormal numbers.
 
 
 def define_product(module: Module, target: Target, tile: Tile) -> None:
     """Defines the task `product`, whose context is a `Product`."""
-    shapes = [(rows, vectors) for rows in range(1, tile.rows + 1) for vectors in range(1, tile.vectors + 1)]
     function = task_function(module, "product")
     begin, end, context = function.parameters
-    pointers = [Product._fields.index(name) for name in "abc"]
-    rows, vectors, depth, a, a_row, a_depth, b, b_depth, b_panel, c, c_row, accumulate, tasks, flush = (
-        (context + 8 * position).load(POINTER if position in pointers else INT)
-        for position in range(len(Product._fields))
-    )
-    tiles = [_define_tile(module, tile, *shape).name for shape in shapes]
-    module.globals.append(
-        f"@tiles = internal constant [{len(tiles)} x ptr] [{', '.join('ptr @' + t for t in tiles)}]"
-    )
+    fields = {
+        name: (context + 8 * position).load(POINTER if name in ("a", "b", "c") else INT)
+        for position, name in enumerate(Product._fields)
+    }
+    rows = [Variable(function.const(0)), Variable(fields["rows"])]
+    panels = [Variable(function.const(0)), Variable((fields["vectors"] + (tile.vectors - 1)) // tile.vectors)]
+    with function.when(fields["tasks"] > 1):
+        for (first, last), is_split in (
+            (rows, fields["split_rows"].differs(0)),
+            (panels, fields["split_rows"].equals(0)),
+        ):
+            with function.when(is_split):
+                first.set(share(last.get(), begin, fields["tasks"]))
+                last.set(share(last.get(), end, fields["tasks"]))
+    ranges = [edge.get() for edge in (*rows, *panels)]
+    with flushing_subnormals(function, target, fields["flush"].differs(0)):
+        with function.when(fields["by_dots"].equals(0)):
+            _emit_tiles(function, tile, fields, *ranges)
+        with function.when(fields["by_dots"].differs(0)):
+            _emit_dots(function, tile, fields, *ranges)
 
-    first_panel, last_panel = Variable(begin), Variable((vectors + (tile.vectors - 1)) // tile.vectors)
-    with function.when(tasks > 1):
-        panels = last_panel.get()
-        first_panel.set(share(panels, begin, tasks))
-        last_panel.set(share(panels, end, tasks))
-    with (
-        flushing_subnormals(function, target, flush.differs(0)),
-        function.loop(0, depth, DEPTH_BLOCK) as k,
-        function.loop(first_panel.get(), last_panel.get()) as panel,
-    ):
-        width = (vectors - panel * tile.vectors).at_most(tile.vectors)
-        part = (depth - k).at_most(DEPTH_BLOCK)
-        panel_b = b + (panel * b_panel + k * b_depth)
-        panel_c = c + panel * (tile.columns * tile.itemsize)
-        ahead, start = Variable(panel_b + b_panel), Variable(function.const(0))
-        with function.loop(0, (rows + (tile.rows - 1)) // tile.rows):
-            row, left = start.get(), rows - start.get()
+
+def _emit_tiles(
+    function: Function,
+    tile: Tile,
+    fields: dict[str, Register],
+    top: Register,
+    bottom: Register,
+    *panels: Register,
+) -> None:
+    shapes = itertools.product(range(1, tile.rows + 1), range(1, tile.vectors + 1))
+    table = [f"ptr @{_define_tile(function.module, tile, *shape).name}" for shape in shapes]
+    function.module.globals.append(f"@tiles = internal constant [{len(table)} x ptr] [{', '.join(table)}]")
+    steps = [fields[name] for name in ("a_row_step", "a_depth_step", "b_depth_step", "c_row_step")]
+    a_row, a_depth, b_depth, c_row = steps
+    with function.loop(0, fields["depth"], DEPTH_BLOCK) as k, function.loop(*panels) as panel:
+        width = (fields["vectors"] - panel * tile.vectors).at_most(tile.vectors)
+        depth = (fields["depth"] - k).at_most(DEPTH_BLOCK)
+        b = fields["b"] + (panel * fields["b_panel_step"] + k * b_depth)
+        c = fields["c"] + panel * (tile.columns * tile.itemsize)
+        ahead, next_row = Variable(b + fields["b_panel_step"]), Variable(top)
+        with function.loop(top, bottom, tile.rows):
+            row, left = next_row.get(), bottom - next_row.get()
             # The last two tiles share their rows evenly, since a tile of few rows waits on its loads.
             height = (left <= tile.rows).select(left, ((left + 1) >> 1).at_most(tile.rows))
-            entry = ((height - 1) * tile.vectors + width - 1) * 8
-            corners = [a + (row * a_row + k * a_depth), panel_b, panel_c + row * c_row]
+            entry = function.address_of("tiles") + ((height - 1) * tile.vectors + width - 1) * 8
+            corners = [fields["a"] + (row * a_row + k * a_depth), b, c + row * c_row]
             function.call(
-                (function.address_of("tiles") + entry).load(POINTER),
-                [*corners, part, accumulate | k, ahead.get(), a_row, a_depth, b_depth, c_row],
+                entry.load(POINTER), [*corners, depth, fields["accumulate"] | k, ahead.get(), *steps]
             )
-            start.set(row + height)
-            ahead.set(ahead.get() + part * CACHE_LINE)
+            next_row.set(row + height)
+            ahead.set(ahead.get() + depth * CACHE_LINE)
+
+
+def _emit_dots(
+    function: Function,
+    tile: Tile,
+    fields: dict[str, Register],
+    top: Register,
+    bottom: Register,
+    *panels: Register,
+) -> None:
+    """One vector of results at a time, from a running sum along each of its columns."""
+    width = tile.lanes * tile.itemsize
+    column_step = fields["b_panel_step"] // tile.columns
+    first, last = ((panel * tile.vectors).at_most(fields["vectors"]) for panel in panels)
+    with function.loop(first, last) as vector, function.loop(top, bottom) as row:
+        a, b = fields["a"] + row * fields["a_row_step"], fields["b"] + vector * tile.lanes * column_step
+        sums = [Variable(function.const(0, tile.vector)) for _ in range(tile.lanes)]
+        with function.loop(0, fields["depth"] * tile.itemsize, width) as at:
+            factors, column = (a + at).load(tile.vector), b + at
+            for total in sums:
+                total.set(factors.multiply_add(column.load(tile.vector), total.get()))
+                column += column_step
+        head, *rest = transposed([total.get() for total in sums])
+        (fields["c"] + (row * fields["c_row_step"] + vector * width)).store(sum(rest, head))
 
 
 def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Function:

@@ -1,9 +1,11 @@
 """The routines that all kernels of one dtype share: the product, packing a matrix, and adding up totals."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from anyorder._backends.cpu.llvm import INT, POINTER, Module, Register, Variable
+from anyorder._backends.cpu.arithmetic import transposed
+from anyorder._backends.cpu.llvm import INT, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.products import define_product
 from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
@@ -61,7 +63,7 @@ def _define_pack(module: Module, tile: Tile) -> None:
                 corner = origin + (column * column_step + k * itemsize)
                 square = [(corner + column_step * lane).load(tile.vector) for lane in range(lanes)]
                 corner = target + (k * row_bytes + column * itemsize)
-                for lane, row in enumerate(_transposed(square)):
+                for lane, row in enumerate(transposed(square)):
                     (corner + row_bytes * lane).store(row)
         with function.loop((done_columns.get() < columns).select(0, done_depth.get()), depth) as k:
             row, origin_row = target + k * row_bytes, origin + k * depth_step
@@ -71,17 +73,26 @@ def _define_pack(module: Module, tile: Tile) -> None:
                 (row + column * itemsize).store((origin_row + column * column_step).load(tile.scalar))
 
 
-def _transposed(rows: list[Register]) -> list[Register]:
-    """Interleaving the two halves of the rows, once for each bit of the size, transposes a square."""
-    size, half = len(rows), len(rows) // 2
-    patterns = [[side * size + start + i for i in range(half) for side in (0, 1)] for start in (0, half)]
-    for _ in range(size.bit_length() - 1):
-        rows = [rows[i].shuffle(rows[half + i], pattern) for i in range(half) for pattern in patterns]
-    return rows
+def call_add_up(
+    function: Function,
+    runtime: Runtime,
+    result: Register,
+    source: Register,
+    width: int,
+    *,
+    accumulate: bool,
+    rows: Sequence[Operand] = (0, 1),
+    row_step: int = 0,
+    copies: Operand = 1,
+    copy_step: Operand = 0,
+) -> None:
+    """Sums `copies` padded matrices, in order, into a range of rows of a dense one."""
+    function.call(
+        function.at(runtime.add_up), [result, source, width, row_step, copies, copy_step, accumulate, *rows]
+    )
 
 
 def _define_add_up(module: Module, tile: Tile) -> None:
-    """Sums `copies` padded matrices, in order, into the rows from `first` to `last` of a dense one."""
     function = module.function("add_up", [POINTER, POINTER] + [INT] * 7)
     result, source, width, row_step, copies, copy_step, accumulate, first, last = function.parameters
     whole = width // tile.lanes * tile.lanes

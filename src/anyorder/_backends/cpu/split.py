@@ -6,13 +6,14 @@ Costs are rough counts of vector instructions.
 import math
 from typing import NamedTuple
 
-from anyorder._backends.cpu.program import Loop, Program, Space
+from anyorder._backends.cpu.frame import Layout, Reading
+from anyorder._backends.cpu.program import Loop, Matrix, Program, Space
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
 from anyorder._backends.kernel import Extent
 from anyorder._transforms.schedule import Phase
 
 # The cost of handing work to other threads and waiting for them.
-WORTH_A_THREAD = 8_000
+WORTH_A_THREAD = 16_000
 _TYPICAL_L2_BYTES = 1 << 20
 # A block of time stays in the L2 cache beside the weights...
 _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
@@ -20,6 +21,8 @@ _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
 _ROWS_PER_PASS = 192
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
+# Rows times steps. Past these, packing a matrix repays its cost.
+_MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_DOTS = 32, 6
 _WEIGHT_BYTES_WORTH_SHARING = 64 << 10
 
 
@@ -90,6 +93,21 @@ def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_t
             fetch = 2 if depth * width * tile.itemsize // tasks < _TYPICAL_L2_BYTES else 4
             cost += calls * (max(call_rows, fetch) * one_row // tasks + WORTH_A_THREAD // 2 * (tasks > 1))
     return cost
+
+
+def with_reading(layout: Layout, matrix: Matrix, tile: Tile, extent: Extent) -> Layout:
+    """Says in a matrix's layout whether this launch packs it."""
+    rows = extent.steps * extent.batch * (1 if layout.group else extent.groups or 1)
+    depth_step, width_step = (layout.row, layout.step) if matrix.transposed else (layout.step, layout.row)
+    reading = Reading.PACKED
+    if matrix.width % tile.lanes == 0:
+        if width_step == tile.itemsize and rows <= _MOST_ROWS_IN_PLACE:
+            reading = Reading.IN_PLACE
+        elif depth_step == tile.itemsize and matrix.depth % tile.lanes == 0 and rows <= _MOST_ROWS_BY_DOTS:
+            reading = Reading.BY_DOTS
+    return (
+        layout._replace(transposed_reading=reading) if matrix.transposed else layout._replace(reading=reading)
+    )
 
 
 def _even_part(total: int, most: int) -> int:

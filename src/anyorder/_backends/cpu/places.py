@@ -1,0 +1,83 @@
+"""Where a task's buffers and tensors are, as addresses in generated code."""
+
+from anyorder._backends.cpu.frame import Frame
+from anyorder._backends.cpu.llvm import POINTER, Function, Operand, Register
+from anyorder._backends.cpu.program import Buffer, Matrix, Program, Space
+from anyorder._backends.cpu.runtime import Runtime
+from anyorder._backends.cpu.split import Split
+from anyorder._backends.cpu.tiles import Tile
+from anyorder._ir.scan import Role
+
+
+class GroupTask:
+    """A task within one group. Its workspace holds the packed matrices, then each row task's own part."""
+
+    def __init__(self, function: Function, program: Program, tile: Tile, runtime: Runtime) -> None:
+        self.function, self.program, self.tile, self.runtime = function, program, tile, runtime
+        self.begin, self.end, context = function.parameters
+        self.frame = Frame(context, Split._fields)
+        self.workspace = (context + 16).load(POINTER)
+        self.group, self.earlier_groups = (context + 24).load(), (context + 32).load()
+        self.bytes = {space: size * tile.itemsize for space, size in program.sizes.items()}
+
+    def total(self, buffer: Buffer, row_task: Operand) -> Register:
+        """A row task's own part starts with its totals."""
+        return self.own_part(row_task) + buffer.start * self.tile.itemsize
+
+    def own_part(self, row_task: Operand) -> Register:
+        return self.workspace + (self.frame.size("task_bytes") * row_task + self.bytes[Space.PACKED])
+
+    def result(self, position: int) -> Register:
+        return self.frame.start(len(self.program.scan.inputs) + position, self.group)
+
+    def packed(self, matrix: Matrix, head: Register) -> Register:
+        size = self.tile.packed_size(matrix.depth, matrix.width)
+        return self.workspace + (head * size + matrix.packed.start) * self.tile.itemsize
+
+    def unpacked(self, matrix: Matrix, head: Register) -> tuple[Register, Register, Register]:
+        """The matrix as the caller has it: its start, and its steps along the depth and along the width."""
+        frame, operand = self.frame, matrix.operand
+        start = frame.start(operand, self.group) + head * frame.stride(operand, "head")
+        rows, columns = frame.stride(operand, "step"), frame.stride(operand, "row")
+        return (start, columns, rows) if matrix.transposed else (start, rows, columns)
+
+    def reading(self, matrix: Matrix) -> Register:
+        return self.frame.stride(matrix.operand, "transposed_reading" if matrix.transposed else "reading")
+
+
+class Chunk:
+    """Some rows of one row task. A step is counted from the start of the current block of time."""
+
+    def __init__(self, task: GroupTask, row_task: Register, first_row: Register, rows: Register) -> None:
+        self.task, self.row_task, self.rows = task, row_task, rows
+        frame, scan = task.frame, task.program.scan
+        totals = task.own_part(row_task)
+        scratch = totals + task.bytes[Space.TOTAL]
+        step = scratch + task.bytes[Space.SCRATCH]
+        block = step + frame.size("chunk_rows") * task.bytes[Space.STEP]
+        self._spaces = {Space.TOTAL: totals, Space.SCRATCH: scratch, Space.STEP: step, Space.BLOCK: block}
+        self._roles = [port.role for port in scan.inputs] + [result.role for result in scan.results]
+        self._tensors = [
+            frame.start(tensor, task.group)
+            + (0 if role is Role.INVARIANT else first_row * frame.stride(tensor, "row"))
+            for tensor, role in enumerate(self._roles)
+        ]
+
+    def in_tensor(self, tensor: int, time: Operand, row: Operand) -> Register:
+        pointer, role, frame = self._tensors[tensor], self._roles[tensor], self.task.frame
+        if role is Role.SEQUENCE:
+            pointer += frame.stride(tensor, "step") * time
+        return pointer if role is Role.INVARIANT else pointer + frame.stride(tensor, "row") * row
+
+    def in_workspace(self, buffer: Buffer, step: Operand, row: Operand) -> Register:
+        return self.record(buffer.space, step, row) + buffer.start * self.task.tile.itemsize
+
+    def record(self, space: Space, step: Operand, row: Operand) -> Register:
+        """Where one row's buffers of a space start."""
+        if space is Space.NEXT:
+            return self.record(Space.BLOCK, step + 1, row)
+        if space is Space.BLOCK:
+            row = self.rows * step + row
+        return self._spaces[space] + (
+            row * self.task.bytes[space] if space in (Space.BLOCK, Space.STEP) else 0
+        )
