@@ -14,7 +14,7 @@ from anyorder._backends.cpu.threads import fork, pack_context
 def emit_product(
     chunk: Chunk, work: MatMul | Outer, step: Operand, rows: Register, has_totals: Register
 ) -> None:
-    """For `rows` rows of the block, from the given step's first. A value of several lines takes a call for each."""
+    """Covers `rows` rows of the block from the given step on. Each line of a value takes one call."""
     task = chunk.task
     function, tile = task.function, task.tile
     lines = math.prod(work.views[0].shape[:-1])

@@ -13,7 +13,7 @@ from anyorder._backends.kernel import Extent
 from anyorder._transforms.schedule import Phase
 
 # The cost of handing work to other threads and waiting for them.
-WORTH_A_THREAD = 16_000
+WORTH_A_THREAD = 12_000
 _TYPICAL_L2_BYTES = 1 << 20
 # A block of time stays in the L2 cache beside the weights...
 _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
@@ -50,8 +50,9 @@ def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> 
     def cost(tasks: tuple[int, int, int]) -> int:
         group_tasks, row_tasks, feature_tasks = tasks
         one_group = _cost_of_rows(program, tile, steps, -(-batch // row_tasks), feature_tasks)
-        # Each row task reads all the packed weights, and sums into totals of its own.
-        one_group += 4 * weight_bytes // CACHE_LINE // feature_tasks + WORTH_A_THREAD * (row_tasks > 1)
+        # Row tasks fetch the packed weights from one another's caches, and then one another's totals.
+        one_group += weight_bytes // CACHE_LINE * (16 if row_tasks > 1 else 4) // feature_tasks
+        one_group += WORTH_A_THREAD * (row_tasks > 1 or feature_tasks > 1)
         return -(-groups // group_tasks) * one_group + WORTH_A_THREAD * (group_tasks > 1)
 
     choices = [(1, 1, 1), (min(threads, groups), 1, 1), (1, min(threads, batch), 1), (1, 1, threads)]
