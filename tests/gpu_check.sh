@@ -17,7 +17,7 @@ status=0
 processes=()
 for shard in $(seq "$shards"); do
     OMP_NUM_THREADS=1 timeout 320 "$PYTHON" -m pytest -q -rsfE -p no:cacheprovider --triton-on="$DEVICE" \
-        --shard="$shard/$shards" --seconds=280 "$@" > "$logs/$shard" 2>&1 &
+        --shard="$shard/$shards" --seconds=280 --continue-on-collection-errors "$@" > "$logs/$shard" 2>&1 &
     processes+=($!)
 done
 for process in "${processes[@]}"; do

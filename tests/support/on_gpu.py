@@ -15,8 +15,8 @@ from anyorder._backends.kernel import KERNEL_DTYPES, Unsupported
 from anyorder._bridge.choice import Choice
 from anyorder._ir.ops import ALONG_LAST_AXIS
 
-# These test the CPU's code generator, or time and train with it in processes of their own.
-CPU_ONLY_FOLDERS = {"bench", "cpu", "demo"}
+# These test the CPU's code generator, or use it in processes of their own.
+CPU_ONLY = {"bench", "cpu", "demo", "robustness", "test_data_loader", "test_distributed", "test_package"}
 
 
 def moved(tensor, device):
@@ -86,7 +86,7 @@ class OnGpu:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item):
-        if item.path.parent.name in CPU_ONLY_FOLDERS or item.get_closest_marker("cpu_only"):
+        if {item.path.parent.name, item.path.stem} & CPU_ONLY or item.get_closest_marker("cpu_only"):
             item.add_marker(pytest.mark.skip("about the CPU backend"))
         elif time.monotonic() > self.deadline:
             item.add_marker(pytest.mark.skip("NOT RUN: out of time"))

@@ -4,11 +4,12 @@ This is the only file that imports Triton, and the only one with code that needs
 """
 
 import functools
-import hashlib
+import itertools
 import linecache
 import os
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -31,6 +32,7 @@ Work = Callable[[], None]
 
 # Triton's interpreter patches its own modules while it runs, and a stream records one graph at a time.
 _exclusive = threading.RLock()
+_serial_numbers = itertools.count()
 
 
 class Toolchain(Protocol):
@@ -172,10 +174,11 @@ def describe(error: Exception) -> str:
 
 def _define(source: Source, jit: Callable[..., Any], functions: Any) -> dict[str, Any]:
     """Triton reads a kernel's text back through `inspect`, which finds it in `linecache` with no file."""
-    filename = f"<anyorder {hashlib.sha256(source.text.encode()).hexdigest()[:32]}>"
+    filename = f"<anyorder kernel {next(_serial_numbers)}>"
     linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
     names = {"__name__": "anyorder_generated", "jit": jit, "tl": tl, "libdevice": functions}
     exec(compile(source.text, filename, "exec", dont_inherit=True), names)
+    weakref.finalize(names[KERNEL_NAME], linecache.cache.pop, filename, None)
     return names
 
 
