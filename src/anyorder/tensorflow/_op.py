@@ -1,0 +1,123 @@
+"""A scan as a TensorFlow op. Its gradient is the op of the derived scan, so every order works alike."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+import torch
+from numpy.typing import NDArray
+
+from anyorder._backends.kernel import Extent
+from anyorder._bridge.choice import forced_backend
+from anyorder._bridge.execute import Call, execute
+from anyorder._bridge.explain import recorders
+from anyorder._bridge.tracing.program import LIVE, Looping
+from anyorder._functional.equations import Step, trace_equations
+from anyorder._ir.scan import Role, Scan
+from anyorder._transforms import saving, vjp
+from anyorder._transforms.derivation import Derivative, Origin
+
+Tensor: TypeAlias = tf.Tensor
+
+
+# There is nothing here for AutoGraph to convert, and it must not rewrite the compiler.
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def run_equations(
+    step: Step,
+    state: Sequence[Tensor],
+    x: Tensor,
+    weights: Mapping[str, Tensor | None],
+    settings: tuple[Hashable, ...],
+    live: Tensor | None,
+    reverse: bool,
+) -> tuple[list[Tensor], Tensor]:
+    """A built-in cell over a (T, B, features) input. Returns the final states and the output."""
+    program, _ = trace_equations(
+        step,
+        settings,
+        tuple(tuple(member.shape[1:]) for member in state),
+        (tuple(x.shape[2:]),),
+        tuple((name, None if weight is None else tuple(weight.shape)) for name, weight in weights.items()),
+        (),
+        Looping(reverse, padded=live is not None),
+    )
+    slots = enumerate([*state, x, *(weight for weight in weights.values() if weight is not None)])
+    given: dict[int | str, Tensor] = {**dict(slots), LIVE: live}
+    operands = []
+    for origin, permutation, shape in program.ports:
+        operand = given[origin] if permutation is None else tf.transpose(given[origin], permutation)
+        operands.append(operand if shape is None else tf.reshape(operand, shape))
+    results = _scan(program.scan, operands, 0)
+    return results[: len(state)], results[len(state)]
+
+
+def _scan(scan: Scan, operands: Sequence[Tensor | None], order: int) -> list[Tensor]:
+    """The results, and after them what was saved. An operand is None for a carry that starts at zero."""
+    # A gradient may be built in another graph than its operands, and can only reach tensors of that graph.
+    operands = [t if t is None else tf.identity(tf.convert_to_tensor(t)) for t in operands]
+    given = {position: operand for position, operand in enumerate(operands) if operand is not None}
+    sequence = next(position for position in given if scan.inputs[position].role is Role.SEQUENCE)
+    # TensorFlow does not say which gradients it will ask for, so the scan saves enough for all of them.
+    wanted = tuple(position in given and position != scan.live for position in range(len(operands)))
+    fuller, visible = _with_saved(scan, wanted), len(scan.results)
+    call = Call(fuller, visible, Extent(0, 0), order, forced_backend(), recorders.get())
+    results: list[Tensor] = []
+
+    def op(*inputs: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
+        kernel = functools.partial(_kernel, call, list(given), sequence)
+        dtypes = [given[sequence].dtype] * len(fuller.results)
+        values = tf.nest.flatten(tf.numpy_function(kernel, inputs, dtypes, stateful=False, name="scan"))
+        for value, shape in zip(values, fuller.result_shapes(*given[sequence].shape[:2]), strict=True):
+            value.set_shape(shape)
+        return values, gradient
+
+    def gradient(*cotangents: Tensor | None) -> list[Tensor | None]:
+        derived = _vjp(fuller, visible, tuple(not _is_absent(seed) for seed in cotangents), wanted)
+        if not derived.scan.results:
+            return [None] * len(given)
+        pools = {
+            Origin.OPERAND: operands,
+            # The op's outputs and not the kernel's, so that the next order flows through them. Forward mode
+            # asks before the op has returned.
+            Origin.RESULT: results or _scan(scan, operands, order),
+            Origin.SEED: cotangents,
+            Origin.ZERO: [None],
+        }
+        values = _scan(derived.scan, [pools[origin][at] for origin, at in derived.sources], order + 1)
+        by_target = dict(zip(derived.targets, values, strict=False))
+        return [by_target.get(position) for position in given]
+
+    results.extend(tf.custom_gradient(op)(*given.values()))
+    return results
+
+
+def _is_absent(cotangent: Tensor | None) -> bool:
+    """TensorFlow fills in zeros for unused results. Only in a graph are they known to be constant."""
+    if not tf.is_symbolic_tensor(cotangent):
+        return cotangent is None
+    op = cotangent.op
+    if op.type == "Fill":
+        op = op.inputs[1].op
+    return op.type == "ZerosLike" or (op.type == "Const" and not tf.get_static_value(op.outputs[0]).any())
+
+
+def _kernel(call: Call, positions: list[int], sequence: int, *arrays: NDArray[Any]) -> list[NDArray[Any]]:
+    """Runs when the op does, and only then learns the extent, from the operand at position `sequence`."""
+    tensors = dict(zip(positions, map(torch.from_numpy, arrays), strict=True))
+    call = dataclasses.replace(call, extent=Extent(*tensors[sequence].shape[:2]))
+    operands = [tensors.get(position) for position in range(len(call.scan.inputs))]
+    return [result.numpy() for result in execute(call, operands)]
+
+
+@functools.lru_cache(maxsize=256)
+def _with_saved(scan: Scan, wanted: tuple[bool, ...]) -> Scan:
+    return saving.with_saved(scan, len(scan.results), wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _vjp(scan: Scan, visible: int, seeded: tuple[bool, ...], wanted: tuple[bool, ...]) -> Derivative:
+    derivative = vjp.vjp(scan, visible, seeded, wanted)
+    assert derivative is not None  # The scan has saved all that these gradients need.
+    return derivative
