@@ -1,8 +1,8 @@
 """Per-sample gradients for Opacus, which users get with no import and no registration.
 
-Opacus's module hooks assume one tensor in and one tensor out. They would choke on a pair of states or on packed
-input, miss the gradient of the final state, and draw fresh dropout masks. So a layer keeps those hooks to itself,
-and calls them on a stand-in for each scan that it runs. Opacus still does all the bookkeeping.
+Opacus's module hooks assume one tensor in and one tensor out. They would fail on a pair of states or on
+packed input, miss the gradient of the final state, and draw fresh dropout masks. So a layer keeps those hooks
+to itself, and calls them on a stand-in for each scan that it runs. Opacus still does all the bookkeeping.
 """
 
 from collections import OrderedDict
@@ -59,7 +59,7 @@ class OpacusHooks:
         self._stand_ins: dict[Tensors, _StandIn] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The state that a copy keeps. A removed hook would otherwise leave this class's name in pickles.
+        # Once Opacus has removed its hooks, a copy or a pickle of the module keeps no trace of this class.
         if not self.forward:
             return type(None), ()
         return OpacusHooks, (), {"forward": self.forward, "backward": self.backward}
@@ -98,12 +98,11 @@ class OpacusHooks:
         if trained and torch.is_grad_enabled():
             stand_in = self._stand_ins.setdefault(tuple(trained.values()), _StandIn(trained))
             batch = inputs[0].shape[1]
-            for hook in self.forward.values():
-                hook(
-                    stand_in, (torch.empty(batch, batch, 0),), None
-                )  # Opacus reads the batch on either axis.
             per_sample = partial(_per_sample_gradients, run_rows, weights, list(trained), batch)
             results = _Tap.apply(partial(self._report, stand_in, per_sample), *results)
+            # Opacus counts calls, so this comes after all that can fail. It reads the batch on either axis.
+            for hook in self.forward.values():
+                hook(stand_in, (torch.empty(batch, batch, 0),), None)
         count = len(options["state_shapes"])
         return results[:count], results[count:]
 
@@ -112,8 +111,8 @@ class OpacusHooks:
             return
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "Opacus's per-sample gradients cannot follow a backward with create_graph=True. For those of a "
-                "gradient penalty, use torch.func.vmap with Opacus's grad_sample_mode='no_op'"
+                "Opacus's per-sample gradients cannot follow a backward with create_graph=True. For those "
+                "of a gradient penalty, use torch.func.vmap with Opacus's grad_sample_mode='no_op'"
             )
         # Opacus scales the gradient that it is shown so as to undo a mean over the batch. We show it a 1.
         stand_in.per_sample = lambda scale: per_sample([cotangent * scale for cotangent in cotangents])

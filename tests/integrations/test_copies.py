@@ -1,0 +1,85 @@
+"""Copying and storing each kind of layer, after it has run."""
+
+import copy
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support.layer_kinds import KINDS, gradients, make, results, sequences
+from torch.testing import assert_close
+
+import anyorder
+
+RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
+
+
+def through_torch_save(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+def loaded(kind, state_dict):
+    module = make(kind, seed=1)
+    module.load_state_dict(state_dict)
+    return module
+
+
+COPIES = {
+    "deepcopy": lambda kind, module: copy.deepcopy(module),
+    "pickle": lambda kind, module: pickle.loads(pickle.dumps(module)),
+    "torch.save": lambda kind, module: through_torch_save(module, weights_only=False),
+    "state_dict": lambda kind, module: loaded(kind, through_torch_save(module.state_dict())),
+    "safetensors": lambda kind, module: loaded(
+        kind, safetensors.torch.load(safetensors.torch.save(module.state_dict()))
+    ),
+}
+
+
+def test_every_public_layer_is_covered():
+    public = {name: getattr(anyorder.nn, name) for name in anyorder.nn.__all__}
+    assert set(KINDS) == {name for name, kind in public.items() if issubclass(kind, torch.nn.Module)}
+
+
+@pytest.mark.parametrize("way", COPIES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_computes_the_same_from_its_own_weights(kind, way):
+    module, x = make(kind), sequences()
+    expected = results(module, x), gradients(module, x)
+    duplicate = COPIES[way](kind, module)
+    for parameter in module.parameters():
+        parameter.data.fill_(torch.nan)
+    assert type(duplicate) is type(module)
+    with anyorder.backend("cpu"):
+        assert_close((results(duplicate, x), gradients(duplicate, x)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pickle_names_the_public_class_and_nothing_of_the_compiler(kind):
+    module = make(kind)
+    gradients(module, sequences())
+    names = [name for op, name, _ in pickletools.genops(pickle.dumps(module, 2)) if op.name == "GLOBAL"]
+    assert names[0] == f"anyorder.nn {kind}"
+    assert not [name for name in names if name.startswith("anyorder._")]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_files_from_every_release_still_open(release):
+    """tools/store_fixtures.py wrote these. If this fails, mend the code and leave the files alone."""
+    stored = torch.load(release / "checkpoints.pt")
+    modules = torch.load(release / "modules.pt", weights_only=False)
+    assert modules.keys() == stored["state_dicts"].keys()
+    for kind, state_dict in stored["state_dicts"].items():
+        assert type(modules[kind]) is getattr(anyorder.nn, kind)
+        for module in (modules[kind], loaded(kind, state_dict)):
+            assert_close(results(module, stored["input"]), stored["results"][kind])
+
+
+def test_this_release_has_stored_every_kind():
+    stored = torch.load(RELEASES[0].parent / anyorder.__version__ / "checkpoints.pt")
+    assert stored["state_dicts"].keys() == KINDS.keys()
