@@ -69,4 +69,7 @@ class Problem(NamedTuple):
         """Our layer, with the same weights in every process. The peers copy them."""
         torch.manual_seed(0)
         layer: nn.Module = getattr(anyorder.nn, self.cell)(self.shape.inputs, self.shape.hidden, num_layers=1)
+        if self.cell == "LayerNormLSTM":
+            # At a gain of 1 the cell is chaotic, so no two float32 runs of a long sequence would agree.
+            nn.init.constant_(layer.get_parameter("cells.0.state_norm.weight"), 0.1)
         return layer

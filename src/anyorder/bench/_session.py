@@ -131,3 +131,4 @@ def disagreements(results: Mapping[str, Arrays]) -> Iterator[str]:
             error, scale = np.abs(actual[name] - array).max(), np.abs(array).max()
             if not error <= _TOLERANCE * scale < np.inf:
                 yield f"{label} and {labels[0]} differ in {name} by {error:.2g}, at a scale of {scale:.2g}"
+                break
