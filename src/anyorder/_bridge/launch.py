@@ -99,9 +99,10 @@ class ScanFunction(torch.autograd.Function):
         call: Call = ctx.call
         derivative = _jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
         operands = ctx.saved_tensors
-        found = _run_derivative(call, derivative, len(call.scan.results), operands, (), tangents)
-        # PyTorch takes no None for a tangent.
         model = _first(operands)
+        seeds = [torch_private.tangent_as(tangent, model.dtype) for tangent in tangents]
+        found = _run_derivative(call, derivative, len(call.scan.results), operands, (), seeds)
+        # PyTorch takes no None for a tangent.
         zeros = functools.partial(torch.zeros, dtype=model.dtype, device=model.device)
         shapes = call.scan.result_shapes(*call.extent[:2])
         return tuple(

@@ -20,6 +20,17 @@ def forward_mode_active() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def tangent_as(tangent: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """PyTorch gives a float32 scalar a float64 tangent once it has met a Python number.
+
+    Outer forward levels must see the cast. Where they cannot, it is left undone, and the launch refuses it.
+    """
+    if tangent is None or tangent.dtype is dtype or not hasattr(forward_ad, "_set_fwd_grad_enabled"):
+        return tangent
+    with forward_ad._set_fwd_grad_enabled(True):
+        return tangent.to(dtype)
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Nested forward mode passes these. They have no memory behind them."""
     return bool(getattr(tensor, "_is_zerotensor", bool)())

@@ -1,0 +1,63 @@
+"""Changes how CPU kernels are compiled and launched, for the length of a `with` block."""
+
+import contextlib
+import os
+from unittest import mock
+
+import torch
+from support.guarded import guard_pages
+
+from anyorder._backends import cpu
+from anyorder._backends.cpu import product_calls, scalar_scan, split
+from anyorder._bridge import launch
+from anyorder._bridge.choice import choose
+
+
+@contextlib.contextmanager
+def fresh_kernels():
+    """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
+    caches = (choose, cpu._compile, launch._with_saved, launch._vjp, launch._jvp)
+    try:
+        for cache in caches:
+            cache.cache_clear()
+        yield
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+
+
+@contextlib.contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def splitting(axis):
+    """Threads divide even small launches along this axis, in chunks of rows and blocks of time."""
+
+    def cost(program, tile, steps, rows, feature_tasks):
+        return 10**12 * {"rows": rows, "features": 1 / feature_tasks, "groups": 1}[axis]
+
+    with (
+        mock.patch.multiple(split, _cost_of_rows=cost, _MOST_BLOCK_ROWS=5, _WEIGHT_BYTES_WORTH_SHARING=0),
+        mock.patch.object(product_calls, "WORTH_A_THREAD", 1),
+        mock.patch.object(scalar_scan, "WORTH_A_THREAD", 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cpu_settings(vector_bits, threads, split_axis, guarded_side):
+    with (
+        fresh_kernels(),
+        mock.patch.dict(os.environ, ANYORDER_VECTOR_BITS=str(vector_bits)),
+        using_threads(threads),
+        splitting(split_axis) if split_axis else contextlib.nullcontext(),
+        guard_pages(guarded_side),
+    ):
+        yield
