@@ -138,6 +138,21 @@ def test_a_penalty_step_on_float32_variables():
     assert_all_close(ours, expected, 2e-5)
 
 
+def test_a_cotangent_of_zeros_can_still_be_differentiated_by():
+    def tangent(function, x, *others):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                state = function("sru k=3", x, *others)[1]
+            cotangent = tf.zeros_like(state)
+            outer.watch(cotangent)
+            slope = inner.gradient(state, x, cotangent)
+        return [outer.gradient(slope, cotangent)]
+
+    tensors = arguments("sru k=3")
+    assert_all_close(tf.function(partial(tangent, fused))(*tensors), tangent(looped, *tensors))
+
+
 def test_a_sparse_gradient_from_gather():
     x, *others = arguments("sru k=3")
 
@@ -152,8 +167,8 @@ def test_a_sparse_gradient_from_gather():
 
 def test_keras_fits_a_model_as_it_does_with_its_own_layer():
     class FusedGRU(keras.layers.GRU):
-        def call(self, sequences):
-            return gru(sequences, *self.weights)[1]
+        def call(self, sequences, initial_state=None):
+            return gru(sequences, *self.weights, initial_state)[1]
 
     x, fitted = arguments("gru", tf.float32)[0].numpy(), []
     for layer_class in (FusedGRU, keras.layers.GRU):

@@ -56,7 +56,7 @@ def run_equations(
 def _scan(scan: Scan, operands: Sequence[Tensor | None], order: int) -> list[Tensor]:
     """The results, and after them what was saved. An operand is None for a carry that starts at zero."""
     # A gradient may be built in another graph than its operands, and can only reach tensors of that graph.
-    operands = [t if t is None else tf.identity(tf.convert_to_tensor(t)) for t in operands]
+    operands = [operand if operand is None else tf.identity(operand) for operand in operands]
     given = {position: operand for position, operand in enumerate(operands) if operand is not None}
     sequence = next(position for position in given if scan.inputs[position].role is Role.SEQUENCE)
     # TensorFlow does not say which gradients it will ask for, so the scan saves enough for all of them.
@@ -90,12 +90,13 @@ def _scan(scan: Scan, operands: Sequence[Tensor | None], order: int) -> list[Ten
         return [by_target.get(position) for position in given]
 
     results.extend(tf.custom_gradient(op)(*given.values()))
-    return results
+    # Every real cotangent then arrives from a reshape, even zeros that a user goes on to differentiate by.
+    return [tf.reshape(result, tf.shape(result)) for result in results[:visible]] + results[visible:]
 
 
 def _is_absent(cotangent: Tensor | None) -> bool:
     """TensorFlow fills in zeros for unused results. Only in a graph are they known to be constant."""
-    if not tf.is_symbolic_tensor(cotangent):
+    if cotangent is None or not tf.is_symbolic_tensor(cotangent):
         return cotangent is None
     op = cotangent.op
     if op.type == "Fill":
