@@ -97,6 +97,8 @@ def _wait_until_idle() -> None:
 
 
 def _import_all(modules: tuple[str, ...]) -> None:
+    # Our backend frees a large block once, which quietens glibc's allocator. Every contender gets the same.
+    np.empty(30 << 20, np.uint8)
     # `sru` builds itself with the ninja beside this interpreter, and the environment may not be activated.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     # It warns of having no CUDA when it is imported, and of running on a CPU at every call.
