@@ -52,13 +52,13 @@ def dnc(session: Session) -> Iterator[Table]:
             host.name: Contender(host, partial(_dnc_step, problem, host is OURS)) for host in (OURS, DNC)
         }
         times = session.race(problem, contenders, agree=False)
-        rows.append(
-            {**problem.labels(), **times, "× faster": ratio(times.get(DNC.name), times.get(OURS.name))}
-        )
+        speed = {"× faster": ratio(times.get(DNC.name), times.get(OURS.name))}
+        first_calls = {f"{name}: first call, s": s for name, s in session.first_call_seconds.items()}
+        rows.append({**problem.labels(), **times, **speed, **first_calls})
     caption = (
         f"Milliseconds, with one LSTM layer, {_SLOTS} slots of {_SLOT_SIZE} and {_READ_HEADS} read heads. "
-        "The results are not compared: the package's activations differ, and its controller does not see "
-        "what it has read."
+        "Our time includes tracing the step, and our first call compiling it. The results are not compared: "
+        "the package's activations differ, and its controller does not see what it has read."
     )
     yield Table("Differentiable neural computer", caption, rows)
 

@@ -5,8 +5,9 @@ Cells are also called on the tracer's stand-ins, so these read only `dim()`, `sh
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
+
+from anyorder._functional.precision import autocast_dtype
 
 
 class NotATensor(TypeError, AttributeError):
@@ -25,7 +26,7 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int], error: type[Exc
 
 
 def check_dtype(name: str, tensor: Tensor, like: Tensor, error: type[Exception]) -> None:
-    if tensor.dtype != like.dtype and not _autocasts(tensor):
+    if tensor.dtype != like.dtype and (autocast_dtype(tensor) is None or not tensor.dtype.is_floating_point):
         raise error(
             f"{name}: expected dtype {like.dtype}, got {tensor.dtype}. Convert it or the model with .to()"
         )
@@ -52,11 +53,7 @@ def check_rate(name: str, rate: float) -> float:
 
 def check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
+        if not hasattr(size, "__index__"):
+            raise TypeError(f"{name}: expected a positive integer, got {size!r}")
         if size < 1:
             raise ValueError(f"{name}: expected a positive integer, got {size!r}")
-
-
-def _autocasts(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    available = torch.amp.autocast_mode.is_autocast_available(kind)
-    return available and torch.is_autocast_enabled(kind) and tensor.dtype.is_floating_point

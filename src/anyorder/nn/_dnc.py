@@ -16,10 +16,15 @@ from anyorder.nn._driver import Device, Input, Timeline, arrange
 
 
 class DNCWeightings(NamedTuple):
-    """Where a `DNC` read and wrote at every step. The leading axes are laid out like the output's."""
+    """Where a `DNC` read and wrote at every step. The leading axes are laid out like the output's.
 
-    read: Input  # (T, B, R, N)
-    write: Input  # (T, B, N)
+    Attributes:
+        read: (T, B, read heads, slots).
+        write: (T, B, slots).
+    """
+
+    read: Input
+    write: Input
 
 
 # Each controller's class, and how many tensors its state has.
@@ -75,7 +80,8 @@ class DNC(nn.Module):
         self.controller_type = controller
         self.output_size = output_size
         self.batch_first = batch_first
-        reads, placing = read_heads * slot_size, {"device": device, "dtype": dtype}
+        reads = read_heads * slot_size
+        placing: dict[str, Any] = {"device": device, "dtype": dtype}
         self.controller = _CONTROLLERS[controller][0](input_size + reads, hidden_size, **placing)
         self.interface = nn.Linear(hidden_size, sum(interface_sizes(read_heads, slot_size)), **placing)
         self.output = nn.Linear(hidden_size + reads, output_size, **placing)
@@ -83,7 +89,7 @@ class DNC(nn.Module):
     def initial_state(self, batch: int | None, *, memory_slots: int | None = None) -> DNCState:
         """The state of an empty memory, all zeros. For unbatched input, `batch` is None."""
         if batch is not None and batch < 0:
-            raise ValueError(f"batch: expected None, zero or more, got {batch}")
+            raise ValueError(f"batch: expected None, or zero or more rows, got {batch}")
         slots = self.memory_slots if memory_slots is None else memory_slots
         return self._zeros(next(self.parameters()), () if batch is None else (batch,), slots)
 
@@ -104,8 +110,8 @@ class DNC(nn.Module):
                 sequence; or a PackedSequence.
             state: That of an earlier call or of `initial_state`, with any number of slots. By default the
                 memory is empty and has `memory_slots`.
-            lengths: How many steps of each row are real. Padding is never read, its outputs and weightings are
-                zero, and the final state is that at the row's own end.
+            lengths: How many steps of each row are real. Padding is never read, its outputs and weightings
+                are zero, and the final state is that at the row's own end.
             reset: A 0/1 mask laid out like the input's first two axes. Before a marked step the row's state,
                 memory included, returns to `reset_state`.
             reset_state: Shaped like `state`, and zero by default.

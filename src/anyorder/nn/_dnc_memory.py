@@ -19,16 +19,27 @@ EPSILON = 1e-6
 
 
 class DNCState(NamedTuple):
-    """All that a `DNC` carries from step to step, for B rows, N slots of width W and R read heads."""
+    """All that a `DNC` carries from step to step, for B rows, N slots of width W and R read heads.
 
-    controller: tuple[Tensor, ...]  # (B, hidden_size) each: (h, c) for an LSTM, (h,) for a GRU, or nothing
-    memory: Tensor  # (B, N, W)
-    usage: Tensor  # (B, N)
-    precedence: Tensor  # (B, N): how far each slot was the last one written
-    links: Tensor  # (B, N, N): [i, j] is how far slot i was written right after slot j
-    write_weights: Tensor  # (B, N)
-    read_weights: Tensor  # (B, R, N)
-    read_vectors: Tensor  # (B, R, W)
+    Attributes:
+        controller: (B, hidden_size) tensors: (h, c) for an LSTM, (h,) for a GRU, and () otherwise.
+        memory: (B, N, W).
+        usage: (B, N), from 0 for a free slot to 1.
+        precedence: (B, N): how far each slot was the last one written.
+        links: (B, N, N): `links[:, i, j]` is how far slot i was written right after slot j.
+        write_weights: (B, N), of the last step.
+        read_weights: (B, R, N), of the last step.
+        read_vectors: (B, R, W), which the controller sees at the next step.
+    """
+
+    controller: tuple[Tensor, ...]
+    memory: Tensor
+    usage: Tensor
+    precedence: Tensor
+    links: Tensor
+    write_weights: Tensor
+    read_weights: Tensor
+    read_vectors: Tensor
 
     def detach(self) -> "DNCState":
         """The same values with no history, for truncated backpropagation."""
@@ -36,7 +47,7 @@ class DNCState(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """What the controller asks of the memory at one step."""
+    """What the controller asks of the memory at one step. The shapes are those after `parse_interface`."""
 
     read_keys: Tensor  # (B, R, W)
     read_strengths: Tensor  # (B, R, 1)
