@@ -41,7 +41,7 @@ def splitting(axis):
     """Threads divide even small launches along this axis, in chunks of rows and blocks of time."""
 
     def cost(program, tile, steps, rows, feature_tasks):
-        return 10**12 * {"rows": rows, "features": 1 / feature_tasks, "groups": 1}[axis]
+        return 10**7 * {"rows": rows, "features": 1 / feature_tasks, "groups": 1}[axis]
 
     with (
         mock.patch.multiple(split, _cost_of_rows=cost, _MOST_BLOCK_ROWS=5, _WEIGHT_BYTES_WORTH_SHARING=0),

@@ -11,9 +11,11 @@ from typing import TypeVar
 
 import torch
 
+from anyorder._backends import forks
 from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import KERNEL_DTYPES, FallbackWarning, Kernel, Unsupported
 from anyorder._bridge.explain import Launch, record
+from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import schedule
 
@@ -59,7 +61,8 @@ class Choice:
         self.reason: str | None = None
         self.backend = forced or _NATIVE.get(device.type, "")
         try:
-            self.kernel = self._compile(dtype, device)
+            with forks.compiling:
+                self.kernel = self._compile(dtype, device)
         except Unsupported as error:
             self.fall_back(str(error))
 
@@ -72,6 +75,8 @@ class Choice:
             return EagerKernel(self._schedule)
         if dtype not in KERNEL_DTYPES:
             raise Unsupported(f"there is no kernel for {dtype}")
+        if len(self._schedule.scan.nodes) > MOST_COMPILED_OPS:
+            raise Unsupported(f"the step or its derivative has more than {MOST_COMPILED_OPS:,} ops")
         # Imported here, so that `import anyorder` loads neither LLVM nor Triton.
         if self.backend == "triton":
             from anyorder._backends import triton

@@ -1,12 +1,26 @@
 """`Scan`: a body, and the role of each value that enters or leaves it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from anyorder._ir.ops import Node, Op, Shape
+
+T = TypeVar("T")
+
+
+class _cached(Generic[T]):
+    """`functools.cached_property` holds a lock before Python 3.12, and a forked child could inherit it held."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class Role(str, Enum):
@@ -55,16 +69,16 @@ class Scan:
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @_cached
     def _hash(self) -> int:
         return hash((self.nodes, self.inputs, self.results, self.reverse, self.live))
 
-    @cached_property
+    @_cached
     def positions(self) -> dict[Role, list[int]]:
         """The inputs of each role."""
         return {role: [i for i, port in enumerate(self.inputs) if port.role is role] for role in Role}
 
-    @cached_property
+    @_cached
     def carries(self) -> dict[int, int]:
         """For each carry, its position among the inputs and its position among the results."""
         leaving = [i for i, port in enumerate(self.results) if port.role is Role.CARRY]

@@ -7,7 +7,9 @@ import llvmlite.binding
 import torch
 
 from anyorder._backends.cpu.driver import kernel_module
+from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.launcher import CpuKernel
+from anyorder._backends.cpu.limits import check_limits
 from anyorder._backends.cpu.llvm import DOUBLE, FLOAT
 from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.memory import settle_allocator
@@ -23,6 +25,12 @@ from anyorder._transforms.slices import push_slices
 
 
 def compile_kernel(scheduled: Schedule, dtype: torch.dtype) -> Kernel:
+    """An exception between two of llvmlite's calls could leave its lock held, or free an object twice."""
+    return off_main_thread(lambda: _kernel(scheduled, dtype))
+
+
+def _kernel(scheduled: Schedule, dtype: torch.dtype) -> Kernel:
+    check_limits(scheduled.scan)
     _require_executable_memory()
     settle_allocator()
     target = current_target()

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from anyorder._backends.cpu import memory
 from anyorder._backends.cpu.frame import Layout
+from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.program import Program, Space, dense_strides
 from anyorder._backends.cpu.scalar_scan import ScalarSplit
-from anyorder._backends.cpu.split import split_launch, with_reading
+from anyorder._backends.cpu.split import Split, is_long, split_launch, with_reading
 from anyorder._backends.cpu.target import MachineCode
 from anyorder._backends.cpu.threads import thread_count
 from anyorder._backends.cpu.tiles import Tile
@@ -29,6 +30,7 @@ class _Plan(NamedTuple):
     text: bytes
     workspace_bytes: int
     allocators: list[Callable[[], Tensor]]  # One for each result.
+    is_long: bool
 
 
 class CpuKernel:
@@ -67,10 +69,22 @@ class CpuKernel:
             )
         zeros = ctypes.addressof(self._zeros)
         results = [allocate() for allocate in plan.allocators]
-        workspace = memory.workspace(plan.workspace_bytes)
         pointers = [zeros if tensor is None else tensor.data_ptr() for tensor in (*operands, *results)]
-        self._run(plan.text, self._pack_pointers(workspace.address, *pointers))
+        if plan.is_long:
+            self._run_interruptibly(plan, pointers, (*operands, *results))
+        else:
+            workspace = memory.workspace(plan.workspace_bytes)
+            self._run(plan.text, self._pack_pointers(workspace.address, *pointers))
         return results
+
+    def _run_interruptibly(self, plan: _Plan, pointers: list[int], tensors: Sequence[Tensor | None]) -> None:
+        text = ctypes.create_string_buffer(plan.text)
+
+        def run(kept_alive: object = tensors) -> None:
+            workspace = memory.Block.allocate(plan.workspace_bytes)
+            self._run(text, self._pack_pointers(workspace.address, *pointers))
+
+        off_main_thread(run, lambda: struct.pack_into("q", text, 8 * Split._fields.index("is_cancelled"), 1))
 
     def _is_readable(self, index: int, operand: Tensor | None) -> bool:
         shape = self._scan.inputs[index].shape
@@ -124,7 +138,8 @@ class CpuKernel:
             layouts.append(self._layout(role, strides, extent, False))
         numbers = [*head, *(number for layout in layouts for number in layout)]
         allocators = [memory.allocator(shape, strides, self._dtype) for shape, strides in results]
-        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, allocators)
+        takes_long = self._program is not None and is_long(self._program, self._tile, extent)
+        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, allocators, takes_long)
 
     def _layout(self, role: Role, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
         steps = [stride * self._tile.itemsize for stride in strides]

@@ -3,12 +3,11 @@
 import math
 
 from anyorder._backends.cpu import arithmetic
-from anyorder._backends.cpu.last_axis import emit_last_axis_op
 from anyorder._backends.cpu.llvm import Operand, Register
-from anyorder._backends.cpu.loops import LoopEmitter
 from anyorder._backends.cpu.places import Chunk, GroupTask
 from anyorder._backends.cpu.product_calls import emit_product
-from anyorder._backends.cpu.program import Buffer, Loop, Space, Stage, round_up
+from anyorder._backends.cpu.program import Buffer, Space, Stage, round_up
+from anyorder._backends.cpu.row_work import Base, emit_row_work
 from anyorder._backends.cpu.runtime import call_add_up
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, share
@@ -29,7 +28,10 @@ def emit_rows(task: GroupTask, target: Target) -> None:
         with function.loop(first, last, frame.size("chunk_rows")) as row:
             chunk = Chunk(task, row_task, row, (last - row).at_most(frame.size("chunk_rows")))
             _emit_start(chunk)
-            with function.loop(0, frame.size("steps"), frame.size("block_steps")) as time:
+            with (
+                function.loop(0, frame.size("steps"), frame.size("block_steps")) as time,
+                function.when(frame.size("is_cancelled").equals(0)),
+            ):
                 _Block(chunk, target, time, has_totals=(row - first) | time).emit()
             _emit_end(chunk)
 
@@ -104,24 +106,12 @@ class _Block:
     def _row_work(self, stage: Stage, step: Register) -> None:
         if not stage.row_work:
             return
-        function, tile, nodes, time = (
-            self.function,
-            self.task.tile,
-            self.task.program.scan.nodes,
-            self.time + step,
-        )
-        with function.loop(0, self.chunk.rows) as row:
-
-            def address(buffer: Buffer) -> Register:
-                if buffer.space is Space.TENSOR:
-                    return self.chunk.in_tensor(buffer.start, time, row)
-                return records[buffer.space] + buffer.start * tile.itemsize
-
+        time = self.time + step
+        with self.function.loop(0, self.chunk.rows) as row:
             spaces = (Space.SCRATCH, Space.STEP, Space.BLOCK, Space.NEXT, Space.TOTAL)
             records = {space: self.chunk.record(space, step, row) for space in spaces}
-            loops = LoopEmitter(function, self.target, tile, nodes, address)
-            for work in stage.row_work:
-                if isinstance(work, Loop):
-                    loops.emit(work)
-                else:
-                    emit_last_axis_op(function, tile, nodes[work.node], work, address)
+
+            def start_of(base: Base) -> Register:
+                return records[base] if isinstance(base, Space) else self.chunk.in_tensor(base, time, row)
+
+            emit_row_work(self.task, self.target, stage.row_work, start_of)

@@ -10,10 +10,12 @@ from anyorder._backends.cpu.frame import Layout, Reading
 from anyorder._backends.cpu.program import Loop, Matrix, Program, Space
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
 from anyorder._backends.kernel import Extent
+from anyorder._ir.ops import Op
 from anyorder._transforms.schedule import Phase
 
 # The cost of handing work to other threads and waiting for them.
 WORTH_A_THREAD = 12_000
+_ABOUT_A_SECOND = 4 * 10**9
 _TYPICAL_L2_BYTES = 1 << 20
 # A block of time stays in the L2 cache beside the weights...
 _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
@@ -40,6 +42,7 @@ class Split(NamedTuple):
     block_steps: int
     task_bytes: int  # The workspace of one row task.
     group_bytes: int  # The workspace of one group task: the packed matrices, then its row tasks'.
+    is_cancelled: int = 0  # Set while the kernel runs, which then skips its remaining blocks of time.
 
 
 def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> Split:
@@ -74,6 +77,12 @@ def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> 
     return Split(steps, batch, groups, *tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
 
 
+def is_long(program: Program, tile: Tile, extent: Extent) -> bool:
+    return (
+        _cost_of_rows(program, tile, extent.steps, extent.batch, 1) * (extent.groups or 1) > _ABOUT_A_SECOND
+    )
+
+
 def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_tasks: int) -> int:
     cost = 0
     for stage in program.stages:
@@ -81,6 +90,10 @@ def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_t
             if isinstance(work, Loop):
                 vectors = -(-math.prod(work.shape) // tile.lanes)
                 cost += steps * rows * vectors * 2 * (len(work.computes) + len(work.views))
+            else:
+                shape = max(view.shape for view in work.views)
+                is_sort = program.scan.nodes[work.node].op is Op.ARGSORT
+                cost += steps * rows * math.prod(shape) * 4 * (1 + is_sort * shape[-1] // tile.lanes)
         for product in stage.products:
             first, second = product.views
             depth, width = math.prod(first.shape), second.shape[-1]

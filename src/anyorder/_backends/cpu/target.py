@@ -3,6 +3,8 @@
 import functools
 import os
 import threading
+import weakref
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,8 @@ from anyorder._backends.cpu.llvm import Module
 
 # llvmlite has one global context, which two threads must not use at once.
 _LOCK = threading.RLock()
+# Machine code can be dropped on any thread at any moment, so it waits here until the lock is next held.
+_dropped: deque[Any] = deque()
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,14 @@ class MachineCode:
     def __init__(self, target: Target, module: Module) -> None:
         code = target.emit_object(module)
         with _LOCK:
+            while _dropped:
+                _dropped.popleft().close()
             # The engine owns, and later frees, the machine that it is given. llvmlite's own memory manager
             # keeps code and constants together, as the small code model needs.
             self._engine = llvm.create_mcjit_compiler(
                 llvm.parse_assembly(""), _new_machine(target), use_lmm=True
             )
+            weakref.finalize(self, _dropped.append, self._engine).atexit = False
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 

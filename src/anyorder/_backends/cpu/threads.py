@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from anyorder._backends import forks
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.kernel import FallbackWarning
@@ -17,21 +18,10 @@ from anyorder._backends.kernel import FallbackWarning
 # A task is `void task(begin, end, context)`. Tasks may run one after another, so none waits for another.
 TASK = (INT, INT, POINTER)
 
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
 
 def thread_count() -> int:
     """A forked child inherits a pool whose threads are gone, and using it would hang."""
-    return 1 if _forked or parallel_for_address() is None else torch.get_num_threads()
+    return 1 if forks.is_child or parallel_for_address() is None else torch.get_num_threads()
 
 
 @functools.cache

@@ -1,0 +1,25 @@
+"""Bodies that LLVM would take minutes to compile, or that PyTorch's operators run faster."""
+
+from collections import Counter
+
+from anyorder._backends.cpu.elementary import FUNCTIONS
+from anyorder._backends.kernel import Unsupported
+from anyorder._ir.ops import PRODUCTS, Op
+from anyorder._ir.scan import Scan
+
+# LLVM's time grows faster than the number of each of these, which expand into branches or long polynomials.
+MOST_OF_A_KIND = {
+    "matrix products": (PRODUCTS, 800),
+    "sines and cosines": ({Op.SIN, Op.COS}, 128),
+    "functions such as exp and tanh": (FUNCTIONS.keys(), 1_500),
+}
+WIDEST_SORT = 4_096  # The kernel's sort is quadratic.
+
+
+def check_limits(scan: Scan) -> None:
+    counts = Counter(node.op for node in scan.nodes)
+    for kind, (ops, most) in MOST_OF_A_KIND.items():
+        if sum(counts[op] for op in ops) > most:
+            raise Unsupported(f"the step or its derivative has more than {most:,} {kind}")
+    if any(node.op is Op.ARGSORT and node.shape[-1] > WIDEST_SORT for node in scan.nodes):
+        raise Unsupported(f"the step sorts more than {WIDEST_SORT:,} numbers")

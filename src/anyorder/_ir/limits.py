@@ -1,0 +1,14 @@
+"""How large a scan may be. docs/limits.md states these, with what they cost."""
+
+# A step with more ops runs as a plain loop.
+MOST_TRACED_OPS = 5_000
+# Indices are held as floats, and float32 counts exactly only this far.
+MOST_POSITIONS = 1 << 24
+
+# A body with more ops, as the derivatives of a large step may have, runs on the eager backend.
+MOST_COMPILED_OPS = 20_000
+
+# Each order multiplies the size of a body by about 2.6, so past this order, one that is already large is
+# differentiated no further.
+LAST_UNLIMITED_ORDER = 4
+MOST_DERIVED_OPS = 10_000
