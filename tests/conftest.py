@@ -1,4 +1,16 @@
-"""Options for `make gpu-check`. Without them, nothing here changes a run."""
+"""Shared fixtures, and the options of `make gpu-check`, which change nothing unless they are given."""
+
+import pytest
+
+from anyorder._bridge.choice import choose
+
+
+@pytest.fixture
+def fresh_kernels():
+    """For a test that changes how kernels are built, or that watches them being built."""
+    choose.cache_clear()
+    yield
+    choose.cache_clear()
 
 
 def pytest_addoption(parser):

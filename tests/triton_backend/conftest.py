@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from anyorder._bridge.choice import choose
-
 pytest.importorskip("triton")
 
 
@@ -15,14 +13,6 @@ def device(request, monkeypatch):
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     torch.manual_seed(0)
     return device
-
-
-@pytest.fixture
-def fresh_kernels():
-    """For a test that changes how kernels are built, or that watches them being built."""
-    choose.cache_clear()
-    yield
-    choose.cache_clear()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support.bodies import derivatives
-from support.layer_loops import KINDS, loop, make_layer, perturbed, weights_of
+from support.layer_loops import KINDS, loop, make_layer, perturbed, srupp_loop, weights_of
 from torch.func import functional_call, grad, vmap
 from torch.utils._pytree import tree_leaves
 
@@ -117,6 +117,15 @@ def test_single_cell_calls(kind, device):
 
     found = on_triton(derivatives, twice(ours), [x.to(device, torch.float32) for x in operands], 2)
     assert_near(found, derivatives(twice(stock), operands, 2), torch.float32)
+
+
+def test_sru_with_attention(device):
+    layer = perturbed(nn.SRUpp(INPUT, HIDDEN, 4, num_layers=1, num_heads=2).double())
+    twin, x = copy.deepcopy(layer).to(device), torch.randn(STEPS, 2, INPUT, dtype=torch.float64)
+    found = on_triton(derivatives, lambda xs: twin(*xs)[:2], [x.to(device)], 2)
+    assert_near(
+        found, derivatives(lambda xs: srupp_loop(layer, weights_of(layer), *xs), [x], 2), torch.float64
+    )
 
 
 def test_a_users_attention_decoder(device):

@@ -183,6 +183,15 @@ def test_any_strides_give_the_same_bits(wide, request):
     assert all(result._base is None for result in found)
 
 
+def test_more_results_than_one_kernel_takes_are_shared_among_several(launches):
+    def build(h, x):
+        return h * x, *(h + number for number in range(130))
+
+    body = Body([(CARRY, (2,)), (SEQUENCE, (2,))], [CARRY] + [SEQUENCE] * 130, build, build)
+    torch.testing.assert_close(run(body, 2, dtype=torch.float64), body.loop(body.operands(2, 2), 2, 2))
+    assert launches == [1] * 4
+
+
 def test_offsets_past_two_to_the_31(device, tmp_path):
     size = 2**31 + 3
     if device.type == "cpu":  # A sparse file, of which three pages are touched.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from anyorder._backends.kernel import Unsupported
 from anyorder._backends.torch_ops import LEADING
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.source import Precision, generate
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.scan import Role, Scan
@@ -42,9 +42,9 @@ class Fused:
     def __init__(self, scan: Scan, target: Target, gated: bool = False) -> None:
         source = generate(scan, target.precision, gated)
         if source.matrix_bytes > target.toolchain.shared_memory:
-            raise Unsupported("the recurrent weights do not fit on chip")
+            raise DoesNotFit("the recurrent weights do not fit on chip")
         if len(source.signature) > _MAX_ARGUMENTS:
-            raise Unsupported("the step reads and writes more tensors than one kernel can take")
+            raise DoesNotFit("the step reads and writes more tensors than one kernel can take")
         self._is_recurrent = bool(scan.carries)
         self._tiling = source.tiling
         self._launch = target.toolchain.build(source)

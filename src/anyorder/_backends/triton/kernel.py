@@ -10,6 +10,7 @@ from torch import Tensor
 from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Extent, Unsupported
 from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, in_chunks_if_affine
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
 from anyorder._backends.triton.plan import Plan
@@ -106,6 +107,8 @@ class TritonKernel:
 def _make_loop(scan: Scan, target: Target) -> Runner:
     try:
         body = Fused(scan, target)
-    except Unsupported:
+    except DoesNotFit:
         return step_by_step(scan, target)
-    return in_chunks_if_affine(scan, body, target)
+    with contextlib.suppress(DoesNotFit):
+        return in_chunks_if_affine(scan, body, target)
+    return body

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from anyorder._backends.kernel import Unsupported
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._ir.ops import ELEMENTWISE, REDUCTIONS, Node, Op, Shape
 from anyorder._ir.scan import Scan, sums_of_outers
 from anyorder._transforms.analysis import downstream
@@ -144,7 +144,7 @@ class Partition:
             return
         distinct, self._labels[index] = np.unique(labels * (by.max() + 1) + by, return_inverse=True)
         if len(distinct) > _MAX_SEGMENTS:
-            raise Unsupported(f"a value in the step is cut or joined into more than {_MAX_SEGMENTS} pieces")
+            raise DoesNotFit(f"a value in the step is cut or joined into more than {_MAX_SEGMENTS} pieces")
         self._changed |= len(distinct) > labels.max() + 1
 
 
@@ -155,7 +155,7 @@ def index_formula(elements: Elements, lane: str) -> str:
     rest = elements - elements[0]
     while rest.any():
         if len(terms) == _MAX_INDEX_TERMS:
-            raise Unsupported("the step reads a value in an order that has no short formula")
+            raise DoesNotFit("the step reads a value in an order that has no short formula")
         period = int(np.flatnonzero(rest)[0])
         factor = int(rest[period])
         rest = rest - factor * (lanes // period)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from anyorder._backends.triton import library
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.lanes import is_large_reduction
 from anyorder._ir.ops import Node, Op, Shape
@@ -119,11 +120,20 @@ class Plan:
             ready = {i for i in wanted - blocked if i in missing or i in self._unwritten}
             if fed or (ready and not calls):
                 known = dict(self._stored)
-                self._stages.append(self._stage(Fused, known, self._destinations(fed | ready)))
+                self._add_fused(known, self._destinations(fed | ready))
             if not calls:
                 return
             for index in calls:
                 self._add_library_call(index)
+
+    def _add_fused(self, known: Mapping[int, int], writes: Sequence[tuple[int, int]]) -> None:
+        try:
+            self._stages.append(self._stage(Fused, known, writes))
+        except DoesNotFit:
+            if len(writes) == 1:
+                raise
+            self._add_fused(known, writes[: len(writes) // 2])
+            self._add_fused(known, writes[len(writes) // 2 :])
 
     def _add_library_call(self, index: int) -> None:
         node = self._scan.nodes[index]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyorder._backends.kernel import Unsupported
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.lanes import (
     Elements,
     Partition,
@@ -16,7 +16,7 @@ from anyorder._backends.triton.lanes import (
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
 
-# Compile time grows faster than a kernel's length. An LSTM's fourth derivative has under 1,000 tiles.
+# Compile time grows faster than a kernel's length. An LSTM's second derivative has a few hundred.
 _MAX_TILES = 6000
 
 
@@ -54,7 +54,7 @@ class Tiles:
 
     def __init__(self, scan: Scan) -> None:
         if any(is_large_reduction(scan, node) for node in scan.nodes):
-            raise Unsupported("the step has a sum or maximum that does not fit in registers")
+            raise DoesNotFit("the step has a sum or maximum that does not fit in registers")
         self._scan = scan
         self._partition = partition = Partition(scan)
         self.state = {
@@ -75,13 +75,13 @@ class Tiles:
                 reads[tile] = self._reads_of(tile)
                 pending += [read.tile for read in reads[tile]]
             if len(reads) > _MAX_TILES:
-                raise Unsupported(f"the step needs a kernel of more than {_MAX_TILES} operations")
+                raise DoesNotFit(f"the step needs a kernel of more than {_MAX_TILES} operations")
         self.reads = dict(sorted(reads.items()))
 
     def _reads_of(self, tile: Tile) -> list[Read]:
         scan, node, elements = self._scan, self._scan.nodes[tile.node], tile.elements
         if tile.node in scan.carries and tile not in self.state:
-            raise Unsupported("the step moves its state between lanes")
+            raise DoesNotFit("the step moves its state between lanes")
         if not node.args:
             return []
         if not crosses_lanes(scan, node):

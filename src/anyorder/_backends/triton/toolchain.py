@@ -24,6 +24,7 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from anyorder._backends.kernel import Unsupported
+from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.source import KERNEL_NAME, Source
 
 # Takes the number of programs and the kernel's arguments.
@@ -39,7 +40,7 @@ class Toolchain(Protocol):
     shared_memory: int  # The bytes that one program may use.
 
     def build(self, source: Source) -> Launcher:
-        """Raises Unsupported if the kernel does not compile or does not fit."""
+        """Raises DoesNotFit, or Unsupported if the kernel does not compile."""
 
     def selected(self) -> AbstractContextManager[object]:
         """Launches and library calls belong inside this context."""
@@ -65,7 +66,7 @@ class Gpu:
     def build(self, source: Source) -> Launcher:
         kernel = self.compile(source)
         if kernel.metadata.shared > self.shared_memory:
-            raise Unsupported(f"a kernel needs {kernel.metadata.shared} bytes of shared memory")
+            raise DoesNotFit(f"a kernel needs {kernel.metadata.shared} bytes of shared memory")
         return lambda programs, arguments: kernel[programs, 1, 1](*arguments)
 
     def _compile(self, source: Source) -> Any:
