@@ -10,8 +10,9 @@ export PATH := $(abspath $(BIN)):$(PATH)
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
 
+# The two workers share the cores, so their idle threads must not spin.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

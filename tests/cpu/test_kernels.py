@@ -42,13 +42,6 @@ def threads():
 
 
 @pytest.fixture
-def fresh_kernels():
-    choose.cache_clear()
-    yield
-    choose.cache_clear()
-
-
-@pytest.fixture
 def splits(monkeypatch, fresh_kernels):
     """The split of each launch that is planned during the test."""
     seen, split_launch = [], launcher.split_launch

@@ -69,7 +69,7 @@ def _notes(session: Session) -> list[str]:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog=_PROGRAM,
-        description="Times anyorder beside its peers, which `pip install 'anyorder[bench]'` installs.",
+        description="Times anyorder beside its peers, which the package's `bench` extra installs.",
         epilog="sections:\n"
         + "\n".join(f"  {name:12}{section.__doc__}" for name, section in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
