@@ -6,6 +6,7 @@ are the compiler, and change without notice.
 
 from anyorder import nn
 from anyorder._backends.kernel import FallbackWarning
+from anyorder._bridge import custom_op as _custom_op  # noqa: F401  Saved programs need the operator.
 from anyorder._bridge.choice import backend
 from anyorder._bridge.explain import explain
 from anyorder._bridge.recompute import recompute

@@ -1,14 +1,16 @@
 """Runs one scan on plain tensors, outside autograd."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from anyorder._backends.kernel import Extent, Unsupported
-from anyorder._bridge.choice import Choice, choose, report_fallback
+from anyorder._bridge.capture import as_operator
+from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
-from anyorder._bridge.torch_private import is_profiling
+from anyorder._bridge.torch_private import below_autograd, count_dispatch_modes, is_profiling
 from anyorder._bridge.vetting import Operands, vet
 from anyorder._ir.scan import Scan
 
@@ -31,6 +33,17 @@ class Call:
 
 
 def execute(call: Call, operands: Operands) -> list[Tensor]:
+    if not count_dispatch_modes():
+        return execute_directly(call, operands)
+    # Something is watching PyTorch's operators, and would not see a kernel.
+    forcing = contextlib.nullcontext() if call.forced is None else backend(call.forced)
+    with forcing, setting(recorders, recorders.get() or call.recorders), below_autograd():
+        return as_operator(
+            call.scan, operands, call.extent, call.order, len(call.scan.results) - call.visible
+        )
+
+
+def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
     scan, extent = call.scan, call.extent
     vetted, dtype, device, obstacle = vet(scan, extent, operands)
     if 0 in extent or device == _META:

@@ -10,11 +10,13 @@ from torch import Tensor
 from anyorder._backends.kernel import Extent
 from anyorder._bridge import torch_private
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
+from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.vetting import Operands
+from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms import analysis, jvp, saving, vjp
 from anyorder._transforms.derivation import Derivative, Origin
@@ -35,11 +37,19 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
     if dtype in _HALF:
         widened = [operand if operand is None else operand.float() for operand in operands]
         return [result.to(dtype) for result in launch(scan, widened, steps, batch)]
+    if torch_private.is_recording():  # Above autograd, so that an exported program holds no saved results.
+        return as_operator(scan, operands, Extent(steps, batch))
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
+    return list(run_as_asked(call, operands))
+
+
+@torch_private.never_compile_alone
+def run_as_asked(call: Call, operands: Operands) -> Sequence[Tensor]:
+    """In chunks, within `recompute`."""
     chunk_steps = chunk_steps_in_force.get()
-    if chunk_steps is not None and steps > chunk_steps:
-        return list(run_in_chunks(run, call, operands, chunk_steps))
-    return list(run(call, operands))
+    if chunk_steps is not None and call.extent.steps > chunk_steps:
+        return run_in_chunks(run, call, operands, chunk_steps)
+    return run(call, operands)
 
 
 def run(call: Call, operands: Operands) -> Sequence[Tensor]:
@@ -67,8 +77,9 @@ class ScanFunction(torch.autograd.Function):
         ctx.save_for_forward(*operands)
 
     @staticmethod
+    @torch_private.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: Call = ctx.call
+        call = _differentiable(ctx.call)
         tensors = ctx.saved_tensors
         count = len(call.scan.inputs)
         operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
@@ -96,7 +107,7 @@ class ScanFunction(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # An outer forward level cannot see ordinary ops here, so this must stay a single launch.
-        call: Call = ctx.call
+        call = _differentiable(ctx.call)
         derivative = _jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
         operands = ctx.saved_tensors
         model = _first(operands)
@@ -116,6 +127,16 @@ class ScanFunction(torch.autograd.Function):
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         results, axes = run_mapped(run, call, operands, in_dims[1:], info.batch_size)
         return tuple(results), tuple(axes)
+
+
+def _differentiable(call: Call) -> Call:
+    if call.order >= LAST_UNLIMITED_ORDER and len(call.scan.nodes) > MOST_DERIVED_OPS:
+        raise RuntimeError(
+            f"anyorder cannot take a derivative of order {call.order + 1} of this step: its derivative of order "
+            f"{call.order} already has {len(call.scan.nodes):,} ops, and the limit is {MOST_DERIVED_OPS:,}. "
+            "Use a smaller step, or write the loop in plain PyTorch."
+        )
+    return call
 
 
 def _first(operands: Operands) -> Tensor:

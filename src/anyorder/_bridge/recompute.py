@@ -81,6 +81,7 @@ class _Recomputed(torch.autograd.Function):
         return tuple(function([x if x is None else x.detach() for x in arguments]))
 
     @staticmethod
+    @torch_private.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         arguments = ctx.saved_tensors
         nodes = torch_private.input_nodes(ctx, arguments)

@@ -1,11 +1,15 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _functorch = getattr(torch._C, "_functorch", None)
 
@@ -113,3 +117,65 @@ def module_parts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
 
 
 is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+is_any_autocast_enabled: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
+
+# The rest serves tracers. No answer could be guessed safely, and every supported release has these names.
+DispatchMode = _python_dispatch.TorchDispatchMode
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
+below_autograd = torch._C._AutoDispatchBelowAutograd
+_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_recording() -> bool:
+    """Whether ops are being traced or faked, so that values cannot be read and sizes may be symbols."""
+    return count_dispatch_modes() > 0 and any(torch._C._get_dispatch_mode(key) for key in _TRACERS)
+
+
+def unrecorded() -> contextlib.AbstractContextManager[object]:
+    return _python_dispatch._disable_current_modes() if is_recording() else contextlib.nullcontext()
+
+
+def example_of(size: torch.SymInt) -> int | None:
+    """The size's value in the example that is being traced. Unlike `int`, this leaves the size free."""
+    return size.node.hint  # type: ignore[no-any-return]
+
+
+def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call writes to, each as the base that it is a view of."""
+    parameters = op._schema.arguments
+    given = {**{parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)}, **kwargs}
+    written = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    tensors = [x for value in written for x in (value if isinstance(value, (list, tuple)) else [value])]
+    return [x if x._base is None else x._base for x in tensors if x is not None]
+
+
+def restores_mode(target: object) -> bool:
+    """Whether a node of Dynamo's graph may stand for the end of a `no_grad` or `autocast` block."""
+    return target in (torch._C._set_grad_enabled, torch.amp.autocast_mode._exit_autocast)
+
+
+def subgraph_operator() -> Callable[..., Any]:
+    """`operator(wrap, body)` has Dynamo trace `body` into a graph, and later runs `wrap(graph)` instead."""
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper
+
+
+def never_compile_alone(function: Function) -> Function:
+    """When uncompiled code calls the function, Dynamo leaves it and all that it calls alone.
+
+    Unlike `torch.compiler.disable`, this lets Dynamo inline it, imports nothing and adds no time to a call.
+    """
+    with contextlib.suppress(AttributeError):  # Without it, the graph merely breaks many more times.
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def set_forward_under_jit_trace(module_class: type, forward: Callable[..., Any]) -> None:
+    """Where PyTorch no longer calls this, the scans inside still refuse to be traced."""
+    module_class._slow_forward = forward  # type: ignore[attr-defined]

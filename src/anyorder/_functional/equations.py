@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._bridge.capture import opaque
 from anyorder._bridge.launch import launch
+from anyorder._bridge.torch_private import is_recording
 from anyorder._bridge.tracing.program import (
     LIVE,
     RESET,
@@ -26,18 +28,17 @@ from anyorder._bridge.tracing.program import (
 )
 from anyorder._bridge.tracing.proxy import first_proxy
 from anyorder._bridge.tracing.recorder import Recorder
-from anyorder._bridge.tracing.symbols import Context, Kind, Spec
+from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec
 from anyorder._functional.loop import Masks, plain_steps
+from anyorder._functional.precision import autocast_dtype, in_widest_dtype
 from anyorder._ir.scan import Role
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
 _NamedShapes = tuple[tuple[str, Sequence[int] | None], ...]
 
-# The batch size while tracing: a prime that no width will equal, so it is never mistaken for another size.
-_ANY_BATCH = 1_000_000_007
 
-
+@opaque
 def run_equations(
     step: Step,
     state: Sequence[Tensor] | None,
@@ -79,7 +80,7 @@ def run_equations(
         if reset_state is not None:
             origins = reset_origins(count)
             given.update(zip(origins, reset_state, strict=True))
-    program, outputs = trace_equations(
+    program, outputs = _program(
         step,
         settings,
         tuple(map(tuple, state_shapes)),
@@ -88,13 +89,11 @@ def run_equations(
         tuple([(name, None if row is None else row.shape[1:]) for name, row in rows.items()]),
         Looping(reverse, live is not None, reset is not None, origins),
     )
-    steps, batch = first.shape[:2]
-    results = launch(
-        program.scan, program.operands(given, steps, batch, first.dtype, first.device), steps, batch
-    )
+    results = _launch(program, given, first, *first.shape[:2])
     return tuple(results[:count]), tuple(results[count : count + outputs])
 
 
+@opaque
 def apply_equations(
     step: Step,
     state: Sequence[Tensor] | None,
@@ -105,11 +104,11 @@ def apply_equations(
     settings: tuple[Hashable, ...] = (),
 ) -> tuple[Tensor, ...]:
     """One step on (B, ...) inputs, with no time axis. Returns the new state."""
+    if first_proxy([inputs, state]) is not None:
+        return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
     first = inputs[0]
     state = _zeros(first, state_shapes) if state is None else state
-    if first_proxy([inputs, state]) is not None:
-        return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
-    program, _ = trace_equations(
+    program, _ = _program(
         step,
         settings,
         tuple(map(tuple, state_shapes)),
@@ -118,8 +117,42 @@ def apply_equations(
         (),
         None,
     )
-    given, batch = _given(state, len(state), inputs, weights, {}), first.shape[0]
-    return tuple(launch(program.scan, program.operands(given, 1, batch, first.dtype, first.device), 1, batch))
+    return tuple(_launch(program, _given(state, len(state), inputs, weights, {}), first, 1, first.shape[0]))
+
+
+def apply_plainly(
+    step: Step,
+    state: Sequence[Tensor] | None,
+    inputs: Sequence[Tensor],
+    weights: Named,
+    *,
+    state_shapes: Sequence[Sequence[int]],
+    settings: tuple[Hashable, ...] = (),
+) -> tuple[Tensor, ...]:
+    """`apply_equations` in ordinary PyTorch ops."""
+    state = _zeros(inputs[0], state_shapes) if state is None else state
+    return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
+
+
+def _program(*key: Any) -> tuple[Program, int]:
+    return trace_equations(*(_specialised(key) if is_recording() else key))
+
+
+def _specialised(value: Any) -> Any:
+    """A body has fixed widths and settings, so a compiler's symbols for them give way to their values."""
+    if isinstance(value, tuple):
+        members = [_specialised(member) for member in value]
+        return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
+
+
+def _launch(program: Program, given: Mapping[Any, Any], x: Tensor, steps: int, batch: int) -> list[Tensor]:
+    operands = program.operands(given, steps, batch, x.dtype, x.device)
+    if autocast_dtype(x) is not None:
+        operands = in_widest_dtype(operands)
+    return launch(program.scan, operands, steps, batch)
 
 
 def _zeros(x: Tensor, state_shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
@@ -146,7 +179,7 @@ def trace_equations(
 ) -> tuple[Program, int]:
     """The program and its number of outputs. Without `looping`, one step from row constants to row totals."""
     dtype = torch.float32  # A body is the same for every dtype.
-    context = Context(_ANY_BATCH, dtype, dtype, autocast=False)
+    context = Context(ANY_BATCH, dtype, dtype, autocast=None)
     recorder = Recorder(context, torch.device("meta"), static_numbers=True)
 
     def argument(shape: Sequence[int] | None, kind: Kind) -> Any:
@@ -154,7 +187,7 @@ def trace_equations(
             return None
         if kind is Kind.CAPTURED:
             return recorder.argument(Spec(tuple(shape), None, dtype, kind))
-        return recorder.argument(Spec((_ANY_BATCH, *shape), 0, dtype, Kind.ROW if looping is None else kind))
+        return recorder.argument(Spec((ANY_BATCH, *shape), 0, dtype, Kind.ROW if looping is None else kind))
 
     state = tuple([argument(shape, Kind.CARRY) for shape in state_shapes])
     x = tuple([argument(shape, Kind.SEQUENCE) for shape in input_shapes])

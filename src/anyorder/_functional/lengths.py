@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyorder._bridge.torch_private import is_recording
+
 Lengths = Tensor | Sequence[int] | int
 
 
@@ -19,7 +21,7 @@ def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.de
     ):
         raise TypeError(f"lengths: expected integers, got {lengths.dtype}")
     # Reading values would stall an accelerator and break a compiled graph. There the mask clamps them.
-    if lengths.is_cpu and not torch.compiler.is_compiling():
+    if lengths.is_cpu and not torch.compiler.is_compiling() and not is_recording():
         values = torch.func.debug_unwrap(lengths).flatten().tolist()  # Under vmap, those of every sample.
         if values and not 0 <= min(values) <= max(values) <= steps:
             raise ValueError(

@@ -14,13 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._bridge.capture import opaque
 from anyorder._bridge.launch import launch
+from anyorder._bridge.tracing.program import number_operand
 from anyorder._bridge.tracing.proxy import Proxy, first_proxy
 from anyorder._bridge.tracing.table import Spelling
 from anyorder._ir.graph import Graph, Value
 from anyorder._ir.scan import Role, Scan
 
 
+@opaque
 def linear_scan(
     a: Tensor | float,
     b: Tensor | float,
@@ -39,7 +42,7 @@ def linear_scan(
         reverse: Run from the last element to the first.
     """
     named = {"a": a, "b": b} if init is None else {"a": a, "b": b, "init": init}
-    a, b, *start = _as_float_tensors(named)
+    (a, b, *start), dtype = _as_float_tensors(named)
     try:
         shape = tuple(a.shape if a.shape == b.shape else torch.broadcast_shapes(a.shape, b.shape))
     except RuntimeError:
@@ -57,9 +60,10 @@ def linear_scan(
     if first is not None:
         first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
     sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
-    return _along(_scalar_scan(_linear, 2, bool(reverse)), sequences, dim, lambda rows: first)
+    return _along(_scalar_scan(_linear, 2, bool(reverse)), sequences, dim, lambda rows: first).to(dtype)
 
 
+@opaque
 def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """The running product along an axis. Unlike `torch.cumprod`'s, all its derivatives are exact near zero.
 
@@ -77,6 +81,7 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     return _along(scan, [x], dim, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
 
 
+@opaque
 def allocation_weights(usage: Tensor) -> Tensor:
     """The Differentiable Neural Computer's allocation weighting (Graves et al., 2016), over the last axis.
 
@@ -138,12 +143,12 @@ def _check_float_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name}: expected a real floating-point dtype, got {value.dtype}")
 
 
-def _as_float_tensors(named: dict[str, Any]) -> list[Tensor]:
-    """Tensors and numbers, as tensors of the dtype that PyTorch's arithmetic would give them."""
+def _as_float_tensors(named: dict[str, Any]) -> tuple[list[Tensor], torch.dtype]:
+    """Tensors and numbers as tensors, and the dtype that PyTorch's arithmetic would give them."""
     for name, value in named.items():
-        if not isinstance(value, (Tensor, Proxy, Real)):
+        if not isinstance(value, (Tensor, Proxy, Real, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name}: expected a tensor or a number, got {type(value).__name__}")
-    tensors: dict[str, Any] = {name: x for name, x in named.items() if not isinstance(x, Real)}
+    tensors: dict[str, Any] = {name: x for name, x in named.items() if isinstance(x, (Tensor, Proxy))}
     floats = [x for x in tensors.values() if x.is_floating_point()]
     if not floats or any(x.is_complex() for x in tensors.values()):
         found = ", ".join(str(getattr(x, "dtype", type(x).__name__)) for x in named.values())
@@ -155,10 +160,12 @@ def _as_float_tensors(named: dict[str, Any]) -> list[Tensor]:
     for name, x in tensors.items():
         if x.ndim and x.device != device:
             raise ValueError(f"{name}: expected device {device}, got {x.device}")
+    wide = torch.promote_types(dtype, torch.float32)  # In bfloat16, a factor of 0.999 would be 1.
+    common = wide if first_proxy(floats) is None else dtype  # A step's body is wide already.
     return [
-        x.to(device, dtype) if name in tensors else torch.scalar_tensor(x, dtype=dtype, device=device)
+        x.to(device, common) if name in tensors else number_operand(x, wide, device)
         for name, x in named.items()
-    ]
+    ], dtype
 
 
 def _check_dim(dim: int, shape: Sequence[int]) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.loop import Masks
+from anyorder._functional.precision import autocast_dtype
 from anyorder._functional.trees import Structure, describe, flatten
 
 
@@ -29,9 +30,8 @@ class Problem:
     masks: Masks
 
     @property
-    def autocasts(self) -> bool:
-        kind = self.device.type
-        return kind != "meta" and torch.is_autocast_enabled(kind)
+    def autocast(self) -> torch.dtype | None:
+        return autocast_dtype((self.carries or self.inputs)[0])
 
     def take_step(self, carries: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Tensor], Any]:
         """Returns the next carries, checked against the initial ones, and y."""
@@ -42,7 +42,7 @@ class Problem:
         for position, (old, new) in enumerate(zip(self.carries, leaving, strict=True)):
             if (
                 new.dtype != old.dtype
-                and self.autocasts
+                and self.autocast is not None
                 and new.is_floating_point()
                 and old.is_floating_point()
             ):
@@ -115,9 +115,10 @@ def check_arguments(
 
 def _count_steps(steps: int | None, time_axes: list[tuple[str, Tensor, int]]) -> int:
     if steps is not None:
-        if isinstance(steps, bool) or not hasattr(steps, "__index__"):
-            raise TypeError(f"steps: expected an integer, got {describe(steps)}")
-        steps = steps if isinstance(steps, torch.SymInt) else operator.index(steps)
+        if type(steps) not in (int, torch.SymInt):  # Taking the index of a compiler's symbol would fix it.
+            if isinstance(steps, bool) or not hasattr(steps, "__index__"):
+                raise TypeError(f"steps: expected an integer, got {describe(steps)}")
+            steps = operator.index(steps)
         if steps < 0:
             raise ValueError(f"steps: expected zero or more, got {steps}")
     if not time_axes:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyorder._bridge.torch_private import assert_in_graph, is_recording, unrecorded
+from anyorder._bridge.tracing.effects import CannotUndo, EffectWatch
 from anyorder._bridge.tracing.program import Looping, Program, Trace, assemble, output_axis, reset_origins
 from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.surroundings import Surroundings, same
-from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
+from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec, Unfusable
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.trees import Structure, flatten
 
@@ -21,6 +23,7 @@ from anyorder._functional.trees import Structure, flatten
 _MOST_RUNS = 4
 # Integers are held as floats. This leaves as much room again for counting steps before float32 would round.
 _LARGEST_INTEGER = 2**23
+_HAS_EFFECTS = "changes something outside itself, or draws random numbers of its own, each time it runs"
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 
 
@@ -35,21 +38,31 @@ class Recording(NamedTuple):
 
 def trace_step(problem: Problem) -> tuple[Recording, Program] | str:
     """Returns the fused form of the step, or the reason why it has none. Then its side effects are undone."""
-    if torch.compiler.is_compiling():
-        recording = _record(problem)
-        return recording, _assemble(problem, recording)
+    if isinstance(problem.batch, torch.SymInt):
+        traced = _attempt(problem, problem.batch)
+        if not isinstance(traced, str):
+            return traced
+        # The step may only need to know the batch size, on which the compiler then specialises.
+    return _attempt(problem, None)
+
+
+def _attempt(problem: Problem, free_batch: torch.SymInt | None) -> tuple[Recording, Program] | str:
     surroundings, before = None, []
     try:
         surroundings = Surroundings(problem.step, problem.device)
         before = surroundings.snapshot()
-        recording = _record(problem)
-        program = _assemble(problem, recording)
-        _check_repeats(problem, recording, surroundings, before)
+        if is_recording():
+            recording = _record_without_values(problem, free_batch, surroundings, before)
+            program = _assemble(problem, recording)
+        else:
+            recording = _record(problem)
+            program = _assemble(problem, recording)
+            _check_repeats(problem, recording, surroundings, before)
         _check_integers(problem, recording, program)
     except BaseException as error:
         if surroundings is not None and before:
             surroundings.restore(before)
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or isinstance(error, CannotUndo):
             raise
         # If the step itself is at fault, the plain loop will raise PyTorch's own error.
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -58,26 +71,44 @@ def trace_step(problem: Problem) -> tuple[Recording, Program] | str:
     return recording, program
 
 
-def _record(problem: Problem) -> Recording:
+def _record(problem: Problem, free_batch: torch.SymInt | None = None) -> Recording:
     tensors = problem.carries + problem.inputs
     if any(tensor.is_complex() or tensor.is_nested for tensor in tensors):
         raise Unfusable("has a complex or nested carry or input")
     default = torch.get_default_dtype()
     dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), default)
-    axis = None if problem.batch is None else 0
-    context = Context(problem.batch or 1, dtype, default, problem.autocasts)
-    recorder = Recorder(context, problem.device)
-    carries = [recorder.argument(Spec(tuple(c.shape), axis, c.dtype, Kind.CARRY)) for c in problem.carries]
-    inputs = [
-        recorder.argument(Spec(tuple(x.shape[1:]), axis, x.dtype, Kind.SEQUENCE)) for x in problem.inputs
-    ]
+    batch = int(problem.batch or 1) if free_batch is None else ANY_BATCH
+    recorder = Recorder(
+        Context(batch, dtype, default, problem.autocast), problem.device, free_batch=free_batch
+    )
+    axis, rows = (None, ()) if problem.batch is None else (0, (batch,))
+
+    def argument(tensor: Tensor, shape: torch.Size, kind: Kind) -> Any:
+        return recorder.argument(Spec((*rows, *map(int, shape[len(rows) :])), axis, tensor.dtype, kind))
+
+    carries = [argument(carry, carry.shape, Kind.CARRY) for carry in problem.carries]
+    inputs = [argument(x, x.shape[1:], Kind.SEQUENCE) for x in problem.inputs]
     leaving, y = problem.take_step(carries, inputs)
     outputs, structure = flatten(y, "y")
     carried = tuple([recorder.slot_of(carry) for carry in leaving])
     emitted = tuple([recorder.slot_of(output) for output in outputs])
     given = {**dict(enumerate(tensors)), **recorder.captured, **recorder.numbers}
     specs = tuple([recorder.spec_of(slot) for slot in emitted])
-    return Recording(Trace(recorder.finish(), context, carried, emitted), given, structure, specs)
+    return Recording(Trace(recorder.finish(), recorder.context, carried, emitted), given, structure, specs)
+
+
+def _record_without_values(
+    problem: Problem, free_batch: torch.SymInt | None, surroundings: Surroundings, state: list[Any]
+) -> Recording:
+    """For a compiler's tensors, which `_check_repeats` could not compare."""
+    for _ in range(_MOST_RUNS):
+        with EffectWatch():
+            recording = _record(problem, free_batch)
+        previous, state = state, surroundings.snapshot()
+        with unrecorded():
+            if same(previous, state):
+                return recording
+    raise Unfusable(_HAS_EFFECTS)
 
 
 def _assemble(problem: Problem, recording: Recording) -> Program:
@@ -91,7 +122,10 @@ def _assemble(problem: Problem, recording: Recording) -> Program:
     looping = Looping(
         bool(problem.reverse), live is not None, reset is not None, reset_origins(len(restart or ()))
     )
-    return assemble(recording.trace, looping)
+    program = assemble(recording.trace, looping)
+    if context.batch == ANY_BATCH and any(size >= ANY_BATCH for n in program.scan.nodes for size in n.shape):
+        raise Unfusable("has a width that depends on the batch size")
+    return program
 
 
 def _check_repeats(problem: Problem, first: Recording, surroundings: Surroundings, state: list[Any]) -> None:
@@ -116,7 +150,7 @@ def _check_repeats(problem: Problem, first: Recording, surroundings: Surrounding
         if same(previous, state):
             history.has_repeated = True
             return
-    raise Unfusable("changes something outside itself, or draws random numbers of its own, each time it runs")
+    raise Unfusable(_HAS_EFFECTS)
 
 
 @dataclass
@@ -145,7 +179,13 @@ def _check_integers(problem: Problem, recording: Recording, program: Program) ->
     for slot, tensor in given.items():
         if not isinstance(tensor, Tensor) or tensor.is_floating_point() or tensor.dtype is torch.bool:
             continue
-        if tensor.numel() and not tensor.is_meta:
+        if is_recording():  # The values are not known yet, so the graph checks them.
+            limit = program.index_limits.get(slot)
+            least, most = (-_LARGEST_INTEGER, _LARGEST_INTEGER) if limit is None else (0, limit - 1)
+            wide = tensor.long()
+            message = f"anyorder.scan: expected the step's integers to lie from {least} to {most}"
+            assert_in_graph(((wide >= least) & (wide <= most)).all(), message)
+        elif tensor.numel() and not tensor.is_meta:
             low, high = map(int, torch.func.debug_unwrap(tensor).aminmax())
             if slot in program.index_limits and not 0 <= low <= high < program.index_limits[slot]:
                 raise Unfusable("is given an index that is negative or out of range")

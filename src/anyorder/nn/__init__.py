@@ -7,6 +7,7 @@ from anyorder.nn._layers import GRU, LSTM, RNN
 from anyorder.nn._recurrent import Recurrent
 from anyorder.nn._sru import SRU, SRUCell
 from anyorder.nn._srupp import SRUpp, SRUppCell
+from anyorder.nn._torchscript import guard_against_torchscript as _guard_against_torchscript
 from anyorder.nn._variants import IndRNN, LayerNormGRU, LayerNormLSTM, MinGRU, sLSTM
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "sLSTM",
 ]
 
-# A pickle names each class by its module, so the private modules stay free to move.
 for _name in __all__:
+    # A pickle names each class by its module, so the private modules stay free to move.
     globals()[_name].__module__ = __name__
+    _guard_against_torchscript(globals()[_name])

@@ -2,7 +2,9 @@
 
 from torch import Tensor, nn
 
-from anyorder._functional.equations import apply_equations
+from anyorder._functional.equations import apply_equations, apply_plainly
+from anyorder._functional.tracers import exporting_to_onnx
+from anyorder.nn._autocast import stock_dtype
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
 from anyorder.nn._opacus import OpacusAware
@@ -70,7 +72,12 @@ def _advance(
     shapes = ((cell.hidden_size,),) * len(names)
     opacus = cell._active_opacus()
     apply = apply_equations if opacus is None else opacus.apply_equations
-    state = apply(step, state, (x,), weights, state_shapes=shapes, settings=settings)
+    dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
+    state = (apply_plainly if exporting_to_onnx() else apply)(
+        step, state, (x,), weights, state_shapes=shapes, settings=settings
+    )
+    if dtype is not None:
+        state = tuple([member.to(dtype) for member in state])
     return state if batch else tuple([member.squeeze(0) for member in state])
 
 

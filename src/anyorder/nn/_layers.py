@@ -2,16 +2,21 @@
 
 from __future__ import annotations  # Dynamo cannot evaluate those of nested functions.
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from anyorder._functional.equations import run_equations
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
+from anyorder.nn._autocast import stock_dtype
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
+from anyorder.nn._onnx import run_as_onnx
 from anyorder.nn._opacus import OpacusAware
 
 _EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
@@ -58,6 +63,18 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
                 returns to `reset_state`. The reverse direction is cut at the same boundaries.
             reset_state: Shaped like `hx`, and zero by default.
         """
+        if torch.jit.is_tracing():
+            if not exporting_to_onnx() or lengths is not None or reset is not None:
+                refuse_torchscript()
+            # The older ONNX exporter knows torch.nn's op.
+            return super().forward(input, hx)  # type: ignore[no-any-return]
+        return self._run(input, hx, lengths, reset, reset_state)
+
+    # Without `allow_rnn`, Dynamo gives up on `forward`, and would then compile scraps of what this calls.
+    @never_compile_alone
+    def _run(
+        self, input: Input, hx: Any, lengths: Lengths | None, reset: Input | None, reset_state: Any
+    ) -> tuple[Any, Any]:
         timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
         directions = ("", "_reverse") if self.bidirectional else ("",)
         weights = [self._weights(f"_l{layer}{end}") for layer in range(self.num_layers) for end in directions]
@@ -70,7 +87,9 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
         after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
         step, settings = _EQUATIONS[self.mode]
         opacus = self._active_opacus()
-        run = run_equations if opacus is None else opacus.run_equations
+        run: Callable[..., Any] = run_equations if opacus is None else opacus.run_equations
+        if exporting_to_onnx():
+            run = partial(run_as_onnx, self.mode)
 
         def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
             final, (output,) = run(
@@ -90,6 +109,10 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
         dropout = self.dropout if self.training else 0.0
         output, finals = run_layers(unit, timeline.x, self.num_layers, self.bidirectional, dropout)
         state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
+        is_gru = self.mode == "GRU"
+        dtype = stock_dtype(hx if is_gru and hx is not None else timeline.x, mixes_in_state=is_gru)
+        if dtype is not None:
+            output, state = output.to(dtype), tuple([member.to(dtype) for member in state])
         return timeline.restore(output), state if is_lstm else state[0]
 
     def _weights(self, suffix: str) -> dict[str, Any]:

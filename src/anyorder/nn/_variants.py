@@ -109,7 +109,7 @@ class MinGRUCell(_Cell):
         update, new = self.from_input(x).chunk(2, -1)
         if recurrent_mask is not None:  # No weight reads h, so the mask goes on what is written to it.
             new = new * recurrent_mask
-        return torch.lerp(h, new, torch.sigmoid(update))
+        return h + torch.sigmoid(update) * (new - h)  # Under autocast, lerp would refuse the mixed dtypes.
 
 
 class LayerNormLSTM(Recurrent):

@@ -54,6 +54,8 @@ class Program(NamedTuple):
             if origin in given:
                 operand = given[origin]
                 operand = operand if permutation is None else operand.permute(permutation)
+                if shape is not None and port.role is Role.ROW:
+                    shape = (batch, *shape[1:])
                 operands.append(operand if shape is None else operand.reshape(shape))
             elif origin == NO_RESET_PENDING:
                 operands.append(None)
@@ -124,3 +126,10 @@ def reset_origins(count: int) -> tuple[str, ...]:
 def mask_operand(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A mask of any dtype as zeros and ones."""
     return (mask if mask.dtype is torch.bool else mask != 0).to(dtype)
+
+
+def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A Python number, or a compiler's symbol for one, as a tensor."""
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return torch.ones((), dtype=dtype, device=device) * number  # The form that compilers leave free.
+    return torch.full((), float(number), dtype=dtype, device=device)

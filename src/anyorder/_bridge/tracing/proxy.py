@@ -47,7 +47,7 @@ class Proxy:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.spec.shape)
+        return self.recorder.shape_shown(self.spec)
 
     @property
     def ndim(self) -> int:
@@ -82,13 +82,13 @@ class Proxy:
         return self.recorder.record(Spelling("detach"), (self,), {})
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.spec.shape[dim]
+        return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
         return self.ndim
 
     def numel(self) -> int:
-        return math.prod(self.spec.shape)
+        return math.prod(self.shape)
 
     ndimension, nelement = dim, numel
 
@@ -99,7 +99,7 @@ class Proxy:
         return False
 
     def __len__(self) -> int:
-        return self.spec.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.recorder.record(Spelling("unbind"), (self,), {})

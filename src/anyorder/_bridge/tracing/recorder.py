@@ -6,21 +6,39 @@ from typing import Any, NoReturn
 
 import torch
 
-from anyorder._bridge.torch_private import is_forward_grad_enabled, make_tensor_subclass, version_of
+from anyorder._bridge.torch_private import (
+    example_of,
+    is_forward_grad_enabled,
+    make_tensor_subclass,
+    version_of,
+)
 from anyorder._bridge.tracing.proxy import Proxy, TensorProxy
-from anyorder._bridge.tracing.symbols import Context, Kind, Spec, Unfusable
+from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec, Unfusable
 from anyorder._bridge.tracing.table import RULES, Spelling
 from anyorder._bridge.tracing.tape import Entry, Literal, Tape, result_specs
 
 _NO_DATA = torch.empty(0, device="meta")
+_SOME_SIZE = 5  # Any that is no special exponent.
 _HASHABLE = (type(None), type(...), str, torch.dtype, torch.memory_format, torch.layout)
 
 
 class Recorder:
-    """One run of a step. With `static_numbers`, all its Python numbers are compiled into the body."""
+    """One run of a step.
 
-    def __init__(self, context: Context, device: torch.device, *, static_numbers: bool = False) -> None:
+    With `static_numbers`, all its Python numbers are compiled into the body. `free_batch` is the symbolic size
+    that the step sees wherever the tape has `ANY_BATCH`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        device: torch.device,
+        *,
+        static_numbers: bool = False,
+        free_batch: torch.SymInt | None = None,
+    ) -> None:
         self.context = context
+        self._free_batch = free_batch
         self.device = device
         self._tape: list[Entry] = []
         self.captured: dict[int, torch.Tensor] = {}
@@ -28,7 +46,6 @@ class Recorder:
         # Kept, since the step may catch the exception and carry on.
         self._refusal: str | None = None
         self._static_numbers = static_numbers
-        self._is_eager = not torch.compiler.is_compiling()
         self._autograd_modes = _autograd_modes()
         self._specs: list[Spec] = []
         # For each slot, the first slot that has the same memory.
@@ -56,21 +73,26 @@ class Recorder:
             self.refuse(f"uses a tensor on {tensor.device} beside a state on {self.device}")
         if tensor.layout is not torch.strided or tensor.is_complex():
             self.refuse("uses a sparse or complex tensor")
-        slot = self._leaf(Spec(tuple(tensor.shape), None, tensor.dtype, Kind.CAPTURED))
+        slot = self._leaf(Spec(tuple(map(self._fixed, tensor.shape)), None, tensor.dtype, Kind.CAPTURED))
         self.captured[slot] = tensor
-        if self._is_eager:
-            self._versions.append(version_of(tensor))
+        self._versions.append(version_of(tensor))
         return slot
 
     def finish(self) -> Tape:
         if self._refusal is not None:
             raise Unfusable(self._refusal)
-        if self._is_eager and self._versions != [version_of(tensor) for tensor in self.captured.values()]:
+        if self._versions != [version_of(tensor) for tensor in self.captured.values()]:
             raise Unfusable("changes a tensor in place after using it")
         return tuple(self._tape)
 
     def spec_of(self, slot: int) -> Spec:
         return self._specs[slot]
+
+    def shape_shown(self, spec: Spec) -> torch.Size:
+        if self._free_batch is None:
+            return torch.Size(spec.shape)
+        sizes: list[Any] = [self._free_batch if size == ANY_BATCH else size for size in spec.shape]
+        return torch.Size(sizes)
 
     def refuse(self, reason: str) -> NoReturn:
         self._refusal = self._refusal or reason
@@ -90,7 +112,7 @@ class Recorder:
         values = self._freeze(tuple(kwargs.values()), slots, is_static) if kwargs else ()
         call = (name, frozen, tuple(kwargs), values)
         try:
-            container, specs = result_specs(call, self.context)
+            container, specs = result_specs(call, self._context_now())
         except Unfusable as error:
             self.refuse(str(error))
         self._tape.append((call, tuple(slots)))
@@ -127,6 +149,8 @@ class Recorder:
                 item = Literal(slice, tuple(bounds))
             elif isinstance(item, (int, float, Real)):
                 item = self._freeze_number(item, slots, is_static)
+            elif isinstance(item, (torch.SymInt, torch.SymFloat)):
+                item = self._freeze_symbol(item, slots, is_static)
             elif isinstance(item, torch.device):
                 if item.type != self.device.type or item.index not in (None, self.device.index):
                     self.refuse(f"moves a tensor to {item}")
@@ -142,10 +166,35 @@ class Recorder:
         number = int(item) if whole else float(item)
         if self._static_numbers or is_static(number):
             return number if whole else Literal(float, (number,))
+        return self._run_time_number(number, whole, slots)
+
+    def _freeze_symbol(self, item: Any, slots: list[int], is_static: Callable[[float], bool]) -> Any:
+        """A size or a float that a compiler has left free. It stays free unless the body needs its value."""
+        if isinstance(item, torch.SymInt):
+            return self._fixed(item) if is_static(_SOME_SIZE) else self._run_time_number(item, True, slots)
+        return (
+            Literal(float, (float(item),)) if is_static(item) else self._run_time_number(item, False, slots)
+        )
+
+    def _run_time_number(self, number: Any, whole: bool, slots: list[int]) -> Spec:
         spec = Spec((), None, torch.int64 if whole else self.context.default_dtype, Kind.NUMBER)
         slots.append(self._leaf(spec))
         self.numbers[slots[-1]] = number
         return spec
+
+    def _fixed(self, size: int | torch.SymInt) -> int:
+        """A size as the tape has it. Taking a symbol's value makes the compiler specialise on that."""
+        batch = self._free_batch
+        # Examples are compared first, since asking a symbol would rule out batches that equal a width.
+        if batch is not None and isinstance(size, torch.SymInt) and example_of(size) == example_of(batch):
+            return ANY_BATCH if size == batch else int(size)
+        return int(size)
+
+    def _context_now(self) -> Context:
+        """A step may switch autocast off for some of its ops, whose results then keep their dtype."""
+        if self.context.autocast is None or torch.is_autocast_enabled(self.device.type):
+            return self.context
+        return self.context._replace(autocast=None)
 
     def _overwrite(self, target: Any, result: int) -> Any:
         """An in-place op is its ordinary form, after which the target stands for the result."""
@@ -168,7 +217,7 @@ class Recorder:
         return slot
 
     def _proxy(self, slot: int) -> Proxy:
-        proxy = make_tensor_subclass(TensorProxy, _NO_DATA) if self._is_eager else Proxy()
+        proxy: Proxy = make_tensor_subclass(TensorProxy, _NO_DATA)
         proxy.recorder, proxy.slot, proxy.spec = self, slot, self._specs[slot]
         return proxy
 

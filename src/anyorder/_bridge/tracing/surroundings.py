@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyorder._bridge.torch_private import module_parts, version_of
+from anyorder._bridge.torch_private import module_parts, unrecorded, version_of
 from anyorder._bridge.tracing.proxy import Proxy
 from anyorder._bridge.tracing.symbols import Unfusable
 
@@ -50,12 +50,14 @@ class Surroundings:
                 self._visit(thing, names)
 
     def snapshot(self) -> Snapshot:
-        return [read(thing) for thing, read, _ in self._watched]
+        with unrecorded():
+            return [read(thing) for thing, read, _ in self._watched]
 
     def restore(self, snapshot: Snapshot) -> None:
-        for (thing, read, write), old in zip(self._watched, snapshot, strict=True):
-            if not same(read(thing), old):
-                write(thing, old)
+        with unrecorded():
+            for (thing, read, write), old in zip(self._watched, snapshot, strict=True):
+                if not same(read(thing), old):
+                    write(thing, old)
 
     def _follow(self, things: Any, names: Names) -> None:
         self._pending.extend([(thing, names) for thing in things if type(thing) not in _INERT])

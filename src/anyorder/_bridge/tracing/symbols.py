@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from anyorder._ir.graph import Graph, Value
+from anyorder._ir.limits import MOST_POSITIONS
 from anyorder._ir.ops import VIEWS, Op, Shape
 from anyorder._ir.scan import Role
 
@@ -18,6 +19,8 @@ class Unfusable(Exception):
 
 
 MIXES_ROWS = "mixes batch rows"
+# The batch size of a trace that serves for any: a prime that no width will equal, or be mistaken for.
+ANY_BATCH = 1_000_000_007
 
 
 class Kind(str, Enum):
@@ -46,7 +49,7 @@ class Context(NamedTuple):
     batch: int
     dtype: torch.dtype  # The state's.
     default_dtype: torch.dtype
-    autocast: bool
+    autocast: torch.dtype | None  # That of matrix products, where autocast is on.
 
 
 class Port(NamedTuple):
@@ -97,6 +100,8 @@ class Builder:
 
     def as_index(self, value: Value, width: int) -> Value:
         """Notes that a value is, by its construction, a position along an axis of this width."""
+        if width > MOST_POSITIONS:
+            raise Unfusable(f"finds positions along an axis of more than {MOST_POSITIONS:,}")
         self._known_indices[value.index] = width
         return value
 

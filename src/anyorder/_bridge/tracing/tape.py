@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from anyorder._bridge.tracing.symbols import Builder, Context, Spec, Symbol, Unfusable
 from anyorder._bridge.tracing.table import RULES
+from anyorder._ir.limits import MOST_TRACED_OPS
 
 
 class Literal(NamedTuple):
@@ -44,6 +45,8 @@ def replay(entry: Entry, symbols: list[Symbol], builder: Builder) -> None:
     call, slots = entry
     result = _restate(call, iter([symbols[slot] for slot in slots]))
     symbols.extend([result] if isinstance(result, Symbol) else result)
+    if len(builder.graph.nodes) > MOST_TRACED_OPS:
+        raise Unfusable(f"has more than {MOST_TRACED_OPS:,} ops")
 
 
 def _restate(call: Call, symbols: Iterator[Symbol]) -> Any:

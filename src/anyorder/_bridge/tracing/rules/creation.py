@@ -34,9 +34,12 @@ def cast(x: Symbol, dtype: torch.dtype | None) -> Symbol:
     if dtype is torch.bool:
         return x.holding(x.value.apply(Op.NE, 0), dtype)
     if dtype.is_floating_point:
-        # Returning to the state's own precision is bookkeeping. Going below it is quantisation.
+        # Returning to the state's precision, or autocast's, is bookkeeping. Going below is quantisation.
         precisions = [torch.finfo(d).eps for d in (x.dtype, x.builder.context.dtype) if d.is_floating_point]
-        if not x.dtype.is_floating_point or torch.finfo(dtype).eps <= max(precisions):
+        is_bookkeeping = dtype is x.builder.context.autocast or torch.finfo(dtype).eps <= max(
+            precisions, default=0
+        )
+        if not x.dtype.is_floating_point or is_bookkeeping:
             return x.holding(x.value, dtype)
     elif dtype is torch.int64 or (x.dtype is torch.bool and not dtype.is_complex):
         return x.holding(truncate(x.value) if x.dtype.is_floating_point else x.value, dtype)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Hashable, Sequence
 
+import torch
+
 from anyorder._bridge.tracing.rules.arithmetic import add, elementwise_rule, mul
 from anyorder._bridge.tracing.rules.broadcasting import require_floats
 from anyorder._bridge.tracing.rules.movement import sizes_of
@@ -19,7 +21,7 @@ Sizes = dict[Hashable, int]
 def contract(a: Symbol, a_labels: Labels, b: Symbol, b_labels: Labels, out: Labels) -> Symbol:
     """The einsum of two tensors."""
     require_floats(a, b)
-    if a.dtype is not b.dtype and not a.builder.context.autocast:
+    if a.dtype is not b.dtype and a.builder.context.autocast is None:
         raise Unfusable("multiplies matrices of different dtypes")
     if isinstance(a, Captured) or (a.axis is None and b.axis is not None):
         a, a_labels, b, b_labels = b, b_labels, a, a_labels
@@ -41,7 +43,9 @@ def contract(a: Symbol, a_labels: Labels, b: Symbol, b_labels: Labels, out: Labe
         ]
         terms = _arranged(left, left_labels, order) * _arranged(right, right_labels, order)
         product = terms.sum([axis for axis, label in enumerate(order) if label not in kept]), order
-    return Symbol(a.builder, _arranged(*product, kept), None if batch is None else out.index(batch), a.dtype)
+    # Autocast decides only the dtype that an output is given. The body rounds nothing.
+    dtype = a.dtype if a.dtype is torch.float64 else a.builder.context.autocast or a.dtype
+    return Symbol(a.builder, _arranged(*product, kept), None if batch is None else out.index(batch), dtype)
 
 
 def _sizes(operands: Sequence[tuple[Symbol, Labels]], out: Labels) -> Sizes:
@@ -156,11 +160,13 @@ def dot(x: Symbol, tensor: Symbol) -> Symbol:
 
 @rule("outer")
 def outer(x: Symbol, vec2: Symbol) -> Symbol:
-    return contract(x, ["row"], vec2, ["column"], ["row", "column"])
+    product = contract(x, ["row"], vec2, ["column"], ["row", "column"])
+    return product.holding(product.value, torch.promote_types(x.dtype, vec2.dtype))  # Autocast spares it.
 
 
 def _added(x: Symbol, product: Symbol, beta: Operand, alpha: Operand) -> Symbol:
-    return mul(product, alpha) if beta == 0 else add(mul(x, beta), product, alpha=alpha)
+    total = mul(product, alpha) if beta == 0 else add(mul(x, beta), product, alpha=alpha)
+    return total.holding(total.value, product.dtype)
 
 
 @elementwise_rule("addmm")

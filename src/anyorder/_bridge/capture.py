@@ -1,0 +1,80 @@
+"""What PyTorch's tracers see of a scan: one operator, or a refusal.
+
+A kernel writes through raw pointers, so a tracer that was left to watch one would record only `empty`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.kernel import Extent
+from anyorder._bridge import torch_private
+from anyorder._bridge.vetting import Operands
+from anyorder._ir.scan import Scan
+from anyorder._ir.text import to_text
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LIBRARY = torch.library.Library("anyorder", "DEF")
+# Saved programs name this operator, so its schema may only ever gain arguments that have defaults. `extent`
+# is [steps, batch] or [steps, batch, groups]. `order` and `saved` only label the launch for `explain`.
+LIBRARY.define(
+    "scan(str program, Tensor?[] operands, SymInt[] extent, int order=0, int saved=0) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+_text_of = functools.lru_cache(maxsize=512)(to_text)
+
+
+def as_operator(
+    scan: Scan, operands: Operands, extent: Extent, order: int = 0, saved: int = 0
+) -> list[Tensor]:
+    if exporting_to_onnx():
+        raise NotImplementedError(
+            "ONNX has no operator for this anyorder scan. Only RNN, GRU and LSTM, without proj_size or reset, "
+            "and their cells export to ONNX. Use torch.export for the rest."
+        )
+    sizes = [extent.steps, extent.batch, *extent.group_axis]
+    return list(torch.ops.anyorder.scan.default(_text_of(scan), list(operands), sizes, order, saved))
+
+
+def exporting_to_onnx() -> bool:
+    """The first two tests spare ordinary calls the import of `torch.onnx`."""
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def refuse_torchscript(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "anyorder does not support TorchScript, whether by torch.jit.script, torch.jit.trace or "
+        "torch.onnx.export(dynamo=False). Use torch.export to save a model, or torch.compile to speed it up."
+    )
+
+
+def unscriptable(function: T) -> T:
+    """Makes `torch.jit.script` refuse a function or a class of module before it reads any source."""
+    function.__prepare_scriptable__ = refuse_torchscript  # type: ignore[attr-defined]
+    return function
+
+
+def opaque(function: Callable[P, T]) -> Callable[P, T]:
+    """Dynamo puts a call of the function in its graph unread, and the function then runs on fake tensors.
+
+    Its arguments must be tensors, numbers and containers of them. The first may be a module-level function.
+    """
+    torch_private.never_compile_alone(function)
+
+    @functools.wraps(function)
+    def entry(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from anyorder._bridge import dynamo  # Importing Dynamo takes seconds.
+
+            return dynamo.call_unread(function, args, kwargs)
+        if torch.jit.is_tracing():
+            refuse_torchscript()
+        return function(*args, **kwargs)
+
+    return unscriptable(entry)

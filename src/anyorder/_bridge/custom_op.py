@@ -1,0 +1,94 @@
+"""The kernels of the operator `anyorder::scan`. Importing this module registers them."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.kernel import Extent
+from anyorder._bridge import torch_private
+from anyorder._bridge.capture import LIBRARY
+from anyorder._bridge.choice import forced_backend, warn_once
+from anyorder._bridge.execute import Call, execute_directly
+from anyorder._bridge.explain import recorders
+from anyorder._bridge.launch import run, run_as_asked
+from anyorder._bridge.recompute import chunk_steps_in_force
+from anyorder._bridge.vetting import Operands
+from anyorder._ir.scan import Role, Scan
+from anyorder._ir.text import parse
+
+_parse = functools.lru_cache(maxsize=512)(parse)
+
+
+def _differentiable(
+    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
+) -> list[Tensor]:
+    """The eager path's Function. A custom op's own autograd would make forward mode silently zero."""
+    call = _call(program, operands, extent, order, saved)
+    if torch.is_grad_enabled():
+        call.visible = len(call.scan.results)  # The caller gets them all, so none may be kept as its own.
+    if torch_private.is_recording():
+        return list(run(call, operands))
+    if saved and chunk_steps_in_force.get() is not None:
+        warn_once(
+            "anyorder.recompute has no effect on compiled code, whose graph fixes what is saved, so it saves "
+            "no memory here"
+        )
+    return _laid_out(run_as_asked(call, operands), call.scan, operands)
+
+
+def _plain(
+    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
+) -> list[Tensor]:
+    call = _call(program, operands, extent, order, saved)
+    return _laid_out(execute_directly(call, operands), call.scan, operands)
+
+
+def _fake(
+    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
+) -> list[Tensor]:
+    scan, (steps, batch, *groups) = _parse(program), extent
+    model = next(operand for operand in operands if operand is not None)
+    results = []
+    for shape, transposed in zip(scan.result_shapes(steps, batch), _transposed(scan, operands), strict=True):
+        result = model.new_empty((*groups, *shape))
+        results.append(torch.empty_like(result.mT.contiguous().mT) if transposed else result)
+    return results
+
+
+def _call(program: str, operands: Operands, extent: Sequence[int], order: int, saved: int) -> Call:
+    scan = _parse(program)
+    if len(operands) != len(scan.inputs) or all(operand is None for operand in operands):
+        raise RuntimeError(f"operands: expected one for each of the scan's {len(scan.inputs)} inputs")
+    if len(extent) not in (2, 3):
+        raise RuntimeError(f"extent: expected [steps, batch] or [steps, batch, groups], got {extent}")
+    return Call(scan, len(scan.results) - saved, Extent(*extent), order, forced_backend(), recorders.get())
+
+
+def _transposed(scan: Scan, operands: Operands) -> list[bool]:
+    """The results that have time innermost in memory. All others are contiguous.
+
+    Compilers plan around the fake strides, so those may not depend on the backend. This rule is the one under
+    which a scan of single numbers along a tensor's last axis copies nothing.
+    """
+    sequences = [operands[position] for position in scan.positions[Role.SEQUENCE]]
+    follows = not any(node.shape for node in scan.nodes) and any(
+        x is not None and x.stride(-2) == 1 and x.stride(-1) > 1 for x in sequences
+    )
+    return [follows and role is Role.SEQUENCE for role, _ in scan.results]
+
+
+def _laid_out(results: Sequence[Tensor], scan: Scan, operands: Operands) -> list[Tensor]:
+    def time_innermost(result: Tensor) -> Tensor:
+        return result if result.mT.is_contiguous() else result.mT.contiguous().mT
+
+    pairs = zip(results, _transposed(scan, operands), strict=True)
+    return [time_innermost(result) if transposed else result.contiguous() for result, transposed in pairs]
+
+
+LIBRARY.impl("scan", _plain, "CompositeExplicitAutograd")
+LIBRARY.impl("scan", _differentiable, "Autograd")
+# torch.func must meet the Function before it handles the operator, as it does in the eager path.
+LIBRARY.impl("scan", _differentiable, torch_private.TRANSFORMS_KEY)
+torch.library.register_fake("anyorder::scan", _fake, lib=LIBRARY)

@@ -1,0 +1,24 @@
+"""What autocast does to a scan. Kernels never compute below float32, so it only decides dtypes."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from anyorder._bridge.torch_private import is_any_autocast_enabled
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products on this tensor's device, if autocast is on there."""
+    if not is_any_autocast_enabled():
+        return None
+    kind = tensor.device.type
+    is_on = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def in_widest_dtype(operands: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing here."""
+    dtype = reduce(torch.promote_types, [operand.dtype for operand in operands if operand is not None])
+    return [operand if operand is None else operand.to(dtype) for operand in operands]

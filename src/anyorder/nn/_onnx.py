@@ -1,0 +1,58 @@
+"""Writes one direction of one layer as ONNX's own RNN, GRU or LSTM operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder.nn._equations import Step, Tensors
+
+# For each of torch.nn's modes: the operator, where its gates are among torch.nn's, and its attributes.
+_OPERATORS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "RNN_TANH": ("RNN", (0,), {"activations": ["Tanh"]}),
+    "RNN_RELU": ("RNN", (0,), {"activations": ["Relu"]}),
+    "GRU": ("GRU", (1, 0, 2), {"linear_before_reset": 1}),
+    "LSTM": ("LSTM", (0, 3, 1, 2), {}),
+}
+
+
+def run_as_onnx(
+    mode: str,
+    step: Step,
+    state: Sequence[Tensor] | None,
+    inputs: Sequence[Tensor],
+    weights: dict[str, Any],
+    *,
+    state_shapes: Sequence[Sequence[int]],
+    reverse: bool,
+    live: Tensor | None,
+    reset: Tensor | None,
+    **unused: Any,
+) -> tuple[Tensors, Tensors]:
+    """Stands in for `run_equations`, once it has the mode."""
+    name, gates, attributes = _OPERATORS[mode]
+    if reset is not None or weights["weight_hr"] is not None:
+        option = "proj_size" if reset is None else "reset"
+        raise NotImplementedError(f"ONNX's {name} has no {option}. Use torch.export for this layer.")
+
+    def reordered(key: str) -> Tensor:
+        blocks = weights[key].chunk(len(gates))
+        return torch.cat([blocks[gate] for gate in gates]).unsqueeze(0)
+
+    (x,), (hidden,), count = inputs, state_shapes[0], len(state_shapes)
+    steps, batch = x.shape[:2]
+    bias = None if weights["bias_ih"] is None else torch.cat([reordered("bias_ih"), reordered("bias_hh")], 1)
+    lengths = None if live is None else live.sum(0).to(torch.int32)
+    initial = [member.unsqueeze(0) for member in state or ()]
+    output, *finals = torch.onnx.ops.symbolic_multi_out(
+        name,
+        [x, reordered("weight_ih"), reordered("weight_hh"), bias, lengths, *initial],
+        {**attributes, "hidden_size": hidden, "direction": "reverse" if reverse else "forward"},
+        dtypes=[x.dtype] * (1 + count),
+        shapes=[(steps, 1, batch, hidden), *[(1, batch, hidden)] * count],
+    )
+    final = [member.squeeze(0) for member in finals]
+    if lengths is not None and state is not None:  # ONNX gives an empty row zeros.
+        final = [torch.where(lengths[:, None] > 0, new, old) for new, old in zip(final, state, strict=True)]
+    return tuple(final), (output.squeeze(1),)

@@ -1,0 +1,182 @@
+"""torch.compile, against the eager result, which the other tests hold to independent oracles."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.capturing import MODELS, Calls, assert_same_as_eager, model, sequence, values_and_gradients
+from support.layer_kinds import WIDTH
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import anyorder
+from anyorder import FallbackWarning
+
+
+def compiled(function, **options):
+    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True, **options})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_one_graph_serves_every_length_and_batch(name):
+    module = model(name)
+    fast = compiled(module, dynamic=True)
+    assert_same_as_eager(fast, module, sequence(7, 3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_as_eager(fast, module, sequence(9, 5))
+
+
+@pytest.mark.parametrize("name", ["LSTM", "reflected"])
+def test_static_graphs_do_not_grow_with_the_length(name):
+    sizes = []
+
+    def measure(graph, _):
+        sizes.append(len(graph.graph.nodes))
+        return graph
+
+    module = model(name)
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=measure)
+    for steps in (4, 40):
+        assert_same_as_eager(compiled(module, backend=backend, dynamic=False), module, sequence(steps, 3))
+    assert sizes[:2] == sizes[2:]
+
+
+def test_inductor():
+    def together(m, x):
+        y, _ = anyorder.scan(lambda h, x: (torch.tanh(h @ m.w + x),) * 2, x[0], m.sru(m.lstm(x)[0])[0])
+        return anyorder.cumprod(y, -1).view(-1)
+
+    module = Calls(together)
+    module.lstm, module.sru = model("LSTM"), anyorder.nn.SRU(WIDTH, WIDTH, 1)
+    fast = compiled(module, backend="inductor", dynamic=True)
+    for steps, batch in ((7, 3), (9, 5)):
+        assert_same_as_eager(fast, module, sequence(steps, batch))
+
+
+def test_a_batch_as_large_as_the_width():
+    module = model("sizes_and_rows")
+    fast = compiled(module, dynamic=True)
+    for batch in (WIDTH, 3):
+        assert_same_as_eager(fast, module, sequence(4, batch))
+
+
+def test_a_step_that_names_its_batch_size_is_still_fused():
+    module = Calls(lambda m, x: anyorder.scan(lambda h, x: ((h @ m.w + x).view(3, -1), h), x[0], x))
+    assert_same_as_eager(compiled(module, dynamic=True), module, sequence(4, 3))
+
+
+def test_python_floats_may_change_more_often_than_dynamo_recompiles():
+    def decay(x, rate):
+        return anyorder.scan(lambda h, x: (rate * h + x, h), x[0], x)
+
+    fast, x = compiled(decay), sequence(4, 3).detach()
+    for rate in range(11):
+        assert_close(fast(x, rate / 16 + 0.1), decay(x, rate / 16 + 0.1))
+
+
+def test_dropout_draws_for_each_step_and_call_and_the_backward_uses_the_same():
+    fast = compiled(lambda x: anyorder.scan(lambda h, x: (h, F.dropout(x, 0.5)), x[0], x)[1], dynamic=True)
+    x = torch.ones(20, 9, WIDTH, requires_grad=True)
+    y = fast(x)
+    assert y.unique().tolist() == [0, 2]
+    assert not y[0].equal(y[1])
+    assert not y.equal(fast(x))
+    assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+def test_layers_with_dropout_draw_what_they_do_in_eager_mode():
+    layers = torch.nn.ModuleList(
+        [
+            anyorder.nn.SRU(WIDTH, WIDTH, dropout=0.3, rnn_dropout=0.3),
+            anyorder.nn.IndRNN(WIDTH, WIDTH, zoneout=0.3, recurrent_dropout=0.3),
+        ]
+    )
+
+    def both(x):
+        return layers[1](layers[0](x)[0])
+
+    results = []
+    for function in (both, compiled(both)):
+        torch.manual_seed(1)
+        results.append(values_and_gradients(function, sequence(4, 3), layers.parameters()))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("extra", "reason"),
+    [(lambda h: h.mean(0), "mixes batch rows"), (lambda h: torch.randn(h.shape), "draws random numbers")],
+)
+def test_a_step_that_cannot_be_fused_is_unrolled_with_a_warning(extra, reason):
+    def run(x):
+        return anyorder.scan(lambda h, x: (h + x + extra(h), h), x[0], x)
+
+    x, h, torch_seed = sequence(4, 3), sequence(4, 3)[0], 1
+    with pytest.warns(FallbackWarning, match=reason):
+        fast = compiled(run)
+        fast(x)
+    torch.manual_seed(torch_seed)
+    final, _ = fast(x)
+    torch.manual_seed(torch_seed)
+    for row in x:
+        h = h + row + extra(h)
+    assert_close(final, h)
+
+
+def test_a_step_that_changes_a_tensor_outside_does_so_at_every_step():
+    count = torch.zeros(())
+
+    def step(h, x):
+        count.add_(1)
+        return h + x * count, None
+
+    with pytest.warns(FallbackWarning, match="outside itself"):
+        final, _ = compiled(lambda x: anyorder.scan(step, x[0], x))(torch.ones(4, 3))
+    assert count == 4
+    assert final.eq(11).all()
+
+
+def test_indices_are_checked_when_the_graph_runs():
+    fast = compiled(lambda h, index: anyorder.scan(lambda h, i: (h, h.gather(1, i)), h, index)[1])
+    h, index = torch.randn(3, WIDTH), torch.randint(WIDTH, (4, 3, 1))
+    assert_close(fast(h, index), h.expand(4, -1, -1).gather(2, index))
+    with pytest.raises(RuntimeError, match="from 0 to 5"):
+        fast(h, index + WIDTH)
+
+
+def test_without_fullgraph_a_step_that_dynamo_cannot_trace_runs_as_in_eager_mode():
+    untraceable = torch.compiler.disable(lambda h: h.tanh())
+    module = Calls(lambda m, x: anyorder.scan(lambda h, x: (untraceable(h @ m.w + x), h), x[0], x * 2))
+    assert_same_as_eager(compiled(module, fullgraph=False), module, sequence(4, 3))
+
+
+def test_without_allow_rnn_the_layers_run_as_in_eager_mode():
+    module, counter, x = model("LSTM"), CompileCounterWithBackend("aot_eager"), sequence(4, 3)
+    with torch._dynamo.config.patch(allow_rnn=False):
+
+        @torch.compile(backend=counter)
+        def step(x):
+            module(x)[0].sum().backward()
+
+        step(x)
+        assert_close(x.grad, torch.autograd.grad(module(x)[0].sum(), x)[0])
+        assert_same_as_eager(compiled(module, fullgraph=False), module, x)
+    assert counter.frame_count <= 1
+
+
+def test_packed_input():
+    layer = model("GRU")
+    packed = torch.nn.utils.rnn.pack_padded_sequence(sequence(4, 3).detach(), [2, 4, 1], enforce_sorted=False)
+    assert_close(compiled(layer)(packed), layer(packed))
+
+
+def test_backend_and_explain_apply_when_compiled_code_runs():
+    fast, x = compiled(model("RNN")), sequence(4, 3)
+    (launch,) = anyorder.explain(fast, x).launches
+    assert (launch.backend, launch.saved) == ("cpu", anyorder.explain(model("RNN"), x).launches[0].saved)
+    with anyorder.backend("eager"):
+        assert [launch.backend for launch in anyorder.explain(fast, x).launches] == ["eager"]
+
+
+def test_recompute_says_that_it_has_no_effect():
+    module = model("RNN")
+    with anyorder.recompute(2), pytest.warns(FallbackWarning, match="no effect on compiled code"):
+        assert_same_as_eager(compiled(module), module, sequence(4, 3))
