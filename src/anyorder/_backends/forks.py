@@ -3,8 +3,8 @@
 import os
 import threading
 
-# Held while a backend loads or compiles. The locks taken then, Python's and LLVM's, would never be released in
-# a child, where only the forking thread lives on.
+# Held while a backend loads or compiles. The locks taken then, Python's and LLVM's, would never be released
+# in a child, where only the forking thread lives on.
 compiling = threading.RLock()
 is_child = False
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class _cached(Generic[T]):
-    """`functools.cached_property` holds a lock before Python 3.12, and a forked child could inherit it held."""
+    """`functools.cached_property` takes a lock before Python 3.12, which a fork could leave held."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute

@@ -2,6 +2,7 @@
 
 import math
 
+from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.ops import MalformedScan, Node, Op, result_shape
 from anyorder._ir.scan import Input, Role, Scan, sums_of_outers
 
@@ -27,6 +28,10 @@ def verify(scan: Scan) -> Scan:
     readers = [arg for index, node in enumerate(scan.nodes) if index not in sums for arg in node.args]
     readers += [node for role, node in scan.results if role is not Role.INVARIANT]
     _require(only_totals.isdisjoint(readers), "an outer product may feed only totals")
+    terms: dict[int, int] = {}
+    for index in sorted(sums):  # A sum that is added to itself doubles its terms, and backends list them all.
+        terms[index] = sum(terms.get(arg, 1) for arg in scan.nodes[index].args)
+        _require(terms[index] <= MOST_COMPILED_OPS, f"%{index} adds up too many outer products")
     return scan
 
 
