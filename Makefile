@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TF_VENV ?= $(VENV)-tensorflow
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: test-tensorflow bench-tensorflow demo test lint bench gpu-check
+.PHONY: test-tensorflow bench-tensorflow demo test fuzz lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -14,10 +14,16 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
+# The long run of random cells, then the tests that take minutes or gigabytes.
+fuzz: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -m support.fuzzing $(ARGS)
+	ANYORDER_FULL_LENGTH_TESTS=1 $(BIN)/python -m pytest -q tests/robustness
+
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m anyorder.bench $(ARGS)

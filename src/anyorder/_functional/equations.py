@@ -31,7 +31,6 @@ from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec
 from anyorder._functional.loop import Masks, plain_steps
 from anyorder._functional.precision import autocast_dtype, in_widest_dtype
-from anyorder._ir.scan import Role
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
@@ -202,7 +201,5 @@ def trace_equations(
         raise TypeError(
             f"{step.__name__} must take every tensor as an argument, since it is traced only once"
         )
-    trace = Trace(
-        recorder.finish(), context, carried, emitted, Role.ROW if looping is None else Role.SEQUENCE
-    )
+    trace = Trace(recorder.finish(), context, carried, emitted, is_one_step=looping is None)
     return assemble(trace, looping or Looping()), len(emitted)

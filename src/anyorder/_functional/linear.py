@@ -7,7 +7,7 @@ size compiles anything. Inside the step of a `scan` they join that step's body.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import reduce
 from numbers import Real
 from typing import Any
 
@@ -16,11 +16,16 @@ from torch import Tensor
 
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.launch import launch
+from anyorder._bridge.scalar_scans import (
+    ScalarStep,
+    exclusive_product_step,
+    linear_step,
+    product_step,
+    scalar_scan,
+)
 from anyorder._bridge.tracing.program import number_operand
 from anyorder._bridge.tracing.proxy import Proxy, first_proxy
 from anyorder._bridge.tracing.table import Spelling
-from anyorder._ir.graph import Graph, Value
-from anyorder._ir.scan import Role, Scan
 
 
 @opaque
@@ -60,7 +65,7 @@ def linear_scan(
     if first is not None:
         first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
     sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
-    return _along(_scalar_scan(_linear, 2, bool(reverse)), sequences, dim, lambda rows: first).to(dtype)
+    return _along(linear_step, sequences, dim, reverse, lambda rows: first).to(dtype)
 
 
 @opaque
@@ -77,8 +82,8 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     dim = _check_dim(dim, x.shape)
     if isinstance(x, Proxy):
         return _in_step("anyorder.cumprod", x, x, dim, exclusive, reverse)
-    scan = _scalar_scan(_exclusive_product if exclusive else _product, 1, bool(reverse))
-    return _along(scan, [x], dim, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
+    step = exclusive_product_step if exclusive else product_step
+    return _along(step, [x], dim, reverse, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
 
 
 @opaque
@@ -101,29 +106,12 @@ def _in_step(rule: str, proxy: Proxy, *arguments: Any) -> Tensor:
     return result
 
 
-def _linear(h: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    return a * h + b, a * h + b
-
-
-def _product(product: Value, x: Value) -> tuple[Value, Value]:
-    return product * x, product * x
-
-
-def _exclusive_product(product: Value, x: Value) -> tuple[Value, Value]:
-    return product * x, product
-
-
-@cache
-def _scalar_scan(step: Callable[..., tuple[Value, Value]], inputs: int, reverse: bool) -> Scan:
-    graph = Graph()
-    carry, output = step(
-        graph.input(Role.CARRY, ()), *[graph.input(Role.SEQUENCE, ()) for _ in range(inputs)]
-    )
-    return graph.finish([(Role.CARRY, carry), (Role.SEQUENCE, output)], reverse=reverse, keep_subnormals=True)
-
-
 def _along(
-    scan: Scan, sequences: Sequence[Tensor], dim: int, start: Callable[[int], Tensor | None]
+    step: ScalarStep,
+    sequences: Sequence[Tensor],
+    dim: int,
+    reverse: bool,
+    start: Callable[[int], Tensor | None],
 ) -> Tensor:
     """Runs a scan along an axis. For the first or the last of contiguous tensors, nothing is copied."""
     shape = sequences[0].shape
@@ -131,6 +119,7 @@ def _along(
     rows = math.prod(others)
     operands = [x.movedim(dim, 0) if dim else x for x in sequences]
     operands = [x if x.ndim == 2 else x.reshape(steps, rows) for x in operands]
+    scan = scalar_scan(step, len(sequences), bool(reverse))
     states = launch(scan, [start(rows), *operands], steps, rows)[1]
     states = states if len(shape) == 2 else states.reshape(steps, *others)
     return states.movedim(0, dim) if dim else states

@@ -24,7 +24,7 @@ class Trace(NamedTuple):
     context: Context
     next_carries: tuple[int, ...]
     outputs: tuple[int, ...]
-    output_role: Role = Role.SEQUENCE
+    is_one_step: bool = False  # Then no result has an axis of time.
 
 
 class Looping(NamedTuple):
@@ -84,11 +84,11 @@ def assemble(trace: Trace, looping: Looping) -> Program:
     outputs = [
         symbols[slot].per_row(output_axis(symbols[slot].spec, trace.context)) for slot in trace.outputs
     ]
-    carry_role = Role.CARRY if trace.output_role is Role.SEQUENCE else trace.output_role
+    carry_role, output_role = (Role.ROW, Role.ROW) if trace.is_one_step else (Role.CARRY, Role.SEQUENCE)
     live = builder.input(Port(LIVE), Role.SEQUENCE, ()) if looping.padded else None
     scan = graph.finish(
         [(carry_role, value) for value in carries]
-        + [(trace.output_role, value) for value in outputs]
+        + [(output_role, value) for value in outputs]
         + [(Role.CARRY, value) for value in extra_results],
         reverse=looping.reverse,
         live=live,
