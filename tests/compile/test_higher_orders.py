@@ -13,22 +13,43 @@ def critic_of(module):
     return lambda x: tensors_in(module(x))[0].sum()
 
 
-@pytest.mark.parametrize("name", ["SRU", "LSTM", "GRUCell", "MinGRU", "reflected"])
-def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name):
-    module, x = model(name), sequence(4, 3)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("SRUCell", torch.float32),
+        ("SRUCell", torch.bfloat16),
+        ("LSTM", torch.float32),
+        ("MinGRU", torch.float32),
+    ],
+)
+def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name, dtype):
+    module, x = model(name).to(dtype), sequence(4, 3).to(dtype)
     critic = torch.compile(critic_of(module), backend="aot_eager", fullgraph=True)
-    weights = list(module.parameters())
+
+    def loss():
+        score = critic(x)
+        return score + torch.autograd.grad(score, x, create_graph=True)[0].square().sum()
+
     with pytest.raises(RuntimeError, match="compiled code twice"):
         anyorder.gradient_penalty(critic, x, x + 1, batch_dim=1)
-    for differentiate in (
-        lambda loss: loss.backward(),
-        lambda loss: loss.backward(inputs=weights),
-        lambda loss: torch.autograd.grad(loss, weights, allow_unused=True),
-    ):
+    with pytest.raises(RuntimeError, match="double backward"):
+        loss().backward()
+    for weight in module.parameters():
         with pytest.raises(RuntimeError, match="double backward"):
-            score = critic(x)
-            (slope,) = torch.autograd.grad(score, x, create_graph=True)
-            differentiate(score + slope.square().sum())
+            torch.autograd.grad(loss(), weight)
+        with pytest.raises(RuntimeError, match="double backward"):
+            loss().backward(inputs=[weight])
+
+
+def test_so_does_one_on_weights_that_were_computed_outside_the_graph():
+    module, x = model("SRUCell"), sequence(4, 3)
+    weights = {name: weight * 2 for name, weight in module.named_parameters()}
+    score = torch.compile(
+        lambda w, x: torch.func.functional_call(module, w, x)[0].sum(), backend="aot_eager", fullgraph=True
+    )(weights, x)
+    loss = score + torch.autograd.grad(score, x, create_graph=True)[0].square().sum()
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(loss, module.weight)
 
 
 def penalty_gradients(module, penalty, x):

@@ -11,7 +11,7 @@ import anyorder
 
 
 class Calls(nn.Module):
-    """A function of a sequence and of some weights, as a module. The square matrix shows up swapped operands."""
+    """A function of a sequence and some weights, as a module. `w` is square, so only values show a swap."""
 
     def __init__(self, function):
         super().__init__()

@@ -57,6 +57,29 @@ def in_place(a, b, w):
     return h.clamp_(min=-0.5).tanh_(), F.relu(a + b, inplace=True), torch.relu_(a - b)
 
 
+def folded_attention(a, b, w):
+    query, keys = a.view(-1, 1, 3), w.memory.unflatten(2, (2, 3)).transpose(1, 2).flatten(0, 1)
+    weights = F.softmax(torch.bmm(query, keys.transpose(1, 2)) / 2, dim=2)
+    return (weights @ keys)[:, 0].view_as(a)
+
+
+def folded_rows(a, b, w):
+    rows = torch.cat([a.view(-1, 3), b.reshape(-1, 3) * w.row.view(-1, 3)], 1)
+    gate, value = F.layer_norm(F.linear(rows, w.square, w.bias), (6,)).mm(w.square).chunk(2, 1)
+    return (gate.sigmoid() * value / value.norm(dim=1).unsqueeze(1)).reshape(len(a), -1)
+
+
+def stock_layers(a, b, w):
+    x, h = torch.stack([a, b]), torch.stack([b, w.row])
+    lstm = [w.quadruple, -w.quadruple, w.quadruple[:, 0], w.quadruple[:, 1]]
+    return (
+        torch.lstm(x, (h, w.keys[:2]), lstm * 2, True, 2, 0.5, False, False, False),
+        torch.gru(a[:, None], b[None], [w.triple, -w.triple], False, 1, 0.0, True, False, True),
+        torch.rnn_tanh(x, h[:1], [w.square, w.pairs[0]], False, 1, 0.0, True, False, False),
+        torch.rnn_relu(w.keys[:1], h[:1], [w.square, w.pairs[0]], False, 1, 0.0, True, False, False),
+    )
+
+
 ARITHMETIC = {
     **unary("exp", "expm1", "exp2", "tanh", "sigmoid", "sin", "cos", "tan", "sinh", "cosh", "erf", "square"),
     **unary("abs", "absolute", "neg", "negative", "positive", "sign", "sgn", "isnan", "isinf", "isfinite"),
@@ -124,6 +147,7 @@ PRODUCTS = {
         a.mm(w.square),
         a.mv(w.vector),
         torch.addmm(w.bias, a, w.square, beta=0.5, alpha=2),
+        torch.addmm(w.bias.expand_as(w.row), a, w.square),
     ),
     "blocks by einsum": lambda a, b, w: (
         torch.einsum("bhi,hio->bho", grid(a), w.blocks),
@@ -159,6 +183,7 @@ PRODUCTS = {
         torch.rnn_tanh_cell(a, b, w.square, w.pairs[0], w.bias, w.vector),
         torch.rnn_relu_cell(a, b, w.square, w.pairs[0]),
     ),
+    "stock layers": stock_layers,
     "gru_cell": lambda a, b, w: torch.gru_cell(a, b, w.triple, w.triple * 2, w.triple[:, 0], w.triple[:, 1]),
     "lstm_cell": lambda a, b, w: torch.lstm_cell(
         a, (b, a), w.quadruple, -w.quadruple, w.quadruple[:, 0], None
@@ -171,6 +196,8 @@ MOVEMENT = {
         a.view(a.size(0), -1, 2).view_as(b),
         grid(a).reshape_as(b),
     ),
+    "folded attention": folded_attention,
+    "folded rows": folded_rows,
     "flatten": lambda a, b, w: a.unflatten(-1, (3, -1)).mT.flatten(1),
     "squeeze": lambda a, b, w: (
         a.unsqueeze(0).squeeze(0),
@@ -188,6 +215,8 @@ MOVEMENT = {
     ),
     "narrow": lambda a, b, w: (a.narrow(1, -3, 2), a.select(-1, 2)),
     "chunk": lambda a, b, w: (*a.chunk(4, dim=1), *a.split(4, -1), *torch.split(a, [1, 5], dim=1)),
+    "unsafe_chunk": lambda a, b, w: (a * 2).unsafe_chunk(2, 1),
+    "keywords": lambda a, b, w: (a.view(size=(-1, 2, 3)), a.repeat(repeats=(1, 2)), a.tile(dims=(2,))),
     "tensor_split": lambda a, b, w: (
         *a.tensor_split(4, 1),
         *a.split_with_sizes([2, 4], 1),
@@ -226,6 +255,7 @@ REDUCTIONS = {
     "several axes": lambda a, b, w: (grid(a).sum((1, 2)), grid(a).mean(dim=[-1, -2]), (a > 0).sum(1)),
     "long product": lambda a, b, w: torch.cat([a, b], 1).prod(1),
     "moments": lambda a, b, w: (a.var(1, unbiased=False), a.std(1, correction=0), *torch.var_mean(a, 1)),
+    "std_mean": lambda a, b, w: torch.std_mean(a, 1, correction=0, keepdim=True),
     "max of two": lambda a, b, w: (torch.max(a, b), a.min(b)),
     "norm": lambda a, b, w: [a.norm(p, dim=1) for p in (1, 2, 3, math.inf, "fro")] + [torch.norm(a, dim=-1)],
     "vector_norm": lambda a, b, w: (torch.linalg.vector_norm(a, dim=1), torch.linalg.norm(a, 1, -1, True)),

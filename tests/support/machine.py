@@ -5,16 +5,18 @@ import os
 from unittest import mock
 
 import torch
-from support.guarded import guard_pages
 
 from anyorder._backends import cpu
 from anyorder._backends.cpu import product_calls, scalar_scan, split
 from anyorder._bridge import launch
 from anyorder._bridge.choice import choose
 
+# `make fuzz` sets this, for the tests that take minutes or gigabytes.
+FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
+
 
 @contextlib.contextmanager
-def fresh_kernels():
+def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
     caches = (choose, cpu._compile, launch._with_saved, launch._vjp, launch._jvp)
     try:
@@ -52,12 +54,11 @@ def splitting(axis):
 
 
 @contextlib.contextmanager
-def cpu_settings(vector_bits, threads, split_axis, guarded_side):
+def cpu_settings(vector_bits, threads, split_axis):
     with (
-        fresh_kernels(),
+        forgetting_kernels(),
         mock.patch.dict(os.environ, ANYORDER_VECTOR_BITS=str(vector_bits)),
         using_threads(threads),
         splitting(split_axis) if split_axis else contextlib.nullcontext(),
-        guard_pages(guarded_side),
     ):
         yield

@@ -35,8 +35,8 @@ def as_operator(
 ) -> list[Tensor]:
     if exporting_to_onnx():
         raise NotImplementedError(
-            "ONNX has no operator for this anyorder scan. Only RNN, GRU and LSTM, without proj_size or reset, "
-            "and their cells export to ONNX. Use torch.export for the rest."
+            "ONNX has no operator for this anyorder scan. Only RNN, GRU and LSTM, without proj_size or "
+            "reset, and their cells export to ONNX. Use torch.export for the rest."
         )
     sizes = [extent.steps, extent.batch, *extent.group_axis]
     return list(torch.ops.anyorder.scan.default(_text_of(scan), list(operands), sizes, order, saved))

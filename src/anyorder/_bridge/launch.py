@@ -80,7 +80,7 @@ class ScanFunction(torch.autograd.Function):
     @torch_private.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call = _differentiable(ctx.call)
-        tensors = ctx.saved_tensors
+        tensors = _saved_tensors(ctx)
         count = len(call.scan.inputs)
         operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
         wanted = _wanted(ctx, operands)
@@ -137,6 +137,19 @@ def _differentiable(call: Call) -> Call:
             "Use a smaller step, or write the loop in plain PyTorch."
         )
     return call
+
+
+def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+    """Layers save pieces of their weights and states, for which PyTorch's error speaks only of views."""
+    try:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "is a view and its base" not in str(error):
+            raise
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            "a scan's weight, state or input has changed since its forward pass"
+        ) from error
 
 
 def _first(operands: Operands) -> Tensor:

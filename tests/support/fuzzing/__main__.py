@@ -11,29 +11,13 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-import hypothesis
 import torch
 from support.fuzzing.cases import cases
 from support.fuzzing.comparison import AGREED, compare
+from support.fuzzing.search import for_each
 
 _BATCH = 100
 _FAULT = "FAULT"
-
-
-def each_case(backend, seed, visit):
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=_BATCH,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(cases(backend))
-    def run(case):
-        visit(case)
-
-    run()
 
 
 class Run:
@@ -52,10 +36,10 @@ class Run:
         faults = [entry["seed"] for entry in self.entries.values() if entry["verdict"] == _FAULT]
         seed = max([first_seed, *(entry["seed"] for entry in self.entries.values())])
         for self._seed in sorted(set(faults)):
-            each_case(self.backend, self._seed, self._try)
+            for_each(cases(self.backend), self._try, _BATCH, self._seed)
         while len(self.agreed()) < count:
             self._seed, seed = seed, seed + 1
-            each_case(self.backend, self._seed, self._try)
+            for_each(cases(self.backend), self._try, _BATCH, self._seed)
             print(self.summary(), flush=True)
 
     def _try(self, case):
@@ -84,7 +68,8 @@ class Run:
         orders = sorted(Counter(entry["order"] for entry in self.agreed()).items())
         mapped = sum(entry["mapped"] for entry in self.agreed())
         seconds = sum(entry["seconds"] for entry in self.entries.values())
-        return f"{self.backend}: {dict(self.verdicts())}, by order {dict(orders)}, {mapped} under vmap, {seconds:.0f} s"
+        counts = f"{dict(self.verdicts())}, by order {dict(orders)}, {mapped} under vmap"
+        return f"{self.backend}: {counts}, {seconds:.0f} s"
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Draws all that surrounds a cell: sizes, masks, strides, the machine's settings and a chain of transforms."""
+"""Draws what surrounds a cell: sizes, masks, strides, the machine's settings and a chain of transforms."""
 
 from typing import NamedTuple
 

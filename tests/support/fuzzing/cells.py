@@ -28,13 +28,10 @@ class Cell(NamedTuple):
 class Writer:
     """A step under construction. Running each line on blank tensors tells its shape."""
 
-    def __init__(self, draw):
-        self.draw, self.lines, self.shapes, self.unused = draw, [], {}, []
+    def __init__(self, pick):
+        self.pick, self.lines, self.shapes, self.unused = pick, [], {}, []
         self.declared = {"h": [], "x": [], "w": [], "r": []}
         self._probes = dict(PLAIN_NAMES)
-
-    def pick(self, options):
-        return options[self.draw(st.integers(0, len(options) - 1))]
 
     def declare(self, kind, shape):
         name = f"{kind}{len(self.declared[kind])}"
@@ -135,8 +132,10 @@ class _ByShape:
 
 @st.composite
 def cells(draw, families=tuple(FAMILIES)):
-    writer = Writer(draw)
-    pick = writer.pick
+    def pick(options):
+        return options[draw(st.integers(0, len(options) - 1))]
+
+    writer = Writer(pick)
     rank = pick((1, 1, 1, 1, 1, 1, 2, 2, 2, 3, 0))
 
     def new_shape():
@@ -144,7 +143,7 @@ def cells(draw, families=tuple(FAMILIES)):
 
     usual = new_shape()
     for kind, counts in (("x", (1, 1, 1, 1, 1, 2, 0)), ("h", (1, 1, 1, 1, 2, 2, 3, 0))):
-        for _ in range(pick(counts) or not writer.shapes and kind == "h"):
+        for _ in range(pick(counts) or (kind == "h" and not writer.shapes)):
             writer.declare(kind, pick((usual, usual, usual, new_shape())))
     for _ in range(pick((1, 2, 2, 3, 3, 4, 6))):
         writer.add_op(pick(families[:2] if rank == 0 else (*families, "binary", "products")))

@@ -1,5 +1,6 @@
 """Runs one case as kernels and as the plain float64 loop, and compares them."""
 
+import contextlib
 import functools
 import math
 import os
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.fuzzing import oracle
 from support.fuzzing.cases import LAYOUTS
+from support.guarded import guard_pages
 from support.machine import cpu_settings
 
 import anyorder
@@ -46,10 +48,14 @@ def compare(case, backend="cpu"):
     return ILL_CONDITIONED
 
 
+@contextlib.contextmanager
 def _settings(case, backend):
     if backend == "triton":
-        return mock.patch.dict(os.environ, TRITON_INTERPRET="1")
-    return cpu_settings(case.vector_bits, case.threads, case.split_axis, case.guarded_side)
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            yield
+    else:
+        with cpu_settings(case.vector_bits, case.threads, case.split_axis), guard_pages(case.guarded_side):
+            yield
 
 
 def _error(actual, expected):

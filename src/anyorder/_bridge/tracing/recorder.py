@@ -25,8 +25,8 @@ _HASHABLE = (type(None), type(...), str, torch.dtype, torch.memory_format, torch
 class Recorder:
     """One run of a step.
 
-    With `static_numbers`, all its Python numbers are compiled into the body. `free_batch` is the symbolic size
-    that the step sees wherever the tape has `ANY_BATCH`.
+    With `static_numbers`, all its Python numbers are compiled into the body. `free_batch` is the symbolic
+    size that the step sees wherever the tape has `ANY_BATCH`.
     """
 
     def __init__(

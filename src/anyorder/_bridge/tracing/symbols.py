@@ -19,6 +19,7 @@ class Unfusable(Exception):
 
 
 MIXES_ROWS = "mixes batch rows"
+FOLDS_ROWS = "reshapes the batch axis together with others"
 # The batch size of a trace that serves for any: a prime that no width will equal, or be mistaken for.
 ANY_BATCH = 1_000_000_007
 
@@ -91,6 +92,9 @@ class Builder:
             return Captured(self, slot, shape, dtype, tuple(range(len(shape))))
         if kind is Kind.NUMBER:
             return Number(self, slot, (), dtype, ())
+        if axis is not None and shape[axis] != self.context.batch:
+            apart = (self.context.batch, shape[0] // self.context.batch, *shape[1:])
+            return Folded(self.leaf(slot, spec._replace(shape=apart)))
         role = Role.ROW if kind is Kind.COMPUTED else Role(kind.value)
         return Symbol(self, self.input(Port(slot), role, without(shape, axis)), axis, dtype)
 
@@ -174,6 +178,18 @@ class Symbol:
             return self.holding(self.value.transpose(order))
         features = [dim - (dim > self.axis) for dim in order if dim != self.axis]
         return Symbol(self.builder, self.value.transpose(features), list(order).index(self.axis), self.dtype)
+
+
+class Folded(Symbol):
+    """A (B · k, ...) tensor, held as the (B, k, ...) one. It has no value, so no rule can misread it."""
+
+    def __init__(self, apart: Symbol) -> None:
+        self.builder, self.apart, self.axis, self.dtype = apart.builder, apart, 0, apart.dtype
+        self.shape = (apart.shape[0] * apart.shape[1], *apart.shape[2:])
+
+    @property
+    def value(self) -> Value:
+        raise Unfusable(FOLDS_ROWS)
 
 
 class Captured(Symbol):

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from anyorder._bridge.tracing.symbols import Builder, Context, Spec, Symbol, Unfusable
+from anyorder._bridge.tracing.folding import restate_folded
+from anyorder._bridge.tracing.symbols import Builder, Context, Folded, Spec, Symbol, Unfusable
 from anyorder._bridge.tracing.table import RULES
 from anyorder._ir.limits import MOST_TRACED_OPS
 
@@ -31,7 +32,7 @@ def result_specs(call: Call, context: Context) -> tuple[type | None, tuple[Spec,
     """What a call returns: the type of its tuple, if it is one, and its tensors."""
     builder = Builder(context)
     specs = [*_specs_in(call[1]), *_specs_in(call[3])]
-    result = _restate(call, iter([builder.leaf(slot, spec) for slot, spec in enumerate(specs)]))
+    result = _restate(call, [builder.leaf(slot, spec) for slot, spec in enumerate(specs)])
     if isinstance(result, Symbol):
         return None, (result.spec,)
     return type(result), tuple([symbol.spec for symbol in result])
@@ -43,18 +44,21 @@ def replay(entry: Entry, symbols: list[Symbol], builder: Builder) -> None:
         symbols.append(builder.leaf(len(symbols), entry))
         return
     call, slots = entry
-    result = _restate(call, iter([symbols[slot] for slot in slots]))
+    result = _restate(call, [symbols[slot] for slot in slots])
     symbols.extend([result] if isinstance(result, Symbol) else result)
     if len(builder.graph.nodes) > MOST_TRACED_OPS:
         raise Unfusable(f"has more than {MOST_TRACED_OPS:,} ops")
 
 
-def _restate(call: Call, symbols: Iterator[Symbol]) -> Any:
+def _restate(call: Call, operands: list[Symbol]) -> Any:
     name, args, keywords, values = call
+    symbols, folded = iter(operands), [x for x in operands if isinstance(x, Folded)]
     args, values = _thaw(args, symbols), _thaw(values, symbols)
     kwargs = {_KEYWORD_ALIASES.get(key, key): value for key, value in zip(keywords, values, strict=True)}
     try:
-        return RULES[name].restate(*args, **kwargs)
+        return (
+            restate_folded(name, args, kwargs, folded[0]) if folded else RULES[name].restate(*args, **kwargs)
+        )
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         # If the arguments are simply wrong, the plain loop raises PyTorch's own error.
         raise Unfusable(f"calls {name} with arguments that are not fused") from error

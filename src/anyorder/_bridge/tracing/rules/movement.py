@@ -6,7 +6,17 @@ from itertools import accumulate
 from typing import Any
 
 from anyorder._bridge.tracing.rules.broadcasting import batch_axis, promoted, row_of, sharing_batch
-from anyorder._bridge.tracing.symbols import MIXES_ROWS, Operand, Symbol, Unfusable, inserted, without
+from anyorder._bridge.tracing.symbols import (
+    ANY_BATCH,
+    FOLDS_ROWS,
+    MIXES_ROWS,
+    Folded,
+    Operand,
+    Symbol,
+    Unfusable,
+    inserted,
+    without,
+)
 from anyorder._bridge.tracing.table import rule
 from anyorder._ir.graph import broadcast_shapes
 from anyorder._ir.ops import Shape, with_size
@@ -18,8 +28,8 @@ def sizes_of(*args: Any) -> Shape:
 
 
 @rule("reshape", "view", view=True)
-def reshape(x: Symbol, *sizes: Any, shape: Shape = ()) -> Symbol:
-    shape = sizes_of(*sizes) or shape
+def reshape(x: Symbol, *sizes: Any, shape: Shape = (), size: Shape = ()) -> Symbol:
+    x, shape = x.apart if isinstance(x, Folded) else x, sizes_of(*sizes) or shape or size
     if shape.count(-1) == 1 and 0 not in shape:
         shape = with_size(shape, shape.index(-1), math.prod(x.shape) // -math.prod(shape))
     if x.axis is None:
@@ -27,7 +37,9 @@ def reshape(x: Symbol, *sizes: Any, shape: Shape = ()) -> Symbol:
     batch, before = x.shape[x.axis], math.prod(x.shape[: x.axis])
     places = [axis for axis, size in enumerate(shape) if size == batch and math.prod(shape[:axis]) == before]
     if not places and batch > 1:
-        raise Unfusable("reshapes the batch axis together with others")
+        if before > 1 or shape[0] % batch or batch == ANY_BATCH:
+            raise Unfusable(FOLDS_ROWS)
+        return Folded(reshape(x, (batch, shape[0] // batch, *shape[1:])))
     axis = x.axis if x.axis in places else places[0] if places else None
     return Symbol(x.builder, x.value.reshape(without(shape, axis)), axis, x.dtype)
 
@@ -134,7 +146,7 @@ def tensor_split(x: Symbol, sections: int | Sequence[int], dim: int = 0) -> tupl
     )
 
 
-@rule("chunk", view=True)
+@rule("chunk", "unsafe_chunk", view=True)
 def chunk(x: Symbol, chunks: int, dim: int = 0) -> tuple[Symbol, ...]:
     return split(x, -(-x.shape[dim] // chunks), dim)
 
@@ -197,8 +209,8 @@ def _copies(x: Symbol, dim: int, count: int, interleaved: bool) -> Symbol:
 
 
 @rule("repeat")
-def repeat(x: Symbol, *repeats: Any) -> Symbol:
-    counts = sizes_of(*repeats)
+def repeat(x: Symbol, *sizes: Any, repeats: Shape = ()) -> Symbol:
+    counts = sizes_of(*sizes) or repeats
     while x.rank < len(counts):
         x = unsqueeze(x, 0)
     for dim, count in zip(range(x.rank), counts, strict=True):
@@ -207,8 +219,8 @@ def repeat(x: Symbol, *repeats: Any) -> Symbol:
 
 
 @rule("tile")
-def tile(x: Symbol, *dims: Any) -> Symbol:
-    counts = sizes_of(*dims)
+def tile(x: Symbol, *sizes: Any, dims: Shape = ()) -> Symbol:
+    counts = sizes_of(*sizes) or dims
     return repeat(x, (1,) * (x.rank - len(counts)) + counts)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from anyorder._bridge.tracing.rules.arithmetic import add, elementwise_rule, mul
-from anyorder._bridge.tracing.rules.broadcasting import require_floats
+from anyorder._bridge.tracing.rules.broadcasting import pointwise, require_floats
 from anyorder._bridge.tracing.rules.movement import sizes_of
 from anyorder._bridge.tracing.symbols import MIXES_ROWS, Captured, Operand, Symbol, Unfusable
 from anyorder._bridge.tracing.table import rule
@@ -165,8 +165,16 @@ def outer(x: Symbol, vec2: Symbol) -> Symbol:
 
 
 def _added(x: Symbol, product: Symbol, beta: Operand, alpha: Operand) -> Symbol:
-    total = mul(product, alpha) if beta == 0 else add(mul(x, beta), product, alpha=alpha)
-    return total.holding(total.value, product.dtype)
+    if beta == 0:  # As in PyTorch, a NaN in `x` is then ignored.
+        return mul(product, alpha)
+    return pointwise(
+        lambda x, product, beta, alpha: x * beta + product * alpha,
+        x,
+        product,
+        beta,
+        alpha,
+        dtype=product.dtype,
+    )
 
 
 @elementwise_rule("addmm")

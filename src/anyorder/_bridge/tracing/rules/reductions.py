@@ -110,16 +110,17 @@ def std(
     return pointwise(_root, var(x, dim, unbiased, keepdim, correction=correction))
 
 
-@rule("var_mean")
-def var_mean(
-    x: Symbol,
-    dim: Dims = None,
-    unbiased: bool = True,
-    keepdim: bool = False,
-    *,
-    correction: int | None = None,
-) -> tuple[Symbol, Symbol]:
-    return var(x, dim, unbiased, keepdim, correction=correction), mean(x, dim, keepdim)
+def _with_mean(spread: Callable[..., Symbol]) -> Callable[..., tuple[Symbol, Symbol]]:
+    def restate(
+        x: Symbol, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, **options: int | None
+    ) -> tuple[Symbol, Symbol]:
+        return spread(x, dim, unbiased, keepdim, **options), mean(x, dim, keepdim)
+
+    return restate
+
+
+rule("var_mean")(_with_mean(var))
+rule("std_mean")(_with_mean(std))
 
 
 @rule("vecdot")

@@ -1,0 +1,98 @@
+"""Random cells against the plain loop. `make fuzz` runs thousands more."""
+
+from collections import Counter
+
+import hypothesis
+import pytest
+import torch
+import torch.nn.functional as F
+from support.fuzzing.cases import cases
+from support.fuzzing.cells import Operand, Writer
+from support.fuzzing.comparison import AGREED, compare
+from support.fuzzing.expressions import FAMILIES
+from support.fuzzing.search import for_each
+
+import anyorder
+from anyorder._backends.cpu import arithmetic, loops
+from anyorder._bridge.tracing.recorder import Recorder
+from anyorder._bridge.tracing.table import RULES
+from anyorder._ir.ops import Op
+from anyorder._transforms import rules
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:There is a performance drop")
+
+
+def verdicts(backend, count, **options):
+    """A fault raises. Hypothesis often varies only what surrounds a cell, and those cases are passed over."""
+    found = {}
+
+    def visit(case):
+        hypothesis.assume(case.cell not in found)
+        found[case.cell] = compare(case, backend)
+
+    for_each(cases(backend, **options), visit, count, seed=0)
+    return Counter(found.values())
+
+
+@pytest.mark.parametrize(("order", "count"), [(1, 35), (2, 15), (3, 10)])
+def test_cpu_kernels_match_the_loop(order, count):
+    assert verdicts("cpu", count, orders=(order,))[AGREED] >= 0.8 * count
+
+
+def test_triton_kernels_match_the_loop():
+    pytest.importorskip("triton")
+    assert verdicts("triton", 10)[AGREED] >= 6
+
+
+@pytest.mark.parametrize("table", [rules.REVERSE, rules.FORWARD], ids=["reverse", "forward"])
+def test_a_wrong_rule_is_noticed(table, monkeypatch):
+    monkeypatch.setitem(table, Op.TANH, {0: lambda g, out, x: g * (1 - 0.999 * out * out)})
+    with pytest.raises(AssertionError, match="from the plain loop"):
+        verdicts("cpu", 100, orders=(1,))
+
+
+def test_a_wrong_edge_mask_is_noticed(monkeypatch):
+    def one_lane_short(function, count, lanes, right=arithmetic.first_lanes):
+        return right(function, count - 1, lanes)
+
+    for module in (arithmetic, loops):
+        monkeypatch.setattr(module, "first_lanes", one_lane_short)
+    with pytest.raises(AssertionError, match="from the plain loop"):
+        verdicts("cpu", 100, orders=(0,))
+
+
+def test_cells_are_drawn_from_every_fused_op(monkeypatch):
+    used, record = set(), Recorder.record
+
+    def noting(recorder, spelling, *args):
+        used.add(RULES[spelling.rule].restate)
+        return record(recorder, spelling, *args)
+
+    monkeypatch.setattr(Recorder, "record", noting)
+    for template in [template for family in FAMILIES.values() for template in family.templates]:
+        writer = Writer(lambda options: options[0])
+        writer.assign(template.format_map(Operand(writer, writer.declare("x", (3, 4)))))
+        names = {"torch": torch, "F": F, "anyorder": anyorder}
+        for kind, leading in (("w", ()), ("r", (2,))):
+            names |= {
+                f"{kind}{i}": torch.ones(leading + shape) for i, shape in enumerate(writer.declared[kind])
+            }
+
+        def step(carry, x, source="\n".join(writer.lines), names=names):
+            scope = names | {"x0": x}
+            exec(source, scope)
+            return carry, scope["v0"]
+
+        with anyorder.backend("eager"):
+            anyorder.scan(step, (), torch.ones(1, 2, 3, 4))
+    # No loop draws the same random numbers, and `dot` takes no batch.
+    exempt = {
+        "rand_like",
+        "randn_like",
+        "bernoulli",
+        "Tensor.bernoulli_",
+        "Tensor.uniform_",
+        "Tensor.normal_",
+        "dot",
+    }
+    assert {name for name, rule in RULES.items() if rule.restate not in used} <= exempt

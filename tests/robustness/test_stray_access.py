@@ -1,0 +1,86 @@
+"""Kernels touch nothing outside their tensors, and write all of each result."""
+
+import faulthandler
+import signal
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.children import exit_code_of
+from support.guarded import SIDES, guard_pages
+from support.machine import FULL_LENGTH, cpu_settings, forgetting_kernels
+from support.nesting import fused
+from support.steps import assert_matches_loop, randn
+
+import anyorder
+from anyorder._backends.cpu import arithmetic
+from anyorder._backends.cpu.target import host
+
+
+def check_cell(width, dtype, steps, batch):
+    """It has each kind of access: products both ways, reductions, strides, indices, and every kind of total."""
+    torch.manual_seed(width)
+    matrix, gain = randn(width, width, dtype=dtype, scale=width**-0.5), randn(width, dtype=dtype)
+    context = randn(batch, width, dtype=dtype)
+
+    def step(h, x):
+        h = torch.tanh(F.linear(h, matrix) * gain + x.flip(1) - x.amax(1, keepdim=True) * context)
+        return h, h[:, ::2]
+
+    init, xs = randn(batch, width, dtype=dtype), randn(steps, batch, width, dtype=dtype)
+    assert_matches_loop(step, init, xs, [matrix, gain, context], order=1, reverse=width % 2 == 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bits", [128, 256, 512])
+def test_every_width_to_past_two_vectors(bits, dtype):
+    if bits > host().vector_bits:
+        pytest.skip("this processor's vectors are narrower")
+    with cpu_settings(bits, threads=2, split_axis="rows"):
+        for width in range(1, 2 * bits // (8 * dtype.itemsize) + 2):
+            for side in SIDES:
+                with guard_pages(side):
+                    for steps, batch in ((2, 2), (3, 11)):  # A short call reads its matrices in place.
+                        check_cell(width, dtype, steps, batch)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("side", SIDES)
+def test_scans_of_single_numbers_at_every_number_of_rows(side, dim):
+    for rows in range(1, 35):
+        x = torch.rand(3, rows).movedim(0, dim).contiguous().add(0.5).requires_grad_()
+        with guard_pages(side):
+            product = fused(anyorder.cumprod, x, dim)
+            actual = product, torch.autograd.grad(product, x, product)
+        product = x.cumprod(dim)
+        torch.testing.assert_close(actual, (product, torch.autograd.grad(product, x, product)))
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_the_guards_notice_a_mask_that_is_one_lane_too_long(planted, monkeypatch):
+    right = arithmetic.first_lanes
+    monkeypatch.setattr(
+        arithmetic, "first_lanes", lambda function, n, lanes: right(function, n + planted, lanes)
+    )
+
+    def run():
+        faulthandler.disable()
+        with forgetting_kernels(), guard_pages("end"):
+            anyorder.scan(lambda h, x: (h + x, None), torch.ones(2, 3), torch.ones(2, 2, 3))
+
+    assert exit_code_of(run) in ((-signal.SIGSEGV, -signal.SIGBUS) if planted else (0,))
+
+
+@pytest.mark.skipif(not FULL_LENGTH, reason="needs 9 GB; `make fuzz` runs it")
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_tensor_of_more_than_two_to_the_31_elements(reverse):
+    steps, batch, width = 2**13 + 3, 2**10, 2**8
+    init, counts = torch.zeros(batch, width), torch.arange(1.0, steps + 1)
+    rates = (torch.arange(batch * width) % 251 + 1.0).view(batch, width)
+    _, ys = fused(anyorder.scan, lambda h, _: (h + rates, h + rates), init, steps=steps, reverse=reverse)
+    assert ys.numel() > 2**31
+    assert all(
+        torch.equal(y, n * rates) for y, n in zip(ys, counts.flip(0) if reverse else counts, strict=True)
+    )
+    total, _ = fused(anyorder.scan, lambda h, y: (h + (y > 4000 * rates), None), init, ys, reverse=reverse)
+    assert total.eq(steps - 4000).all()
