@@ -78,9 +78,9 @@ def test_cells_are_drawn_from_every_fused_op(monkeypatch):
                 f"{kind}{i}": torch.ones(leading + shape) for i, shape in enumerate(writer.declared[kind])
             }
 
-        def step(carry, x, source="\n".join(writer.lines), names=names):
+        def step(carry, x, lines=writer.lines, names=names):
             scope = names | {"x0": x}
-            exec(source, scope)
+            exec("\n".join(lines), scope)
             return carry, scope["v0"]
 
         with anyorder.backend("eager"):

@@ -18,7 +18,7 @@ from anyorder._backends.cpu.target import host
 
 
 def check_cell(width, dtype, steps, batch):
-    """It has each kind of access: products both ways, reductions, strides, indices, and every kind of total."""
+    """Each kind of access: products both ways, reductions, strides, indices, and every kind of total."""
     torch.manual_seed(width)
     matrix, gain = randn(width, width, dtype=dtype, scale=width**-0.5), randn(width, dtype=dtype)
     context = randn(batch, width, dtype=dtype)

@@ -132,9 +132,9 @@ class ScanFunction(torch.autograd.Function):
 def _differentiable(call: Call) -> Call:
     if call.order >= LAST_UNLIMITED_ORDER and len(call.scan.nodes) > MOST_DERIVED_OPS:
         raise RuntimeError(
-            f"anyorder cannot take a derivative of order {call.order + 1} of this step: its derivative of order "
-            f"{call.order} already has {len(call.scan.nodes):,} ops, and the limit is {MOST_DERIVED_OPS:,}. "
-            "Use a smaller step, or write the loop in plain PyTorch."
+            f"anyorder cannot take a derivative of order {call.order + 1} of this step: its derivative of "
+            f"order {call.order} already has {len(call.scan.nodes):,} ops, and the limit is "
+            f"{MOST_DERIVED_OPS:,}. Use a smaller step, or write the loop in plain PyTorch."
         )
     return call
 

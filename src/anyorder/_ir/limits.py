@@ -1,4 +1,4 @@
-"""How large a scan may be. docs/limits.md states these, with what they cost."""
+"""How large a scan may be. docs/limits.md states these."""
 
 # A step with more ops runs as a plain loop.
 MOST_TRACED_OPS = 5_000

@@ -4,7 +4,7 @@ import hypothesis
 
 
 def for_each(strategy, visit, count, seed):
-    """The same examples for the same seed. A failing one is printed as it is, since shrinking takes minutes."""
+    """The same examples for the same seed. A failing one is not shrunk, since that takes minutes."""
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
