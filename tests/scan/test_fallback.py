@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ def through_a_view(h):
 
 def assigning(h):
     h = h.clone()
-    h[:, 0] = 1
+    h[:, ::2] = 1
     return h
 
 
@@ -72,10 +73,11 @@ UNFUSABLE = {
     "switches gradients": without_gradient,
     "asinh, which": swallowing,
     "another view": through_a_view,
-    "__setitem__": assigning,
+    "assigns to a slice with a step": assigning,
     "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
     "arithmetic on integers": lambda h: h * ((h.long() + 5000) * (h.long() + 5001) == 0),
     "integers beyond": lambda h: h * (h.long() < torch.tensor(2**40)),
+    "in a tensor of integers": lambda h: h * (torch.where(h > 0, 2**63 - 1, 0) > 0),
     "negative or out of range": lambda h: h[:, torch.tensor([-1, 0, 1, 2])],
     "indices that may be out of range": lambda h: h.gather(1, (h > 0).long()),
 }
@@ -163,6 +165,27 @@ def counting_in_a_tensor():
     return lambda h, x: (h + x * count.add_(1), h), lambda: count
 
 
+def counting_in_a_class():
+    class Cell(nn.Module):
+        calls = 0
+
+        def forward(self, h, x):
+            type(self).calls += 1
+            return (h + x if self.calls < 5 else -h), h
+
+    return Cell(), lambda: Cell.calls
+
+
+def counting_in_an_array():
+    count = np.array([0, np.nan])
+
+    def step(h, x):
+        count[0] += 1
+        return (h + x if count[0] < 5 else -h), h
+
+    return step, lambda: count[0]
+
+
 def batch_norm():
     norm = nn.BatchNorm1d(4, momentum=None)
     return lambda h, x: (norm(h + x), h), norm.state_dict
@@ -208,6 +231,8 @@ IMPURE = [
     hooked,
     keeping_attributes,
     counting_in_a_tensor,
+    counting_in_a_class,
+    counting_in_an_array,
     batch_norm,
     power_iteration,
     iterating,
@@ -232,17 +257,17 @@ def test_side_effects_happen_as_in_the_plain_loop(make):
 
 
 def test_state_that_is_not_watched_shows_as_traces_that_differ():
-    class Clock:
-        time, rate = 2.0, 0.0
+    clock = ModuleType("clock")
+    clock.time, clock.rate = 2.0, 0.0
 
     def step(h, x):
-        Clock.time += Clock.rate
-        return h * Clock.time + x, h
+        clock.time += clock.rate
+        return h * clock.time + x, h
 
     init, xs = randn(2, 3), randn(4, 2, 3)
     for _ in range(2):
         assert_matches_loop(step, init, xs, order=0)
-    Clock.rate = 1.0
+    clock.rate = 1.0
     with pytest.warns(anyorder.FallbackWarning, match="different numbers"):
         anyorder.scan(step, init, xs)
 

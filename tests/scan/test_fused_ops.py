@@ -149,7 +149,7 @@ def test_the_guide_lists_exactly_the_fused_ops():
     rows = [line for line in section.splitlines() if line.startswith("|")]
     listed = {name for row in rows for name in re.findall(r"`([\w.]+)`", row)}
     fused = {name if name.startswith("anyorder.") else name.split(".")[-1] for name in RULES}
-    assert listed == fused - {"__getitem__"}
+    assert listed == fused - {"__getitem__", "__setitem__"}
 
 
 def test_every_rule_has_a_spelling_in_pytorch():

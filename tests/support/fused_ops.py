@@ -69,6 +69,24 @@ def folded_rows(a, b, w):
     return (gate.sigmoid() * value / value.norm(dim=1).unsqueeze(1)).reshape(len(a), -1)
 
 
+def folded_cells(a, b, w):
+    x, h = a.view(-1, 3), b.view(-1, 3)
+    h = torch.gru_cell(x, h, w.triple[:9, :3], w.triple[9:, 3:])
+    h, c = torch.lstm_cell(x, (h, w.row.view(-1, 3)), w.quadruple[:12, :3], w.quadruple[12:, 3:])
+    ranked = torch.max(h, c)[..., 1:].sort(1).values.unsqueeze(-2).permute(0, 2, 1)
+    return F.scaled_dot_product_attention(ranked, ranked, ranked.cumprod(1)).reshape(len(a), -1)
+
+
+def assignments(a, b, w):
+    h = grid(a).roll(-1, 2)
+    h[:, :, -1] = b[:, :2]
+    h[:, 0, 1:2] = w.row[:, :1]
+    h[..., 1, 0] = 0.5
+    spiking = a + b
+    spiking[spiking > 0] = w.scalar
+    return h, spiking
+
+
 def stock_layers(a, b, w):
     x, h = torch.stack([a, b]), torch.stack([b, w.row])
     lstm = [w.quadruple, -w.quadruple, w.quadruple[:, 0], w.quadruple[:, 1]]
@@ -105,6 +123,7 @@ ARITHMETIC = {
     "masks": lambda a, b, w: (
         ((a > 0) & (b <= 0) | ~(a != b) ^ (a >= b)) * a + (a < 0).float() + (2 * (b > 0) - 1)
     ),
+    "sums of masks": lambda a, b, w: ((a > 0) + (b > 0), ((a > 0) + (b > 0)) * a, (a > 0) + 1),
     "exponents": lambda a, b, w: [(a * a + 1) ** p for p in (-2, -1, -0.5, 0, 0.5, 1, 1.7, 2.0, 3, 4, 5)],
     "alpha": lambda a, b, w: torch.add(a, b, alpha=0.3).sub(b, alpha=2),
     "addcmul": lambda a, b, w: torch.addcmul(a, b, w.vector, value=0.5).addcdiv(w.row, w.row.exp()),
@@ -198,6 +217,9 @@ MOVEMENT = {
     ),
     "folded attention": folded_attention,
     "folded rows": folded_rows,
+    "folded cells": folded_cells,
+    "assignments": assignments,
+    "several axes moved": lambda a, b, w: grid(a).movedim((0, -1), (1, 0)).swapaxes(axis0=0, axis1=1),
     "flatten": lambda a, b, w: a.unflatten(-1, (3, -1)).mT.flatten(1),
     "squeeze": lambda a, b, w: (
         a.unsqueeze(0).squeeze(0),
@@ -303,6 +325,10 @@ ORDERING = {
 CREATION = {
     "detach": lambda a, b, w: a.detach() * a + b.data,
     "casts": lambda a, b, w: (a.to(b), (a > 0).to(a.dtype), (a > 0).type_as(b), a.double(), a.type(a.dtype)),
+    "outside tensors made alike": lambda a, b, w: (
+        F.linear(w.row.type_as(a), w.square) + F.linear(w.row.to(a), w.square) + a,
+        F.linear(w.row.flatten().view_as(a), w.square) * a.new_tensor([2.0]) + a.new_zeros(size=a.shape),
+    ),
     "integer casts": lambda a, b, w: ((a * 3).long(), a.bool(), (a > 0).int(), a.to(a.device).to("cpu")),
     "half casts": lambda a, b, w: ((a > 0).half(), (a > 0).bfloat16()),
     "like": lambda a, b, w: (

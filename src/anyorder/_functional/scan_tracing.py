@@ -15,14 +15,12 @@ from anyorder._bridge.tracing.effects import CannotUndo, EffectWatch
 from anyorder._bridge.tracing.program import Looping, Program, Trace, assemble, output_axis, reset_origins
 from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.surroundings import Surroundings, same
-from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec, Unfusable
+from anyorder._bridge.tracing.symbols import ANY_BATCH, LARGEST_INTEGER, Context, Kind, Spec, Unfusable
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.trees import Structure, flatten
 
 # A pure step needs two runs. More let a step fill a cache on its first, or another thread draw a number.
 _MOST_RUNS = 4
-# Integers are held as floats. This leaves as much room again for counting steps before float32 would round.
-_LARGEST_INTEGER = 2**23
 _HAS_EFFECTS = "changes something outside itself, or draws random numbers of its own, each time it runs"
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 
@@ -181,7 +179,7 @@ def _check_integers(problem: Problem, recording: Recording, program: Program) ->
             continue
         if is_recording():  # The values are not known yet, so the graph checks them.
             limit = program.index_limits.get(slot)
-            least, most = (-_LARGEST_INTEGER, _LARGEST_INTEGER) if limit is None else (0, limit - 1)
+            least, most = (-LARGEST_INTEGER, LARGEST_INTEGER) if limit is None else (0, limit - 1)
             wide = tensor.long()
             message = f"anyorder.scan: expected the step's integers to lie from {least} to {most}"
             assert_in_graph(((wide >= least) & (wide <= most)).all(), message)
@@ -189,8 +187,8 @@ def _check_integers(problem: Problem, recording: Recording, program: Program) ->
             low, high = map(int, torch.func.debug_unwrap(tensor).aminmax())
             if slot in program.index_limits and not 0 <= low <= high < program.index_limits[slot]:
                 raise Unfusable("is given an index that is negative or out of range")
-            if max(-low, high) > _LARGEST_INTEGER:
-                raise Unfusable(f"is given integers beyond {_LARGEST_INTEGER:,}")
+            if max(-low, high) > LARGEST_INTEGER:
+                raise Unfusable(f"is given integers beyond {LARGEST_INTEGER:,}")
 
 
 def _place(error: BaseException, step: Any) -> str:

@@ -19,6 +19,7 @@ def each(template, names):
 
 
 _POSITIVE = "({a}.square() + 0.5)"
+_ONE_LAYER = "False, 1, 0.0, False, False, True)[0]"  # No biases, no dropout, one direction, batch first.
 
 UNARY = [
     *each("torch.OP({a})", "tanh sigmoid sin cos erf square abs absolute neg positive relu clone"),
@@ -104,6 +105,13 @@ PRODUCTS = [
     ),
     "torch.gru_cell({value[last]}, {value[k]}, {weight[3*k,last]}, {weight[3*k,k]})",
     "torch.lstm_cell({value[last]}, ({value[k]}, {value[k]}), {weight[4*k,last]}, {weight[4*k,k]})[0]",
+    *each(
+        "torch.rnn_OP({value[2,last]}, {value[k]}[None], [{weight[k,last]}, {weight[k,k]}], " + _ONE_LAYER,
+        "tanh relu",
+    ),
+    "torch.gru({value[2,last]}, {value[k]}[None], [{weight[3*k,last]}, {weight[3*k,k]}], " + _ONE_LAYER,
+    "torch.lstm({value[2,last]}, [{value[k]}[None]] * 2, [{weight[4*k,last]}, {weight[4*k,k]}], "
+    + _ONE_LAYER,
 ]
 
 MOVEMENT = [
@@ -138,6 +146,7 @@ MOVEMENT = [
     "{a}.flatten(1).flip(1).reshape_as({a})",
     "({value[last]}.t() * {value[last]}.t()).t()",
     "{value[k]}.diag_embed()",
+    "(lambda y, last: (y.__setitem__((..., -1), last), y)[1])({a} * 2, {like}[..., 0])",
 ]
 
 MATRICES = [
@@ -163,6 +172,7 @@ REDUCTIONS = [
     "{a}.var({dim}, correction=0, keepdim={flag})",
     "torch.cat([{a}, {like} + 1], {dim}).std({dim})",
     "torch.mul(*torch.var_mean({a}, {dim}, correction=0))",
+    "torch.mul(*torch.std_mean(torch.cat([{a}, {like} + 1], {dim}), {dim}))",
     *each("({a} + 0.13).norm(OP, dim={dim})", "1 2 3"),
     *each("torch.linalg.OP({a} + 0.13, dim={dim}, keepdim={flag})", "vector_norm norm"),
     *each("F.OP({a}, {dim})", "softmax softmax log_softmax softmin"),

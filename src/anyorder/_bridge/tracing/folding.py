@@ -3,7 +3,8 @@
 import inspect
 from typing import Any
 
-from anyorder._bridge.tracing.rules import activations, arithmetic, creation, reductions
+from anyorder._bridge.tracing.rules import activations, arithmetic, creation, cumulative, ordering, reductions
+from anyorder._bridge.tracing.rules.movement import sizes_of
 from anyorder._bridge.tracing.symbols import FOLDS_ROWS, Captured, Folded, Symbol, Unfusable
 from anyorder._bridge.tracing.table import RULES
 from anyorder._ir.scan import Role
@@ -11,25 +12,22 @@ from anyorder._ir.scan import Role
 # These go by shapes alone, and so take a folded tensor as it is.
 _RESHAPES = {"reshape", "view", "reshape_as", "view_as", "flatten", "unflatten"}
 _PRODUCTS = {"matmul", "mm", "bmm", "mv", "linear"}
+_CELLS = {"rnn_tanh_cell", "rnn_relu_cell", "gru_cell", "lstm_cell"}
+_ADD_AN_AXIS = {"stack", "unsqueeze"}
 # These count axes from the end, or name them in the arguments below.
 _ROW_WISE = {
-    name
-    for name, rule in RULES.items()
-    if inspect.getmodule(rule.restate) in (activations, arithmetic, creation, reductions)
-    and not name.startswith(("new_", "prelu"))
-} | {
-    "layer_norm",
-    "rms_norm",
-    "cumsum",
-    "transpose",
-    "squeeze",
-    "unsqueeze",
-    "cat",
-    "stack",
-    "chunk",
-    "split",
+    *[
+        name
+        for name, rule in RULES.items()
+        if inspect.getmodule(rule.restate)
+        in (activations, arithmetic, creation, cumulative, ordering, reductions)
+        and not name.startswith(("new_", "prelu"))
+    ],
+    *("layer_norm", "rms_norm", "transpose", "squeeze", "cat", "concat", "concatenate"),
+    *("chunk", "split", "unbind", "narrow", "select", "roll", "gather", "scatter", "scatter_add"),
+    *_ADD_AN_AXIS,
 }
-_AXIS_ARGUMENTS = ("dim", "dim0", "dim1")
+_AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1")
 
 
 def restate_folded(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], folded: Folded) -> Any:
@@ -39,31 +37,47 @@ def restate_folded(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], fol
         return restate(*args, **kwargs)
     call = inspect.signature(restate).bind(*args, **kwargs)
     call.apply_defaults()
-    arguments = call.arguments
-    if name in _PRODUCTS and folded.rank == 2:
-        # The second axis is summed over, so only the left operand has rows.
-        left, *weights = call.args
-        if left is not folded or any(w is not None and (w.axis is not None or w.rank > 2) for w in weights):
+    if name in _PRODUCTS and name != "linear":
+        restate = RULES["matmul"].restate  # The others insist on their ranks.
+    if name == "permute":
+        first, *others = sizes_of(*args[1:]) or kwargs["dims"]
+        if folded.dim(first):
             raise Unfusable(FOLDS_ROWS)
-        return Folded(RULES["linear" if name == "linear" else "matmul"].restate(folded.apart, *weights))
-    if name == "__getitem__" and arguments["index"][0] == slice(None):
-        arguments["index"] = (slice(None), *arguments["index"])
-    elif name not in _ROW_WISE and not (name in _PRODUCTS and folded.rank > 2):
+        result = restate(folded.apart, 0, 1, *_shifted(tuple(others), folded.rank))
+    elif name == "__getitem__":
+        result = restate(_apart(args[0], folded), _index_apart(args[1], folded))
+    elif name in _PRODUCTS | _CELLS and folded.rank == 2:
+        # The second axis is summed over, so the input and the state have rows, and the weights have none.
+        count = 2 if name in _CELLS else 1
+        rows, weights = call.args[:count], call.args[count:]
+        if any(w is not None and (w.axis is not None or w.rank > 2) for w in weights):
+            raise Unfusable(FOLDS_ROWS)
+        result = restate(*_apart(rows, folded), *weights)
+    elif name in _ROW_WISE or (name in (*_PRODUCTS, "scaled_dot_product_attention") and folded.rank > 2):
+        rank = folded.rank + (name in _ADD_AN_AXIS)
+        for key, value in call.arguments.items():
+            is_axis = key in _AXIS_ARGUMENTS and not isinstance(value, Symbol)  # As in `max(a, b)`.
+            call.arguments[key] = _shifted(value, rank) if is_axis else _apart(value, folded)
+        result = restate(*call.args, **call.kwargs)
+    else:
         raise Unfusable(FOLDS_ROWS)
-    for key, value in arguments.items():
-        arguments[key] = _shifted(value, folded) if key in _AXIS_ARGUMENTS else _apart(value, folded)
-    result = (RULES["matmul"].restate if name == "bmm" else restate)(*call.args, **call.kwargs)
-    return (
-        _folded(result, folded) if isinstance(result, Symbol) else tuple([_folded(x, folded) for x in result])
-    )
+    return _folded(result, folded)
 
 
-def _shifted(dim: Any, folded: Folded) -> Any:
+def _shifted(dim: Any, rank: int) -> Any:
     if isinstance(dim, tuple):
-        return tuple([_shifted(each, folded) for each in dim])
-    if type(dim) is not int or dim == 0 or dim <= -folded.rank:
+        return tuple([_shifted(each, rank) for each in dim])
+    if type(dim) is not int or dim == 0 or dim <= -rank:
         raise Unfusable(FOLDS_ROWS)
     return dim + (dim > 0)
+
+
+def _index_apart(index: tuple[Any, ...], folded: Folded) -> tuple[Any, ...]:
+    if index[0] == slice(None):
+        return (slice(None), *index)
+    if index[0] is ... and sum(item is not None for item in index[1:]) < folded.rank:
+        return index
+    raise Unfusable(FOLDS_ROWS)
 
 
 def _apart(x: Any, folded: Folded) -> Any:
@@ -81,7 +95,9 @@ def _apart(x: Any, folded: Folded) -> Any:
     raise Unfusable(FOLDS_ROWS)
 
 
-def _folded(result: Symbol, like: Folded) -> Folded:
+def _folded(result: Any, like: Folded) -> Any:
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)([_folded(each, like) for each in result])
     if result.axis != 0 or result.shape[:2] != like.apart.shape[:2]:
         raise Unfusable(FOLDS_ROWS)
     return Folded(result)

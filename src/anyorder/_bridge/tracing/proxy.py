@@ -36,6 +36,8 @@ class Proxy:
             proxy = first_proxy(tuple(kwargs.values()))
         if proxy is None:
             return NotImplemented
+        if function in _MADE_ALIKE and len(args) == 2 and not kwargs and not isinstance(args[0], Proxy):
+            return _MADE_ALIKE[function](*args)
         spelling = _FUNCTIONS.get(function)
         if spelling is not None:
             return proxy.recorder.record(spelling, args, kwargs)
@@ -98,6 +100,9 @@ class Proxy:
     def is_complex(self) -> bool:
         return False
 
+    def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(data, **options)
+
     def __len__(self) -> int:
         return int(self.shape[0])
 
@@ -108,6 +113,10 @@ class Proxy:
         return self.recorder.record(
             Spelling("__getitem__"), (self, index if isinstance(index, tuple) else (index,)), {}
         )
+
+    def __setitem__(self, index: Any, source: Any) -> None:
+        index = index if isinstance(index, tuple) else (index,)
+        self.recorder.record(Spelling("__setitem__", in_place=True), (self, index, source), {})
 
     def __hash__(self) -> int:
         return id(self)
@@ -152,6 +161,13 @@ _QUESTIONS: dict[Any, Callable[..., Any]] = {
     torch.numel: Proxy.numel,
     torch.is_floating_point: Proxy.is_floating_point,
     torch.is_complex: Proxy.is_complex,
+}
+# An outside tensor that takes only a proxy's type or shape stays outside, so it can still be per row.
+_MADE_ALIKE: dict[Any, Callable[[torch.Tensor, Proxy], torch.Tensor]] = {
+    torch.Tensor.to: lambda x, like: x.to(like.device, like.dtype),
+    torch.Tensor.type_as: lambda x, like: x.to(like.device, like.dtype),
+    torch.Tensor.view_as: lambda x, like: x.view(like.shape),
+    torch.Tensor.reshape_as: lambda x, like: x.reshape(like.shape),
 }
 
 for _name, _spelling in spellings("Tensor").items():

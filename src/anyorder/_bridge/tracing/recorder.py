@@ -13,7 +13,7 @@ from anyorder._bridge.torch_private import (
     version_of,
 )
 from anyorder._bridge.tracing.proxy import Proxy, TensorProxy
-from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec, Unfusable
+from anyorder._bridge.tracing.symbols import ANY_BATCH, LARGEST_INTEGER, Context, Kind, Spec, Unfusable
 from anyorder._bridge.tracing.table import RULES, Spelling
 from anyorder._bridge.tracing.tape import Entry, Literal, Tape, result_specs
 
@@ -53,6 +53,7 @@ class Recorder:
         self._versions: list[int] = []  # Of the captured tensors, when each was first used.
         self._outside: set[int] = set()
         self._overwritten: set[int] = set()
+        self._has_large_number = False  # Among the arguments of the call that is being recorded.
 
     def argument(self, spec: Spec) -> Proxy:
         """A proxy to pass to the step."""
@@ -107,7 +108,10 @@ class Recorder:
         if "inplace" in kwargs:
             kwargs = dict(kwargs)
             in_place = kwargs.pop("inplace") and kwargs.get("training", True)
+        if in_place and (not isinstance(args[0], Proxy) or self._owners[args[0].slot] in self._outside):
+            self.refuse("changes in place a tensor that it did not compute")
         slots: list[int] = []
+        self._has_large_number = False
         frozen = self._freeze(args[::-1] if reflected else args, slots, is_static)
         values = self._freeze(tuple(kwargs.values()), slots, is_static) if kwargs else ()
         call = (name, frozen, tuple(kwargs), values)
@@ -115,6 +119,8 @@ class Recorder:
             container, specs = result_specs(call, self._context_now())
         except Unfusable as error:
             self.refuse(str(error))
+        if self._has_large_number and any(_holds_integers(spec.dtype) for spec in specs):
+            self.refuse(f"puts a number beyond {LARGEST_INTEGER:,} in a tensor of integers")
         self._tape.append((call, tuple(slots)))
         first = len(self._specs)
         for spec in specs:
@@ -136,7 +142,7 @@ class Recorder:
                 slots.append(item.slot)
                 item = item.spec
             elif type(item) is int and is_static(item):
-                pass
+                self._has_large_number |= abs(item) > LARGEST_INTEGER
             elif isinstance(item, (Proxy, torch.Tensor)):
                 slots.append(self.slot_of(item))
                 item = self._specs[slots[-1]]
@@ -164,6 +170,7 @@ class Recorder:
     def _freeze_number(self, item: Any, slots: list[int], is_static: Callable[[float], bool]) -> Any:
         whole = not isinstance(item, float) and isinstance(item, (int, Integral))
         number = int(item) if whole else float(item)
+        self._has_large_number |= abs(number) > LARGEST_INTEGER
         if self._static_numbers or is_static(number):
             return number if whole else Literal(float, (number,))
         return self._run_time_number(number, whole, slots)
@@ -196,10 +203,8 @@ class Recorder:
             return self.context
         return self.context._replace(autocast=None)
 
-    def _overwrite(self, target: Any, result: int) -> Any:
+    def _overwrite(self, target: Proxy, result: int) -> Proxy:
         """An in-place op is its ordinary form, after which the target stands for the result."""
-        if not isinstance(target, Proxy) or self._owners[target.slot] in self._outside:
-            self.refuse("changes in place a tensor that it did not compute")
         spec = self._specs[result]
         if (spec.shape, spec.dtype) != (target.spec.shape, target.spec.dtype):
             self.refuse("changes a tensor in place with a result of another shape or dtype")
@@ -220,6 +225,10 @@ class Recorder:
         proxy: Proxy = make_tensor_subclass(TensorProxy, _NO_DATA)
         proxy.recorder, proxy.slot, proxy.spec = self, slot, self._specs[slot]
         return proxy
+
+
+def _holds_integers(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and dtype is not torch.bool
 
 
 def _autograd_modes() -> tuple[bool, bool]:

@@ -92,7 +92,12 @@ class Surroundings:
         elif isinstance(thing, Iterator) and "next" in names:
             # Refused before tracing, which would take items that cannot be put back.
             raise Unfusable("takes values from an iterator")
-        elif hasattr(thing, "__dict__") and not isinstance(thing, type):
+        elif isinstance(thing, np.ndarray):
+            if thing.size <= _MOST_ELEMENTS and not thing.dtype.hasobject:
+                self._watched.append((thing, np.ndarray.tobytes, _write_array))
+        elif isinstance(thing, type):
+            self._visit_class(thing, names)
+        elif hasattr(thing, "__dict__"):
             self._visit_object(thing, names)
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -121,6 +126,12 @@ class Surroundings:
             self._pending.extend([(method, its_names), (thing, its_names)])
         if names and isinstance(vars(thing), dict):
             self._visit_variables(vars(thing), names)
+        self._visit_class(thing.__class__, names)
+
+    def _visit_class(self, owner: type, names: Names) -> None:
+        for place in _class_attributes_named(owner, names):
+            self._watched.append((place, lambda p: getattr(*p, _ABSENT), lambda p, old: setattr(*p, old)))
+            self._follow([getattr(*place, _ABSENT)], names)
 
     def _visit_variables(self, variables: dict[str, Any], names: Names) -> None:
         self._watched.append(((variables, names), _read_variables, _write_variables))
@@ -164,8 +175,8 @@ def _same_tensor(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
-def _is_library_code(function: FunctionType) -> bool:
-    return (function.__module__ or "").startswith(_LIBRARIES)
+def _is_library_code(code: FunctionType | type) -> bool:
+    return (code.__module__ or "").startswith(_LIBRARIES)
 
 
 @functools.lru_cache(maxsize=128)
@@ -174,6 +185,18 @@ def _methods_named(owner: Any, names: Names) -> list[tuple[FunctionType, Names]]
     found = [vars(base).get(name) for base in owner.__mro__ for name in ("__call__", "forward", *names)]
     methods = [method for method in found if isinstance(method, FunctionType)]
     return [(method, _names_in(method.__code__)) for method in methods if not _is_library_code(method)]
+
+
+@functools.lru_cache(maxsize=128)
+def _class_attributes_named(owner: type, names: Names) -> list[tuple[type, str]]:
+    """The data, as opposed to methods and properties, that the user's classes keep under these names."""
+    return [
+        (base, name)
+        for base in owner.__mro__
+        if not _is_library_code(base)
+        for name in names
+        if name in vars(base) and not name.startswith("__") and not hasattr(vars(base)[name], "__get__")
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -232,6 +255,10 @@ def _write_container(container: Any, old: Any) -> None:
         return
     container.clear()
     (container.update if isinstance(container, (dict, set)) else container.extend)(old)
+
+
+def _write_array(array: Any, old: bytes) -> None:
+    array[...] = np.frombuffer(old, array.dtype).reshape(array.shape)
 
 
 def _read_tensor(tensor: Tensor) -> tuple[int, Tensor | None]:

@@ -22,6 +22,8 @@ MIXES_ROWS = "mixes batch rows"
 FOLDS_ROWS = "reshapes the batch axis together with others"
 # The batch size of a trace that serves for any: a prime that no width will equal, or be mistaken for.
 ANY_BATCH = 1_000_000_007
+# Integers are held as floats. This leaves as much room again for counting steps before float32 would round.
+LARGEST_INTEGER = 2**23
 
 
 class Kind(str, Enum):

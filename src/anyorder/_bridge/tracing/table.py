@@ -84,7 +84,10 @@ def spellings(namespace: str) -> dict[str, Spelling]:
     names |= {name.split(".")[1]: name for name in RULES if name.startswith(f"{namespace}.")}
     found = {f"{attribute}_": Spelling(name, in_place=True) for attribute, name in names.items()}
     found = {attribute: spelling for attribute, spelling in found.items() if not RULES[spelling.rule].is_view}
-    found |= {attribute: Spelling(name, in_place=name.endswith("_")) for attribute, name in names.items()}
+    found |= {
+        attribute: Spelling(name, in_place=name.endswith("_") and not RULES[name].is_view)
+        for attribute, name in names.items()
+    }
     if namespace == "Tensor":
         found |= {f"__{operator}__": Spelling(name) for operator, name in _PLAIN_OPERATORS.items()}
         for operator, name in _OPERATORS.items():

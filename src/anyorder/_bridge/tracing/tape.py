@@ -24,7 +24,7 @@ Call = tuple[str, tuple[Any, ...], tuple[str, ...], tuple[Any, ...]]
 Entry = Spec | tuple[Call, tuple[int, ...]]
 Tape = tuple[Entry, ...]
 
-_KEYWORD_ALIASES = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
+_KEYWORD_ALIASES = {"input": "x", "axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
 
 
 @lru_cache(maxsize=8192)

@@ -133,6 +133,8 @@ def neg(x: Symbol) -> Symbol:
 
 @elementwise_rule("add")
 def add(x: Operand, other: Operand, *, alpha: Operand = 1) -> Symbol:
+    if promoted([x, other]) is torch.bool:  # The sum of two masks is their union.
+        return pointwise(lambda a, b, k: (a + b * k).apply(Op.NE, 0), x, other, alpha, dtype=torch.bool)
     return _exactly(lambda a, b, alpha: a + b * alpha, x, other, alpha)
 
 

@@ -118,13 +118,13 @@ def new_full(x: Symbol, size: Shape, fill_value: Operand, **options: Any) -> Sym
 
 
 @rule("new_zeros", "new_empty")
-def new_zeros(x: Symbol, *size: Any, **options: Any) -> Symbol:
-    return new_full(x, sizes_of(*size), 0, **options)
+def new_zeros(x: Symbol, *sizes: Any, size: Shape = (), **options: Any) -> Symbol:
+    return new_full(x, sizes_of(*sizes) or size, 0, **options)
 
 
 @rule("new_ones")
-def new_ones(x: Symbol, *size: Any, **options: Any) -> Symbol:
-    return new_full(x, sizes_of(*size), 1, **options)
+def new_ones(x: Symbol, *sizes: Any, size: Shape = (), **options: Any) -> Symbol:
+    return new_full(x, sizes_of(*sizes) or size, 1, **options)
 
 
 def _draw(distribution: str, like: Symbol) -> Symbol:

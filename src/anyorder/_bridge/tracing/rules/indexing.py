@@ -7,6 +7,7 @@ import torch
 
 from anyorder._bridge.tracing.rules.arithmetic import where
 from anyorder._bridge.tracing.rules.broadcasting import batch_axis, pointwise, require_floats, sharing_batch
+from anyorder._bridge.tracing.rules.creation import copy, full_like
 from anyorder._bridge.tracing.rules.movement import (
     broadcast,
     cat,
@@ -184,3 +185,36 @@ def getitem(x: Symbol, index: tuple[Any, ...]) -> Symbol:
             x = sliced(x, dim, item)
         dim += skipped if item is ... else 1
     return x
+
+
+@rule("__setitem__")
+def setitem(x: Symbol, index: tuple[Any, ...], source: Operand) -> Symbol:
+    mask = index[0]
+    if isinstance(mask, Symbol):
+        if len(index) > 1 or mask.shape != x.shape or (isinstance(source, Symbol) and source.rank):
+            raise Unfusable("assigns through a tensor of indices, or more than one number through a mask")
+        return where(mask, full_like(x, source), x)
+    if any(item is not ... and type(item) not in (int, slice) for item in index):
+        raise Unfusable("assigns through an index that is not of integers and slices")
+    target = getitem(x, index)
+    piece = copy(target, source) if isinstance(source, Symbol) and source.rank else full_like(target, source)
+    if ... in index:
+        at = index.index(...)
+        index = (*index[:at], *[slice(None)] * (x.rank + 1 - len(index)), *index[at + 1 :])
+    return _spliced(x, index, piece)
+
+
+def _spliced(x: Symbol, index: tuple[int | slice, ...], piece: Symbol, dim: int = 0) -> Symbol:
+    """`x`, with `piece` in the place that `index` names from axis `dim` on."""
+    if not index:
+        return piece
+    cut, width = index[0], x.shape[dim]
+    if isinstance(cut, int):
+        cut, piece = slice(cut % width, cut % width + 1), unsqueeze(piece, dim)
+    start, stop, step = cut.indices(width)
+    if step != 1:
+        raise Unfusable("assigns to a slice with a step")
+    before = [sliced(x, dim, slice(start))] if start else []
+    after = [sliced(x, dim, slice(stop, None))] if stop < width else []
+    middle = _spliced(sliced(x, dim, cut), index[1:], piece, dim + 1)
+    return cat([*before, middle, *after], dim) if before or after else middle

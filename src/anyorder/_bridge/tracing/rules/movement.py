@@ -97,9 +97,10 @@ def transpose_matrix(x: Symbol) -> Symbol:
 
 
 @rule("movedim", "moveaxis", view=True)
-def movedim(x: Symbol, source: int, destination: int) -> Symbol:
-    source = x.dim(source)
-    return x.permuted(inserted(without(tuple(range(x.rank)), source), x.dim(destination), source))
+def movedim(x: Symbol, source: int | Sequence[int], destination: int | Sequence[int]) -> Symbol:
+    moved = dict(zip(map(x.dim, sizes_of(destination)), map(x.dim, sizes_of(source)), strict=True))
+    others = [dim for dim in range(x.rank) if dim not in moved.values()]
+    return permute(x, *[moved[dim] if dim in moved else others.pop(0) for dim in range(x.rank)])
 
 
 def sliced(x: Symbol, dim: int, cut: slice) -> Symbol:
