@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn, randn
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
 import anyorder
 
@@ -241,6 +242,11 @@ def test_only_the_parameters_before_a_faulty_op_are_blamed():
     layers = [nn.Linear(50, 128), nn.ReLU(), nn.Dropout(), Activation(scaled(1.01)), nn.Linear(128, 10)]
     report = anyorder.check_gradients(nn.Sequential(*layers), randn(32, 50), order=1)
     assert found(report) == {(WRONG, name, 1) for name in ("input", "0.weight", "0.bias")}
+
+
+def test_reentrant_checkpointing_is_named_as_the_cause():
+    report = anyorder.check_gradients(lambda x: checkpoint(torch.sin, x, use_reentrant=True), randn(3))
+    assert "use_reentrant=False" in report.findings[0].cause
 
 
 def test_fused_attention_has_no_second_derivative_and_the_report_gives_the_remedy():

@@ -68,6 +68,12 @@ def test_names_come_from_the_signature_and_the_module():
     assert report.names == ["input", "hx[0]", "hx[1]", "weight_ih", "weight_hh"]
 
 
+def test_a_global_module_is_found_inside_a_comprehension_or_a_method():
+    scope = {"model": nn.Linear(2, 2, bias=False)}
+    exec("class Loss:\n def run(self, x): return [model(row) for row in x]", scope)
+    assert anyorder.check_gradients(scope["Loss"]().run, randn(3, 2), order=1).names == ["x", "model.weight"]
+
+
 def test_inputs_that_require_grad_are_the_only_ones_checked():
     report = anyorder.check_gradients(lambda x, y: x * y.detach(), (randn(3, requires_grad=True), randn(3)))
     assert report.ok

@@ -162,6 +162,8 @@ CORRECT = {
         F.binary_cross_entropy,
         (torch.tensor([0.01, 0.999]), torch.tensor([0.0, 1.0])),
     ),
+    "wrapped builtin": lambda: (torch.vmap(torch.dot), (randn(2, 3), randn(2, 3))),
+    "renormalised embedding": lambda: (nn.Embedding(3, 4, max_norm=0.5), torch.tensor([0, 2])),
     "checkpoint": lambda: (Checkpointed(3, 4), randn(2, 3)),
     "LSTM": lambda: (nn.LSTM(3, 4, 2, dropout=0.3), (randn(4, 2, 3), (randn(2, 2, 4), randn(2, 2, 4)))),
     "packed GRU": lambda: (nn.GRU(3, 4), pack_sequence([randn(2, 3), randn(4, 3)], enforce_sorted=False)),

@@ -114,6 +114,8 @@ class Stage:
             )
         if "inplace operation" in str(error):
             cause = "a tensor that was saved for the backward is later changed in place."
+        elif "use_reentrant" in str(error):
+            cause = "reentrant checkpointing, which works only under .backward(). Pass use_reentrant=False."
         elif "scaled_dot_product" in str(error):
             cause = "PyTorch's fused attention. Run it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         # The lower backward may fail as soon as it is asked for a graph.

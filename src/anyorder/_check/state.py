@@ -5,7 +5,8 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def reachable(value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Iterato
         yield name, value
     elif inspect.ismethod(value):
         yield from reachable(value.__self__, name, depth)
+        if not isinstance(value.__self__, nn.Module):
+            yield from reachable(value.__func__, name, depth)
     elif isinstance(value, functools.partial):
         yield from reachable(value.func, name, depth)
         yield from reachable([*value.args, *value.keywords.values()], "args", depth)
@@ -33,18 +36,33 @@ def reachable(value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Iterato
 
 def _references(value: Any, name: str) -> dict[str, Any]:
     if inspect.isfunction(value):
-        try:
-            variables = inspect.getclosurevars(value)
-        except ValueError:  # It refers to a variable that is not yet assigned.
-            return {}
-        defaults = {key: each.default for key, each in inspect.signature(value).parameters.items()}
-        return {**variables.globals, **variables.nonlocals, **defaults}
+        return _variables_of(value)
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {f"{name}[{key!r}]": item for key, item in items}
     if inspect.ismodule(value) or inspect.isclass(value):
         return {}
     return {f"{name}.{key}".lstrip("."): item for key, item in getattr(value, "__dict__", {}).items()}
+
+
+def _variables_of(function: FunctionType) -> dict[str, Any]:
+    """The globals that a function mentions, its closure and its default arguments."""
+    code = function.__code__
+    found = {name: function.__globals__[name] for name in _names_in(code) if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not yet assigned.
+            found[name] = cell.cell_contents
+    positional = reversed(code.co_varnames[: code.co_argcount])
+    found.update(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+    return found | (function.__kwdefaults__ or {})
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Those in its comprehensions and inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 @contextmanager
@@ -70,9 +88,11 @@ def substituted(modules: Iterable[nn.Module], stand_in: Callable[[Tensor], Tenso
 
 
 def switch_off_deliberate_shortcuts(module: nn.Module) -> None:
-    """Two of PyTorch's modules give, by design, a gradient that is not the derivative of their output."""
+    """Some of PyTorch's modules give, by design, a gradient that is not the derivative of their output."""
     if isinstance(module, nn.Embedding):
-        module.padding_idx, module.scale_grad_by_freq = None, False
+        module.padding_idx = None
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        module.max_norm, module.scale_grad_by_freq = None, False
     # In training, spectral norm refines its estimate outside the graph on every call.
     if any(_is_spectral_norm(part) for part in (module, *module._forward_pre_hooks.values())):
         module.training = False
