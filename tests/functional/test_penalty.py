@@ -232,6 +232,8 @@ X = torch.ones(4, 3)
         ({"batch_dim": 2}, ValueError, "batch_dim=2 is not an axis of real"),
         ({"batch_dim": -3}, ValueError, "batch_dim=-3 is not an axis of real"),
         ({"batch_dim": None}, TypeError, "batch_dim must be an int"),
+        ({"batch_dim": True}, TypeError, "batch_dim must be an int"),
+        ({"target": "1"}, TypeError, "target must be a number"),
         ({"target": -1.0}, ValueError, "target is a norm"),
         ({"target": torch.nan}, ValueError, "target is a norm"),
         ({"generator": nn.Identity()}, TypeError, "generator must be a torch.Generator"),

@@ -261,6 +261,42 @@ def test_recurrent_dropout_has_one_mask_for_each_sequence():
     assert_close(layer.eval()(x, h0)[0], h0.expand_as(y))
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_counters_and_masks_in_the_state_keep_their_dtypes(training):
+    class Counting(Plain):
+        def initial_state(self, batch):
+            return torch.zeros(batch, HIDDEN), torch.zeros(batch).long(), torch.ones(batch, 1).bool()
+
+        def forward(self, x, state):
+            h, count, is_even = state
+            return torch.where(is_even, super().forward(x, h), h), count + 1, ~is_even
+
+    layer, x = make(Counting, zoneout=(0.5, 0, 0)).train(training), randn(STEPS, BATCH, INPUT)
+    with anyorder.backend("eager"):
+        _, (_, count, is_even) = layer(x, layer(x, lengths=LENGTHS)[1])
+    assert (count.dtype, is_even.dtype) == (torch.int64, torch.bool)
+    assert count.tolist() == [[length + STEPS for length in LENGTHS]]
+    assert torch.equal(is_even[..., 0], count % 2 == 0)
+
+
+def test_a_mistake_in_a_cell_is_shown():
+    class Misspelt(Plain):
+        def forward(self, x, h):
+            return self.liner(x)
+
+    with pytest.raises(ValueError, match=r"With zeros: AttributeError.*'liner'"):
+        make(Misspelt)(randn(STEPS, BATCH, INPUT))
+
+
+def test_a_built_cell_or_a_whole_layer_is_refused():
+    with pytest.raises(TypeError, match=r"make_cell.*instance of GRUCell"):
+        make(torch.nn.GRUCell(INPUT, HIDDEN))
+    with pytest.raises(TypeError, match=r"cell returned.*axis 0.*\(1, 19\)"):
+        make(torch.nn.GRU)
+    with pytest.raises(TypeError, match=r"cell returned.*flat tuple.*a tuple of 2"):
+        make(torch.nn.LSTM)
+
+
 def test_bad_arguments():
     x, h = randn(STEPS, BATCH, INPUT), randn(1, BATCH, HIDDEN)
     with pytest.raises(RuntimeError, match=r"hx.*tuple of 2.*Tensor"):
@@ -269,6 +305,8 @@ def test_bad_arguments():
         make(Pair)(x, (h, h[0]))
     with pytest.raises(ValueError, match=r"input.*float64.*float32"):
         make(Plain)(x.float())
+    with pytest.raises(TypeError, match=r"lengths.*integers.*\[1, None, 2\]"):
+        make(Plain)(x, lengths=[1, None, 2])
     with pytest.raises(TypeError, match=r"make_cell.*Module.*int"):
         make(max)
     with pytest.raises(ValueError, match=r"recurrent_dropout.*2"):

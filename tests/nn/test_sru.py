@@ -247,6 +247,10 @@ def test_bad_construction():
         nn.SRU(6, 3, 0)
     with pytest.raises(ValueError, match=r"custom_m.*2 layers, got 1"):
         nn.SRU(6, 3, custom_m=[torch.nn.Linear(6, 12)])
+    with pytest.raises(TypeError, match=r"custom_m.*Module.*type"):
+        nn.SRU(6, 3, custom_m=torch.nn.Linear)
+    with pytest.raises(TypeError, match=r"projection_size.*integer.*\[1, 2\]"):
+        nn.SRU(6, 3, projection_size=[1, 2])
     with pytest.warns(UserWarning, match="Identity has no reset_parameters"):
         cell = nn.SRUCell(6, 3, custom_m=torch.nn.Identity())
     with pytest.raises(ValueError, match=r"U with a last axis of 12.*\(5, 3, 6\)"):

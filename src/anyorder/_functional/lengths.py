@@ -1,5 +1,6 @@
 """Turns the `lengths=` argument of `scan` and of the layers into a mask of the steps that are not padding."""
 
+import reprlib
 from collections.abc import Sequence
 
 import torch
@@ -12,7 +13,12 @@ Lengths = Tensor | Sequence[int] | int
 
 def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.device) -> Tensor:
     """A (steps, batch) mask, true before each row's end. Unbatched input, `batch=None`, has one column."""
-    lengths = torch.as_tensor(lengths)
+    try:
+        lengths = torch.as_tensor(lengths)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f"lengths: expected a tensor or a sequence of integers, got {reprlib.repr(lengths)}"
+        ) from None
     if lengths.numel() != 1 if batch is None else lengths.shape != (batch,):
         expected = "one number for unbatched input" if batch is None else f"one length per row, ({batch},)"
         raise ValueError(f"lengths: expected {expected}, got shape {tuple(lengths.shape)}")

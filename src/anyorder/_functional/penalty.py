@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -57,6 +58,8 @@ def gradient_penalty(
     """
     reals, fakes = _samples("real", real, batch_dim), _samples("fake", fake, batch_dim)
     _check_alike(reals, fakes)
+    if not isinstance(target, Real | Tensor):
+        raise TypeError(f"target must be a number, but got {type(target).__name__}.")
     if not 0 <= target < math.inf:
         raise ValueError(f"target is a norm, so it must be finite and not negative, but got {target}.")
     if generator is not None and not isinstance(generator, torch.Generator):
@@ -80,7 +83,7 @@ def r1_penalty(critic: Critic, real: Tensor | Sequence[Tensor], *, batch_dim: in
 
 def _samples(name: str, data: Tensor | Sequence[Tensor], batch_dim: int) -> list[Tensor]:
     """The argument's tensors, checked and detached."""
-    if not isinstance(batch_dim, int):
+    if not isinstance(batch_dim, int) or isinstance(batch_dim, bool):
         raise TypeError(f"batch_dim must be an int, but got {type(batch_dim).__name__}.")
     tensors = list(data) if isinstance(data, tuple | list) else [data]
     if not tensors:

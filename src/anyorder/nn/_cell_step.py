@@ -49,11 +49,12 @@ def with_zoneout(advance: Advance, rates: Sequence[float], training: bool) -> Ad
         new, draw = list(advance(state, x)), None
         for i, rate in enumerate(rates):
             if not training:
-                new[i] = new[i] + rate * (state[i] - new[i])
+                if new[i].is_floating_point():  # A counter or a mask cannot be mixed.
+                    new[i] = new[i] + rate * (state[i] - new[i])
                 continue
             # Members of one shape share a draw, so that a unit is kept whole, as sLSTM's c, n and m must be.
             if draw is None or draw.shape != new[i].shape:
-                draw = torch.rand_like(new[i])
+                draw = torch.rand_like(new[i], dtype=None if new[i].is_floating_point() else new[0].dtype)
             new[i] = torch.where(draw < rate, state[i], new[i])
         return tuple(new)
 

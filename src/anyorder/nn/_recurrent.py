@@ -39,6 +39,8 @@ class Recurrent(nn.Module):
             Ghahramani, 2016). A cell whose `forward` has a `recurrent_mask` argument applies the mask itself.
     """
 
+    _trial_failures = ""  # What a cell raised, if it took none of the states that it was tried with.
+
     def __init__(
         self,
         make_cell: Callable[[int, int], nn.Module],
@@ -56,6 +58,11 @@ class Recurrent(nn.Module):
     ) -> None:
         super().__init__()
         check_sizes(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        if not callable(make_cell) or isinstance(make_cell, nn.Module):
+            raise TypeError(
+                "make_cell: expected a class or function that makes a cell, as in "
+                f"Recurrent(torch.nn.GRUCell, 8, 16), got an instance of {type(make_cell).__name__}"
+            )
         self.input_size = input_size
         self.hidden_size = hidden_size
         self.num_layers = num_layers
@@ -79,9 +86,11 @@ class Recurrent(nn.Module):
                     raise TypeError(f"make_cell: expected it to return a Module, got {type(cell).__name__}")
                 self.cells.append(cell.to(device=device, dtype=dtype))
                 layout = discover_layout(cell, width, hidden_size)
-                self._layouts.append(layout)
+                if isinstance(layout, str):
+                    self._trial_failures = layout
+                self._layouts.append(None if isinstance(layout, str) else layout)
                 self._applies_mask.append("recurrent_mask" in inspect.signature(cell.forward).parameters)
-            width = directions * (hidden_size if layout is None else layout.shapes[0][-1])
+            width = directions * (hidden_size if isinstance(layout, str) else layout.shapes[0][-1])
 
     def forward(
         self,
@@ -102,7 +111,7 @@ class Recurrent(nn.Module):
         if weight is not None:
             check_dtype("input", timeline.x, weight, ValueError)
             check_device("input", timeline.x, weight)
-        layouts = [layout or _layout_from_hx(hx, timeline) for layout in self._layouts]
+        layouts = [layout or self._layout_from_hx(hx, timeline) for layout in self._layouts]
         initial = _states_by_cell("hx", hx, timeline, layouts)
         after_reset = _states_by_cell("reset_state", reset_state, timeline, layouts)
         rates = self._zoneout_rates(len(layouts[0].shapes))
@@ -114,7 +123,7 @@ class Recurrent(nn.Module):
             state, restart = initial[index], after_reset[index]
             if state is None and hasattr(cell, "initial_state"):
                 state = members_of(cell.initial_state(batch))  # type: ignore[operator]
-                state = tuple([member.to(x) for member in state])
+                state = tuple([member.to(layout.typed(i, x)) for i, member in enumerate(state)])
             elif state is None:
                 state = layout.zeros(x, batch)
                 if layout.starts_itself:
@@ -163,15 +172,14 @@ class Recurrent(nn.Module):
             )
         return rates
 
-
-def _layout_from_hx(hx: Any, timeline: Timeline) -> StateLayout:
-    if hx is None:
-        raise ValueError(
-            "hx: expected an initial state, since the cell raised an error when it was tried with None, with "
-            "zeros and with a pair of zeros as its state. Pass hx, or define the cell's initial_state(batch)"
-        )
-    layout = layout_of(hx)
-    return layout._replace(shapes=tuple([shape[len(timeline.batch_axis) :] for shape in layout.shapes]))
+    def _layout_from_hx(self, hx: Any, timeline: Timeline) -> StateLayout:
+        if hx is None:
+            raise ValueError(
+                "hx: expected an initial state, since the cell raised an error with each state that it was "
+                f"tried with. Pass hx, or define the cell's initial_state(batch).\n{self._trial_failures}"
+            )
+        layout = layout_of(hx, "hx")
+        return layout._replace(shapes=tuple([shape[len(timeline.batch_axis) :] for shape in layout.shapes]))
 
 
 def _states_by_cell(
@@ -184,21 +192,24 @@ def _states_by_cell(
         found = f"{len(state)} members" if isinstance(state, (tuple, list)) else type(state).__name__
         raise RuntimeError(f"{name}: expected a tuple of {count} tensors, like the cell's state, got {found}")
     by_member = [
-        _split(name if bare else f"{name}[{i}]", member, timeline, [layout.shapes[i] for layout in layouts])
+        _split(name if bare else f"{name}[{i}]", member, i, timeline, layouts)
         for i, member in enumerate((state,) if bare else state)
     ]
     return list(zip(*by_member, strict=True))
 
 
-def _split(name: str, member: Any, timeline: Timeline, shapes: list[tuple[int, ...]]) -> Sequence[Tensor]:
-    """One member of the state, with a shape for each cell, as a (B, ...) tensor for each."""
+def _split(
+    name: str, member: Any, position: int, timeline: Timeline, layouts: Sequence[StateLayout]
+) -> Sequence[Tensor]:
+    """One member of the state, as a (B, ...) tensor for each cell."""
+    shapes, like = [layout.shapes[position] for layout in layouts], layouts[0].typed(position, timeline.x)
     if all(shape == shapes[0] for shape in shapes):
-        check_state(name, member, (len(shapes), *timeline.batch_axis, *shapes[0]), timeline.x, RuntimeError)
+        check_state(name, member, (len(shapes), *timeline.batch_axis, *shapes[0]), like, RuntimeError)
         return timeline.split(member)
     if not isinstance(member, (tuple, list)) or len(member) != len(shapes):
         raise RuntimeError(f"{name}: expected a list of {len(shapes)} tensors, with feature shapes {shapes}")
     for i, (own, shape) in enumerate(zip(member, shapes, strict=True)):
-        check_state(f"{name}[{i}]", own, (*timeline.batch_axis, *shape), timeline.x, RuntimeError)
+        check_state(f"{name}[{i}]", own, (*timeline.batch_axis, *shape), like, RuntimeError)
     return member if timeline.batched else [own.unsqueeze(0) for own in member]
 
 
