@@ -66,8 +66,9 @@ def test_code_is_not_freed_while_another_thread_compiles():
 
 def test_a_fork_after_kernels_have_used_the_thread_pool():
     def in_child():
-        for width in (3, 4):  # The parent's kernels, then new ones.
-            check_small_cell(width)
+        # The parent's kernels, then new ones.
+        (message,) = warnings_of(lambda: [check_small_cell(width) for width in (3, 4)])
+        assert "on one thread, because this process was forked" in message
 
     with using_threads(2), splitting("rows"):
         check_small_cell(3)

@@ -16,8 +16,9 @@ from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.vetting import Operands
+from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
-from anyorder._ir.scan import Role, Scan
+from anyorder._ir.scan import Scan
 from anyorder._transforms import analysis, jvp, saving, vjp
 from anyorder._transforms.derivation import Derivative, Origin
 
@@ -74,7 +75,8 @@ class ScanFunction(torch.autograd.Function):
         ctx.call, *operands = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *output[ctx.call.visible :])
-        ctx.save_for_forward(*operands)
+        if torch_private.forward_mode_active():
+            ctx.save_for_forward(*operands)
 
     @staticmethod
     @torch_private.never_compile_alone
@@ -83,7 +85,7 @@ class ScanFunction(torch.autograd.Function):
         tensors = _saved_tensors(ctx)
         count = len(call.scan.inputs)
         operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
-        wanted = _wanted(ctx, operands)
+        wanted = wanted_gradients(ctx, call.scan, operands)
         seeded = tuple([cotangent is not None for cotangent in cotangents])
         derivative = _vjp(call.scan, call.visible, seeded, wanted)
         if derivative is None:
@@ -158,26 +160,6 @@ def _first(operands: Operands) -> Tensor:
 
 def _conjugates(tensors: Operands) -> list[Tensor | None]:
     return [tensor if tensor is None else tensor.conj_physical() for tensor in tensors]
-
-
-def _wanted(ctx: Any, operands: Operands) -> tuple[bool, ...]:
-    """`needs_input_grad` alone would have a penalty's inner backward compute weight gradients for nobody."""
-    wanted = list(ctx.needs_input_grad[1:])
-    inputs = ctx.call.scan.positions
-    if not inputs[Role.SEQUENCE] and not torch.is_grad_enabled():
-        return tuple(wanted)  # For one call of a cell, the questions would cost more than they save.
-    nodes = torch_private.input_nodes(ctx, operands)
-    rest = inputs[Role.ROW] + inputs[Role.CARRY]
-    for position in inputs[Role.INVARIANT]:
-        answer = wanted[position] and torch_private.will_execute(nodes[position])
-        if answer is None:
-            # That cost an exception. When one weight is asked for, the others nearly always are.
-            rest = []
-            break
-        wanted[position] = answer
-    for position in rest + inputs[Role.SEQUENCE]:
-        wanted[position] = wanted[position] and torch_private.will_execute(nodes[position]) is not False
-    return tuple(wanted)
 
 
 def _run_derivative(

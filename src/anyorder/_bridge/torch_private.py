@@ -1,6 +1,7 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -55,6 +56,10 @@ def will_execute(node: Any) -> bool | None:
         return bool(_will_execute(node))
     except RuntimeError:
         return None
+
+
+# A number for each call of the engine. Without it, each question is asked afresh.
+running_backward: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", itertools.count().__next__)
 
 
 def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:

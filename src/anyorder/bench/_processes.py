@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from anyorder import FallbackWarning
+
 # The work that is timed. It returns its results by name, and only when they are ready.
 Step = Callable[[], Mapping[str, Any]]
 Arrays = dict[str, NDArray[Any]]
@@ -42,7 +44,8 @@ class Worker:
         # Forking from a server that has only imported torch saves seconds, but would ignore the environment.
         can_fork = sys.platform == "linux" and not host.environment
         context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-        context.set_forkserver_preload([__name__])
+        # Not this package, whose kernels keep to one thread in a process that was forked after its import.
+        context.set_forkserver_preload(["torch"])
         self._pool = ProcessPoolExecutor(1, context)
         with mock.patch.dict(os.environ, host.environment):
             self._imported = self._pool.submit(_import_all, host.requires)
@@ -103,6 +106,7 @@ def _import_all(modules: tuple[str, ...]) -> None:
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     # It warns of having no CUDA when it is imported, and of running on a CPU at every call.
     warnings.filterwarnings("ignore", module=r"sru\.")
+    warnings.simplefilter("error", FallbackWarning)  # A slow path must never pass for the real thing.
     for module in modules:
         try:
             importlib.import_module(module)

@@ -152,6 +152,10 @@ class Register:
         target = self.type.of(scalar)
         return self.function.emit(target, f"{instruction} {self} to {target}")
 
+    def opaque(self) -> Register:
+        """The same value, of which LLVM's loop passes know nothing."""
+        return self.function.emit(self.type, f"freeze {self}")
+
     def intrinsic(self, name: str, *others: Operand) -> Register:
         """An intrinsic whose arguments and result all have this type."""
         args = [self, *map(self.like, others)]

@@ -137,21 +137,24 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
             factor = (next_a.get() + row_offsets[row]).load(tile.scalar).splat(tile.lanes)
             for vector, weight in enumerate(weights):
                 into[row, vector].set(factor.multiply_add(weight, into[row, vector].get()))
-        next_a.set(next_a.get() + a_depth)
+        # Otherwise LLVM reaches each row from the one before, by a chain of additions.
+        next_a.set((next_a.get() + a_depth).opaque())
         next_b.set(next_b.get() + b_depth)
 
     is_full_width = vectors == tile.vectors and sets == 1
     if is_full_width:
         for row, vector in cells:
             _prefetch(c + c_row * row + vector * width)
-    with function.loop(0, depth - (sets - 1), sets) as k:
-        if is_full_width:  # The tiles of one panel bring in the next between them.
-            _prefetch(ahead + k * CACHE_LINE, locality=2)
-        for one_set in sums:
-            advance(one_set)
-    if sets > 1:
-        with function.loop(0, depth % sets):
+    unrolled = max(sets, 1 + is_full_width)
+    with function.loop(0, (depth - (unrolled - 1)) * CACHE_LINE, unrolled * CACHE_LINE) as fetched:
+        for turn in range(unrolled):
+            if is_full_width:  # The tiles of one panel bring in the next between them.
+                _prefetch(ahead + fetched + turn * CACHE_LINE, locality=2)
+            advance(sums[turn % sets])
+    if unrolled > 1:
+        with function.loop(0, depth % unrolled):
             advance(sums[0])
+    if sets > 1:
         for cell in cells:
             first, *rest = (one_set[cell].get() for one_set in sums)
             sums[0][cell].set(sum(rest, first))

@@ -20,8 +20,18 @@ TASK = (INT, INT, POINTER)
 
 
 def thread_count() -> int:
-    """A forked child inherits a pool whose threads are gone, and using it would hang."""
-    return 1 if forks.is_child or parallel_for_address() is None else torch.get_num_threads()
+    count = torch.get_num_threads()
+    if count > 1 and forks.is_child:  # It may inherit a pool whose threads are gone, and using that hangs.
+        _warn_of_one_thread(
+            "this process was forked. Start it with 'spawn', or call torch.set_num_threads(1) in it"
+        )
+        return 1
+    return 1 if parallel_for_address() is None else count
+
+
+@functools.cache
+def _warn_of_one_thread(reason: str) -> None:
+    warnings.warn(f"anyorder is running its kernels on one thread, because {reason}", FallbackWarning, 2)
 
 
 @functools.cache
@@ -30,8 +40,7 @@ def parallel_for_address() -> int | None:
     for path in glob.glob(os.path.join(glob.escape(os.path.dirname(torch.__file__)), "lib", "*torch_cpu.*")):
         with contextlib.suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(path).torch_parallel_for, ctypes.c_void_p).value
-    message = "anyorder is running its kernels on one thread, because this PyTorch has no torch_parallel_for"
-    warnings.warn(message, FallbackWarning, stacklevel=1)
+    _warn_of_one_thread("this PyTorch has no torch_parallel_for")
     return None
 
 
