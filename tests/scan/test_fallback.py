@@ -76,6 +76,7 @@ UNFUSABLE = {
     "assigns to a slice with a step": assigning,
     "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
     "arithmetic on integers": lambda h: h * ((h.long() + 5000) * (h.long() + 5001) == 0),
+    "does arithmetic on": lambda h: h * nn.functional.relu6(h.long()),
     "integers beyond": lambda h: h * (h.long() < torch.tensor(2**40)),
     "in a tensor of integers": lambda h: h * (torch.where(h > 0, 2**63 - 1, 0) > 0),
     "negative or out of range": lambda h: h[:, torch.tensor([-1, 0, 1, 2])],

@@ -67,6 +67,24 @@ def test_draws_are_fresh_for_each_step_row_and_call(name):
     assert torch.equal(ys, run())
 
 
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_multi_head_attention_over_an_outside_memory(need_weights):
+    module = torch.nn.MultiheadAttention(6, 2, kdim=6 if need_weights else 4, batch_first=True).double()
+    torch.nn.init.normal_(module.in_proj_bias)
+    keys, values = randn(3, 5, module.kdim), randn(3, 5, 6)
+    masks = {
+        "key_padding_mask": torch.arange(5) >= torch.tensor([[5], [2], [3]]),
+        "attn_mask": torch.rand(6, 1, 5) * torch.arange(5) > 1.5,
+    }
+
+    def step(h, x):
+        read, weights = module((h + x)[:, None], keys, values, need_weights=need_weights, **masks)
+        return read[:, 0], weights
+
+    tensors = [keys, values, *module.parameters()]
+    assert_matches_loop(step, randn(3, 6), randn(2, 3, 6), tensors, backend="eager", order=1)
+
+
 KINKS = {
     "relu": F.relu,
     "relu6": F.relu6,

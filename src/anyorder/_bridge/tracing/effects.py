@@ -14,7 +14,7 @@ class EffectWatch(torch_private.DispatchMode):
     """Sees only the ops that involve no proxy. A trace would keep one run of those for every step."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._made: list[Tensor] = []
 
     def __torch_dispatch__(

@@ -131,5 +131,7 @@ def mask_operand(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A Python number, or a compiler's symbol for one, as a tensor."""
     if isinstance(number, (torch.SymInt, torch.SymFloat)):
-        return torch.ones((), dtype=dtype, device=device) * number  # The form that compilers leave free.
+        one: Any = torch.ones((), dtype=dtype, device=device)
+        free: torch.Tensor = one * number  # The form that compilers leave free.
+        return free
     return torch.full((), float(number), dtype=dtype, device=device)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from anyorder._bridge.tracing import rules  # noqa: F401  Fills the table.
-from anyorder._bridge.tracing.symbols import Spec
+from anyorder._bridge.tracing.multi_head import multi_head_attention
+from anyorder._bridge.tracing.symbols import Spec, Unfusable
 from anyorder._bridge.tracing.table import Spelling, spellings, spellings_by_function
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Proxy:
     recorder: Recorder
     slot: int
     spec: Spec
+    is_nested = False
 
     @classmethod
     def __torch_function__(
@@ -41,6 +43,11 @@ class Proxy:
         spelling = _FUNCTIONS.get(function)
         if spelling is not None:
             return proxy.recorder.record(spelling, args, kwargs)
+        if function is torch.nn.functional.multi_head_attention_forward:
+            try:
+                return multi_head_attention(*args, **kwargs)
+            except Unfusable as error:
+                proxy.recorder.refuse(str(error))
         if function in _QUESTIONS:
             return _QUESTIONS[function](*args)
         # The getter of a property is called `__get__`, and belongs to the property.

@@ -130,8 +130,8 @@ class Surroundings:
 
     def _visit_class(self, owner: type, names: Names) -> None:
         for place in _class_attributes_named(owner, names):
-            self._watched.append((place, lambda p: getattr(*p, _ABSENT), lambda p, old: setattr(*p, old)))
-            self._follow([getattr(*place, _ABSENT)], names)
+            self._watched.append((place, _read_attribute, _write_attribute))
+            self._follow([_read_attribute(place)], names)
 
     def _visit_variables(self, variables: dict[str, Any], names: Names) -> None:
         self._watched.append(((variables, names), _read_variables, _write_variables))
@@ -238,6 +238,16 @@ def _write_variables(place: tuple[dict[str, Any], Names], values: list[Any]) -> 
             variables.pop(name, None)
         else:
             variables[name] = old
+
+
+def _read_attribute(place: tuple[type, str]) -> Any:
+    owner, name = place
+    return getattr(owner, name, _ABSENT)
+
+
+def _write_attribute(place: tuple[type, str], old: Any) -> None:
+    owner, name = place
+    setattr(owner, name, old)
 
 
 def _read_container(container: Any) -> Any:

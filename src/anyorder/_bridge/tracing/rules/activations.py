@@ -6,7 +6,7 @@ A branch that is not selected still multiplies a zero gradient, so it is fed onl
 import math
 
 from anyorder._bridge.tracing.rules.arithmetic import elementwise_rule, mul
-from anyorder._bridge.tracing.rules.broadcasting import pointwise, real_pointwise
+from anyorder._bridge.tracing.rules.broadcasting import pointwise, real_pointwise, require_floats
 from anyorder._bridge.tracing.rules.movement import chunk, reshape
 from anyorder._bridge.tracing.symbols import Operand, Symbol, Unfusable
 from anyorder._bridge.tracing.table import rule
@@ -45,6 +45,7 @@ def relu(x: Symbol) -> Symbol:
 
 @elementwise_rule("threshold")
 def threshold(x: Symbol, threshold: Operand, value: Operand) -> Symbol:
+    require_floats(x)
     return real_pointwise(lambda x, limit, value: x.apply(Op.LE, limit).where(value, x), x, threshold, value)
 
 
@@ -60,6 +61,7 @@ def prelu(x: Symbol, weight: Symbol) -> Symbol:
 
 @elementwise_rule("hardtanh")
 def hardtanh(x: Symbol, min_val: Operand = -1.0, max_val: Operand = 1.0) -> Symbol:
+    require_floats(x)
     return real_pointwise(_hardtanh, x, min_val, max_val)
 
 
