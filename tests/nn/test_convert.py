@@ -126,3 +126,12 @@ def test_what_cannot_be_swapped_is_left_and_named():
 def test_needs_a_module():
     with pytest.raises(TypeError, match=r"model.*Module.*dict"):
         anyorder.convert({})
+
+
+def test_a_subclass_that_changes_states_on_their_way_through_forward_is_left():
+    class Halving(torch.nn.GRU):
+        def permute_hidden(self, hx, permutation):
+            return super().permute_hidden(hx, permutation) / 2
+
+    with pytest.warns(UserWarning, match="its own permute_hidden"):
+        assert type(anyorder.convert(Halving(2, 3))) is Halving

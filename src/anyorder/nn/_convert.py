@@ -79,8 +79,10 @@ def _replacement(module: nn.Module) -> type | None:
     cls: Any = parametrize.type_before_parametrizations(module)
     for base in cls.__mro__:
         if base in _FOR_TORCH:
-            if cls.forward is not base.forward:
-                raise _Unsafe("it has its own forward")
+            # torch's forward passes every state through `permute_hidden`, and ours would not.
+            for method in ("forward", "permute_hidden"):
+                if getattr(cls, method, None) is not getattr(base, method, None):
+                    raise _Unsafe(f"it has its own {method}")
             return _FOR_TORCH[base] if cls is base else _fused_subclass(cls, _FOR_TORCH[base])
         if base.__module__ == _SRU_MODULE and base.__name__ in _FOR_SRU:
             if cls is not base:
