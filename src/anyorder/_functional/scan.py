@@ -52,7 +52,7 @@ def scan(
         >>> running[:, 0]
         tensor([1., 2., 3.])
     """
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         refuse_torchscript()
     problem = check_arguments(step, init, xs, steps, batched, reverse, lengths, reset, reset_state)
     return _run(problem)

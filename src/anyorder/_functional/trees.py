@@ -12,7 +12,7 @@ from anyorder._bridge.tracing.proxy import Proxy
 class Structure(NamedTuple):
     """`container` is `Tensor` at a leaf. `keys` are a dict's."""
 
-    container: type
+    container: type[Any]
     members: tuple["Structure", ...] = ()
     keys: tuple[Any, ...] = ()
 

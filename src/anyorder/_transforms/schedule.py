@@ -59,7 +59,7 @@ def _lower(scan: Scan) -> Scan:
         values.append(args[0] if node.op is Op.DETACH else graph.copy(node, args))
 
     carried = {result: values[carry] for carry, result in scan.carries.items()}
-    results = []
+    results: list[tuple[Role, Value]] = []
     for position, (role, index) in enumerate(scan.results):
         if role is Role.INVARIANT:
             outers, others = split_total(scan.nodes, index)

@@ -106,7 +106,7 @@ class MinGRUCell(_Cell):
         super().__init__(input_size, hidden_size, gates=2)
 
     def forward(self, x: Tensor, h: Tensor, recurrent_mask: Tensor | None = None) -> Tensor:
-        update, new = self.from_input(x).chunk(2, -1)
+        update, new = torch.chunk(self.from_input(x), 2, -1)
         if recurrent_mask is not None:  # No weight reads h, so the mask goes on what is written to it.
             new = new * recurrent_mask
         return h + torch.sigmoid(update) * (new - h)  # Under autocast, lerp would refuse the mixed dtypes.
