@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TF_VENV ?= $(VENV)-tensorflow
 export PATH := $(abspath $(BIN)):$(PATH)
+# Python compiles only the modules that are used, and keeps them. Compiling all at install takes minutes.
+INSTALL := install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-tensorflow bench-tensorflow demo test fuzz lint bench gpu-check
 
@@ -43,13 +46,13 @@ PURELIB := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 $(TF_VENV)/has-tensorflow: $(VENV)/has-test
 	$(BIN)/python -m venv $(TF_VENV)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(TF_VENV)/bin/python $(PURELIB))/main.pth"
-	$(TF_VENV)/bin/pip install -q -c constraints.txt -e ".[tensorflow]"
+	$(TF_VENV)/bin/pip $(INSTALL) -c constraints.txt -e ".[tensorflow]"
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -r constraints.txt
-	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/pip $(INSTALL) -r constraints.txt
+	$(BIN)/pip $(INSTALL) -c constraints.txt -e ".[$*]"
 	touch $@

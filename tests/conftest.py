@@ -1,5 +1,7 @@
 """Shared fixtures, and the options of `make gpu-check`, which change nothing unless they are given."""
 
+import gc
+
 import pytest
 
 from anyorder._bridge.choice import choose
@@ -11,6 +13,12 @@ def fresh_kernels():
     choose.cache_clear()
     yield
     choose.cache_clear()
+
+
+def pytest_collection_finish():
+    """The cycle collector would otherwise walk all of PyTorch's modules many thousands of times."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):

@@ -16,7 +16,17 @@ def compiled(function, **options):
     return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True, **options})
 
 
-@pytest.mark.parametrize("name", MODELS)
+# Free sizes are slow to compile, so these stand for the others. test_export.py frees them in every model.
+WITH_FREE_SIZES = ["masked LSTM", "GRUCell", "MinGRU", "reflected", "sizes_and_rows", "exact_scans"]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in WITH_FREE_SIZES])
+def test_dynamo_takes_every_model_whole(name):
+    module, x = model(name), sequence(4, 3)
+    assert_close(compiled(module, backend="eager")(x), module(x))
+
+
+@pytest.mark.parametrize("name", WITH_FREE_SIZES)
 def test_one_graph_serves_every_length_and_batch(name):
     module = model(name)
     fast = compiled(module, dynamic=True)
@@ -41,6 +51,8 @@ def test_static_graphs_do_not_grow_with_the_length(name):
 
 
 def test_inductor():
+    """The settings spare the slow builds that find the processor's vectors and precompile a header."""
+
     def together(m, x):
         y, _ = anyorder.scan(lambda h, x: (torch.tanh(h @ m.w + x),) * 2, x[0], m.sru(m.lstm(x)[0])[0])
         return anyorder.cumprod(y, -1).view(-1)
@@ -48,8 +60,10 @@ def test_inductor():
     module = Calls(together)
     module.lstm, module.sru = model("LSTM"), anyorder.nn.SRU(WIDTH, WIDTH, 1)
     fast = compiled(module, backend="inductor", dynamic=True)
-    for steps, batch in ((7, 3), (9, 5)):
-        assert_same_as_eager(fast, module, sequence(steps, batch))
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        assert_same_as_eager(fast, module, sequence(7, 3))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_same_as_eager(fast, module, sequence(9, 5))
 
 
 def test_a_batch_as_large_as_the_width():
@@ -132,6 +146,56 @@ def test_a_step_that_changes_a_tensor_outside_does_so_at_every_step():
         final, _ = compiled(lambda x: anyorder.scan(step, x[0], x))(torch.ones(4, 3))
     assert count == 4
     assert final.eq(11).all()
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+def test_a_custom_backward_is_kept_for_a_carry_that_starts_as_a_constant():
+    def neuron(voltage, x):
+        return 0.9 * voltage + x - Spike.apply(voltage), None
+
+    x, voltage = sequence(4, 3), torch.zeros(3, WIDTH)
+    with pytest.warns(FallbackWarning, match="autograd.Function") as caught:
+        final, _ = compiled(lambda x: anyorder.scan(neuron, voltage, x))(x)
+    assert "\n" not in str(caught[0].message)
+    for row in x:
+        voltage, _ = neuron(voltage, row)
+    assert_close(*[torch.autograd.grad(result.sum(), x) for result in (final, voltage)])
+
+
+def delayed(x, **options):
+    """Its outputs depend on x only from the third step."""
+    zeros = torch.zeros_like(x[0])
+    return anyorder.scan(lambda h, x: ((h[1], h[0] + x), h[0]), (zeros, zeros), x, **options)[1]
+
+
+def restarted(x):
+    return delayed(x.detach(), reset=x[..., 0] > 0, reset_state=(x[0], x[1]))
+
+
+@pytest.mark.parametrize("run", [delayed, restarted])
+def test_results_have_the_derivatives_that_only_later_steps_give(run):
+    def spikes(x):
+        return Spike.apply(run(x))
+
+    def tangent(x):
+        return torch.func.jvp(run, (x,), (x.cos(),))[1]
+
+    x = sequence(4, 3)
+    assert_close(values_and_gradients(compiled(spikes), x, []), values_and_gradients(spikes, x, []))
+    assert_close(compiled(tangent)(x.detach()), tangent(x.detach()))
+
+
+def test_results_of_constants_need_no_gradient():
+    assert not compiled(lambda x: (y := delayed(x), y.requires_grad))(sequence(4, 3).detach())[1]
 
 
 def test_indices_are_checked_when_the_graph_runs():

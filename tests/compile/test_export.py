@@ -37,7 +37,8 @@ def scans_in(program):
 def test_time_and_batch_stay_free_and_the_program_is_differentiable(name, strict):
     module = model(name)
     loaded = exported(module, strict=strict).module()
-    weights = [loaded.get_parameter(name) for name, _ in module.named_parameters()]
+    kept = dict(loaded.named_parameters())  # A strict export drops unused modules.
+    weights = [kept.get(name, weight) for name, weight in module.named_parameters()]
     assert_same_as_eager(loaded, module, sequence(7, WIDTH), weights)
 
 
@@ -54,6 +55,12 @@ def test_decompositions_keep_one_operator_with_nothing_saved():
     assert node.args[0].startswith(f"anyorder-scan {FORMAT_VERSION}")
     assert len(node.meta["val"]) == 3
     assert_close(program.module()(sequence(7, 2)), module(sequence(7, 2)))
+
+
+@pytest.mark.parametrize("name", ["GRU", "MinGRU"])
+def test_a_program_can_be_compiled(name):
+    module, x = model(name), sequence(7, 2)
+    assert_close(torch.compile(exported(module).module(), backend="eager", fullgraph=True)(x), module(x))
 
 
 def test_a_program_has_every_order_and_mode():

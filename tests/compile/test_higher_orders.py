@@ -1,8 +1,11 @@
 """A derivative of compiled code is right, or raises. It is never silently zero."""
 
+import functools
+
 import pytest
 import torch
-from support.capturing import model, sequence, tensors_in
+from support.capturing import Calls, model, sequence, tensors_in
+from support.layer_kinds import KINDS
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -13,17 +16,35 @@ def critic_of(module):
     return lambda x: tensors_in(module(x))[0].sum()
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("SRUCell", torch.float32),
-        ("SRUCell", torch.bfloat16),
-        ("LSTM", torch.float32),
-        ("MinGRU", torch.float32),
-    ],
-)
-def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name, dtype):
-    module, x = model(name).to(dtype), sequence(4, 3).to(dtype)
+def with_no_weight_in_the_scan(m, x):
+    return anyorder.cumprod(x + m.linear.bias, 0)
+
+
+def with_a_learnt_start_and_an_unused_output(m, x):
+    w, start = m.w.T * 2, m.linear.bias.expand(x.shape[1], -1)
+    return anyorder.scan(lambda h, x: (torch.tanh(h @ w + x), h * m.norm.weight), start, x)[0]
+
+
+def as_an_ensemble(m, x):
+    weights = {name: torch.stack([w, -w]) for name, w in m.cell.named_parameters()}
+    return torch.vmap(lambda w: torch.func.functional_call(m.cell, w, x[0]))(weights)
+
+
+CRITICS = {
+    "SRUCell": lambda: KINDS["SRUCell"]().bfloat16(),
+    "LSTM": KINDS["LSTM"],
+    **{
+        function.__name__: functools.partial(Calls, function)
+        for function in (with_no_weight_in_the_scan, with_a_learnt_start_and_an_unused_output, as_an_ensemble)
+    },
+}
+
+
+@pytest.mark.parametrize("name", CRITICS)
+def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name):
+    module = CRITICS[name]()
+    weights = list(module.parameters())
+    x = sequence(4, 3).detach().to(weights[0].dtype).requires_grad_()
     critic = torch.compile(critic_of(module), backend="aot_eager", fullgraph=True)
 
     def loss():
@@ -34,7 +55,9 @@ def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name
         anyorder.gradient_penalty(critic, x, x + 1, batch_dim=1)
     with pytest.raises(RuntimeError, match="double backward"):
         loss().backward()
-    for weight in module.parameters():
+    module.zero_grad()
+    critic_of(module)(x).backward()
+    for weight in [x, *[weight for weight in weights if weight.grad is not None]]:
         with pytest.raises(RuntimeError, match="double backward"):
             torch.autograd.grad(loss(), weight)
         with pytest.raises(RuntimeError, match="double backward"):
@@ -42,7 +65,7 @@ def test_a_penalty_on_a_compiled_critic_raises_however_it_is_differentiated(name
 
 
 def test_so_does_one_on_weights_that_were_computed_outside_the_graph():
-    module, x = model("SRUCell"), sequence(4, 3)
+    module, x = KINDS["SRUCell"](), sequence(4, 3)
     weights = {name: weight * 2 for name, weight in module.named_parameters()}
     score = torch.compile(
         lambda w, x: torch.func.functional_call(module, w, x)[0].sum(), backend="aot_eager", fullgraph=True
@@ -52,14 +75,23 @@ def test_so_does_one_on_weights_that_were_computed_outside_the_graph():
         torch.autograd.grad(loss, module.weight)
 
 
+def test_an_input_that_the_graph_changes_in_place_keeps_its_first_derivative():
+    module, x = model("RNN"), sequence(4, 3)
+
+    def score(x):
+        return critic_of(module)(x.relu_())
+
+    fast = torch.compile(score, backend="aot_eager", fullgraph=True)
+    assert_close(*[torch.autograd.grad(f(x * 2), x) for f in (fast, score)])
+
+
 def penalty_gradients(module, penalty, x):
     torch.manual_seed(0)
     return torch.autograd.grad(penalty(x), list(module.parameters()))
 
 
-@pytest.mark.parametrize("name", ["SRU", "LSTM"])
-def test_a_penalty_within_a_compiled_training_step(name):
-    module, x = model(name), sequence(4, 3)
+def test_a_penalty_within_a_compiled_training_step():
+    module, x = model("LSTM"), sequence(4, 3)
 
     def penalty(x):
         return anyorder.r1_penalty(critic_of(module), x, batch_dim=1) + critic_of(module)(x)
@@ -91,6 +123,18 @@ def test_forward_mode_and_vmap_within_compiled_code():
 
     with torch.no_grad():
         assert_close(torch.compile(transformed, backend="aot_eager", fullgraph=True)(x), transformed(x))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_dual_level_within_compiled_code(backend):
+    def tangent(x):
+        with forward_ad.dual_level():
+            products = anyorder.cumprod(forward_ad.make_dual(x, x.cos()), 0)
+            _, sums = anyorder.scan(lambda h, x: (h + x, h), torch.zeros_like(x[0]), products)
+            return forward_ad.unpack_dual(sums).tangent
+
+    x = sequence(4, 3).detach()
+    assert_close(torch.compile(tangent, backend=backend, fullgraph=True)(x), tangent(x))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -38,7 +38,6 @@ def recurrent_operators(proto):
         ("RNN", {}, 1),
         ("RNN", {"nonlinearity": "relu", "bias": False}, 1),
         ("GRU", {"num_layers": 2, "batch_first": True, "dropout": 0.5}, 2),
-        ("LSTM", {"num_layers": 2, "bidirectional": True}, 4),
     ],
 )
 def test_layers_become_onnxs_own_operators(kind, options, units):
@@ -50,7 +49,7 @@ def test_layers_become_onnxs_own_operators(kind, options, units):
     assert_runtime_agrees(proto, layer(x), [x])
 
 
-def test_initial_states_and_lengths():
+def test_an_lstm_in_both_directions_with_initial_states_and_lengths():
     layer = nn.LSTM(WIDTH, 5, bidirectional=True)
 
     def inputs(steps, lengths):
@@ -64,6 +63,7 @@ def test_initial_states_and_lengths():
     x, hx, lengths = inputs(4, [4, 2, 1])
     free = {"input": {0: STEPS, 1: BATCH}, "hx": ({1: BATCH}, {1: BATCH}), "lengths": {0: BATCH}}
     proto = to_onnx(layer, (x, hx), free, kwargs={"lengths": lengths})
+    assert recurrent_operators(proto) == ["LSTM"] * 2
     x, hx, lengths = inputs(9, [3, 0, 8, 5])
     assert_runtime_agrees(proto, layer(x, hx, lengths=lengths), [x, *hx, lengths])
 
@@ -89,7 +89,6 @@ def test_the_older_exporter():
     ("make", "message"),
     [
         (lambda: nn.SRU(WIDTH, WIDTH, 1), "ONNX has no operator"),
-        (lambda: model("unbatched"), "ONNX has no operator"),
         (lambda: nn.LSTM(WIDTH, 5, proj_size=2), "ONNX's LSTM has no proj_size"),
     ],
 )

@@ -127,7 +127,7 @@ def test_every_model_takes_a_narrow_input_under_autocast(name):
             assert_near(tensors_in(module(x))[:1], expected, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", ["LSTM", "MinGRU", "LayerNormGRU"])
+@pytest.mark.parametrize("name", ["LSTM", "reflected"])
 def test_autocast_under_compile(name):
     module, x = model(name), sequence(4, 3)
     with torch.autocast("cpu"):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anyorder
-from anyorder.demo import _command
+from anyorder.demo import _command, _gan
 from anyorder.demo._command import main
 from anyorder.demo._data import independent_gaussians, italy_power_demand, sliced_wasserstein, split
 from anyorder.demo._gan import Gan
@@ -50,26 +50,26 @@ def test_training_runs_on_kernels_and_beats_the_baseline(days):
     assert sliced_wasserstein(gan.sample(1000), held_out) < 0.15
 
 
-def test_own_series(tmp_path, capsys):
-    series = np.random.default_rng(0).integers(1000, 1010, (12, 50, 2))
+def test_own_series_beside_the_sru_package(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_command, "_TIMED_STEPS", 1)
+    monkeypatch.setattr(_command, "_SAMPLES", 50)
+    monkeypatch.setattr(_gan, "_BATCH", 4)
+    monkeypatch.setattr(_gan, "_MOST_POSITIONS", 4)
+    series = np.random.default_rng(0).integers(1000, 1010, (12, 6, 2))
     series[:, 0] = 7
     np.save("own.npy", series)
-    main(["own.npy", "--rounds", "2"])
+    main(["own.npy", "--rounds", "2", "--compare-sru", "1"])
     printed = capsys.readouterr().out
     # Far below the values themselves: the samples are in the data's units, and a constant step gives no NaN.
     assert float(re.search(r"held-out series: (\S+)", printed)[1]) < 10
     assert "on the eager backend" in printed
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_beside_the_sru_package(capsys):
-    np.save("flat.npy", np.random.default_rng(0).random((12, 4)))
-    main(["flat.npy", "--rounds", "2", "--compare-sru", "1"])
-    assert re.search(r"The sru package: 1 rounds in .* for all", capsys.readouterr().out)
+    assert re.search(r"The sru package: 1 rounds in .* for all", printed)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_under_torchrun(tmp_path):
+    np.save("flat.npy", np.random.default_rng(0).random((12, 3)))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [
@@ -79,7 +79,7 @@ def test_under_torchrun(tmp_path):
         f"--master-port={port}",
     ]
     finished = subprocess.run(
-        [sys.executable, "-m", *launcher, "-m", "anyorder.demo", "--rounds", "2"],
+        [sys.executable, "-m", *launcher, "-m", "anyorder.demo", "flat.npy", "--rounds", "2"],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -129,4 +129,4 @@ def test_bad_options(arguments, message, capsys):
 
 def test_missing_extras_are_named(monkeypatch, capsys):
     monkeypatch.setattr(_command, "find_spec", lambda module: None)
-    assert "needs matplotlib, tqdm, sktime: run pip install 'anyorder[demo]'" in refusal([], capsys)
+    assert "run pip install matplotlib tqdm sktime" in refusal([], capsys)

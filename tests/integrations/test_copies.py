@@ -46,17 +46,17 @@ def test_every_public_layer_is_covered():
     assert set(KINDS) == {name for name, kind in public.items() if issubclass(kind, torch.nn.Module)}
 
 
-@pytest.mark.parametrize("way", COPIES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_copy_computes_the_same_from_its_own_weights(kind, way):
+def test_a_copy_computes_the_same_from_its_own_weights(kind):
     module, x = make(kind), sequences()
     expected = results(module, x), gradients(module, x)
-    duplicate = COPIES[way](kind, module)
+    duplicates = {way: duplicate(kind, module) for way, duplicate in COPIES.items()}
     for parameter in module.parameters():
         parameter.data.fill_(torch.nan)
-    assert type(duplicate) is type(module)
+    assert {type(duplicate) for duplicate in duplicates.values()} == {type(module)}
     with anyorder.backend("cpu"):
-        assert_close((results(duplicate, x), gradients(duplicate, x)), expected, rtol=0, atol=0)
+        found = {way: (results(other, x), gradients(other, x)) for way, other in duplicates.items()}
+    assert_close(found, dict.fromkeys(COPIES, expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", KINDS)

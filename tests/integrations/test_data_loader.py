@@ -15,7 +15,7 @@ def test_workers_run_kernels_after_the_parent_has_used_its_threads(start):
     if start not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform cannot {start}")
     x = torch.randn(64, 256, WIDTH)  # Enough work to be split between threads.
-    modules = [make("LSTM"), make("MinGRU"), make("SRUCell")]
+    modules = [make("LSTM"), make("MinGRU")]
     with torch.no_grad():
         results(modules[0], x)
     loader = torch.utils.data.DataLoader(

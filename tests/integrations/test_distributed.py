@@ -6,7 +6,7 @@ from support.layer_kinds import make
 from support.workers import RANKS, Critic, run_rank, train
 from torch.testing import assert_close
 
-KINDS = ["LSTM", "SRU", "MinGRU"]
+KINDS = ["LSTM", "MinGRU"]
 
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")

@@ -5,7 +5,7 @@ import copy
 import higher
 import pytest
 import torch
-from support.layer_kinds import KINDS, WIDTH, loss, make, sequences
+from support.layer_kinds import WIDTH, loss, make, sequences
 from torch.testing import assert_close
 
 import anyorder
@@ -84,11 +84,12 @@ def test_meta_gradients_equal_the_stock_layer_s(kind, adapt):
     assert_near(report.result, meta_gradients(adapt, stock))
 
 
-@pytest.mark.parametrize("adapt", [through_higher, through_clones])
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in STOCK])
-def test_meta_gradients_of_the_other_layers_equal_an_explicit_inner_loop(kind, adapt):
+# One of each family. The rest hold their weights in the same way.
+@pytest.mark.parametrize("kind", ["SRU", "SRUpp", "Recurrent", "MinGRU", "DNC"])
+def test_meta_gradients_of_the_other_layers_equal_an_explicit_inner_loop(kind):
     module = make(kind)
     expected = meta_gradients(through_functional_call, copy.deepcopy(module))
     loss(module, SUPPORT)
     with anyorder.backend("cpu"):
-        assert_near(meta_gradients(adapt, module), expected)
+        for adapt in (through_higher, through_clones):
+            assert_near(meta_gradients(adapt, module), expected)

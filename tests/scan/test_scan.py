@@ -309,6 +309,18 @@ def test_a_call_leaves_no_cycle_and_keeps_no_tensor():
         gc.enable()
 
 
+def test_another_thread_s_draws_are_not_taken_for_the_step_s():
+    def step(h, x):
+        drawing = threading.Thread(target=torch.rand, args=(1,))
+        drawing.start()
+        drawing.join()
+        return h + x, h
+
+    problem = randn(3, 4), randn(2, 3, 4)
+    with anyorder.backend("cpu"):
+        torch.testing.assert_close(anyorder.scan(step, *problem), loop(step, *problem))
+
+
 def test_threads_trace_at_once():
     step, _ = elman()
     problems, results = [(randn(3, 19), randn(2, 3, 19)) for _ in range(4)], {}

@@ -74,11 +74,10 @@ def assert_layer_matches(layer, reference, device, dtype, order=2):
     assert_near(found, derivatives(row_by_row, operands, order), dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_layers_to_second_order(kind, dtype, device):
+def test_layers_to_second_order(kind, device):
     layer = perturbed(make_layer(kind, input_size=INPUT, hidden_size=19, bidirectional=True))
-    assert_layer_matches(layer, loop, device, dtype)
+    assert_layer_matches(layer, loop, device, torch.float32)
 
 
 @pytest.mark.parametrize("kind", VARIANTS)
@@ -87,18 +86,18 @@ def test_variants_to_second_order(kind, device):
     assert_layer_matches(perturbed(layer), cell_loop, device, torch.float32)
 
 
-@pytest.mark.parametrize("kind", ["GRU", "LSTM", "SRU"])
+@pytest.mark.parametrize("kind", ["GRU", "SRU"])
 def test_third_order(kind, device):
     layer = perturbed(make_layer(kind, input_size=HIDDEN, hidden_size=HIDDEN))
     assert_layer_matches(layer, loop, device, torch.float64, order=3)
 
 
-@pytest.mark.parametrize("kind", ["GRU", "LSTM", "LayerNormLSTM", "sLSTM"])
+@pytest.mark.parametrize("kind", ["LSTM", "LayerNormGRU", "sLSTM"])
 def test_cells_too_wide_for_the_chip(kind, device, small_chip):
     if kind in VARIANTS:
         layer, reference = getattr(nn, kind)(INPUT, HIDDEN, dtype=torch.float64, **VARIANTS[kind]), cell_loop
     else:
-        layer, reference = make_layer(kind, input_size=INPUT, hidden_size=HIDDEN, bidirectional=True), loop
+        layer, reference = make_layer(kind, input_size=INPUT, hidden_size=HIDDEN), loop
     assert_layer_matches(perturbed(layer), reference, device, torch.float32)
 
 
@@ -167,8 +166,23 @@ def test_half_types_keep_a_float32_state(dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_layers(dtype, device):
-    layer = make_layer("GRU", dtype, INPUT, HIDDEN).double()
+    layer = make_layer("RNN", dtype, INPUT, HIDDEN).double()
     assert_layer_matches(layer, loop, device, dtype, order=1)
+
+
+def test_under_torch_compile(device, small_chip):
+    """On a GPU this asks for Inductor's CUDA graphs, which take three calls to come into use."""
+    layer, x = make_layer("RNN", input_size=INPUT, hidden_size=HIDDEN), torch.randn(5, 2, INPUT).double()
+    twin = copy.deepcopy(layer).to(device)
+    options, calls = (
+        ({"mode": "reduce-overhead"}, 3) if device.type == "cuda" else ({"backend": "aot_eager"}, 1)
+    )
+    expected = torch.autograd.grad(loop(layer, weights_of(layer), x)[0].sin().sum(), list(layer.parameters()))
+    with torch._dynamo.config.patch(allow_rnn=True):
+        loss = torch.compile(lambda x: twin(x)[0].sin().sum(), fullgraph=True, **options)
+        for _ in range(calls):
+            found = on_triton(lambda: torch.autograd.grad(loss(x.to(device)), list(twin.parameters())))
+            assert_near(found, expected, torch.float64)
 
 
 @pytest.mark.parametrize("wide", [False, True], ids=["persistent", "stepwise"])

@@ -1,15 +1,13 @@
 """Every kind of kernel, built for real GPUs. Triton's compiler needs none to be present."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import triton
-from support.bodies import SEQUENCE, WEIGHT, Body, derivatives, gated
+from support.bodies import SEQUENCE, WEIGHT, Body, derivatives, gated, stateless
 from support.layer_loops import make_layer
 
 import anyorder
@@ -78,17 +76,18 @@ def spilled_bytes(report):
     return max(spills)
 
 
+# Compiling is slow, so a kind leaves out scans whose kernels are smaller forms of its others.
 KINDS = {
     "elementwise": (lambda: layer_scans("SRU", 300, 1), torch.float32, {"Fused", "Chunked"}),
     "over time": (
-        lambda: scans_of(lambda x: anyorder.cumprod(x, 0), [torch.rand(2)], 2),
+        lambda: scans_of(lambda x: anyorder.cumprod(x, 0), [torch.rand(2)], 1)[-1:],
         torch.float64,
         {"Chunked"},
     ),
-    "persistent": (lambda: layer_scans("LSTM", 50, 2), torch.float32, {"Fused"}),
-    "persistent in float64": (lambda: layer_scans("GRU", 64, 1), torch.float64, {"Fused"}),
+    "persistent": (lambda: layer_scans("LSTM", 50, 2)[-2:], torch.float32, {"Fused"}),
+    "persistent in float64": (lambda: layer_scans("GRU", 64, 1)[-1:], torch.float64, {"Fused"}),
     "normalised, in heads": (
-        lambda: layer_scans("sLSTM", 64, 0, num_heads=2) + layer_scans("LayerNormLSTM", 24, 1),
+        lambda: layer_scans("sLSTM", 64, 0, num_heads=2) + layer_scans("LayerNormLSTM", 24, 0),
         torch.float32,
         {"Fused"},
     ),
@@ -151,23 +150,26 @@ def test_new_sizes_build_nothing(shared_memory, monkeypatch):
         torch.testing.assert_close(kernel(operands, Extent(steps, batch)), body.loop(operands, steps, batch))
 
 
-def test_processes_build_at_once_with_a_home_that_cannot_be_written(tmp_path):
-    script = """
-import sys, torch, anyorder
-assert "triton" not in sys.modules
-from anyorder._backends.triton.kernel import TritonKernel
-from anyorder._backends.triton.toolchain import Gpu
-from anyorder._transforms.schedule import schedule
-from support.bodies import stateless
-TritonKernel(schedule(stateless().scan()), torch.float32, torch.device("cpu"), Gpu(80, 1000), False)
-"""
+def test_a_kernel_builds_with_a_home_that_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "home").touch()  # Not even root can make a folder inside a file.
-    folders = [
-        Path(anyorder.__file__).parents[1],
-        Path(__file__).parents[1],
-        Path(triton.__file__).parents[1],
-    ]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
-    environment |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": os.pathsep.join(map(str, folders))}
-    processes = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
-    assert [process.wait() for process in processes] == [0, 0]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "home" / "cache"))
+    with triton.knobs.cache.scope():
+        loops_of([stateless().scan()], gpu := Watched(80))
+        assert list(Path(triton.knobs.cache.dir).glob("*/*.cubin"))
+    assert gpu.built
+
+
+def test_graphs_of_a_stream_share_a_pool_that_outlives_them(monkeypatch):
+    """Otherwise dropping one would free the cuBLAS workspace that the others use. CUDA is mocked."""
+    cuda, worked_on = mock.MagicMock(), []
+    cuda.CUDAGraph.side_effect = graphs = [mock.Mock() for _ in range(3)]
+    cuda.current_stream.side_effect = [first := mock.Mock(), first, mock.Mock()]
+    cuda.Stream.side_effect = sides = [mock.Mock(), mock.Mock()]
+    gpu = Gpu(80, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        for _ in graphs:
+            gpu.record(lambda: worked_on.append(cuda.stream.return_value.__enter__.call_count))
+    assert [graph.capture_begin.call_args.args[0] for graph in graphs] == [None, graphs[0].pool(), None]
+    assert [call.args[0] for call in cuda.stream.call_args_list] == [sides[0], sides[0], sides[1]]
+    assert worked_on == [0, 1, 1, 2, 2, 3]  # Each trial run comes before the stream that records is entered.

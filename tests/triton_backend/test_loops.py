@@ -19,9 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyorder
 from anyorder._backends.triton import chunked, stepwise
+from anyorder._backends.triton.kernel import TritonKernel
 from anyorder._ir.ops import ELEMENTWISE, UNARY, Op
 
-LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]], dtype=torch.bool)
+LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0]], dtype=torch.bool)
 
 
 def elementwise(width=70):
@@ -53,7 +54,7 @@ def run(body, steps, batch=2, dtype=torch.float32, **options):
 
 @pytest.mark.parametrize("make", [normalised, shuffled, scalar, stateless, elementwise, rolled])
 def test_two_orders_match_the_loop(make):
-    assert_matches_loop(make(), "triton", torch.float32, reverse=True, live=LIVE)
+    assert_matches_loop(make(), "triton", torch.float32, *LIVE.shape, reverse=True, live=LIVE)
 
 
 @pytest.mark.parametrize("width", [1, 2, 16, 17, 33])
@@ -78,16 +79,17 @@ def test_a_wide_step_is_one_fused_kernel_at_every_order(masked, kernels, small_c
         assert_matches_loop(gated(3), "triton", torch.float64, steps, batch=2, live=live)
         return len(launches)
 
-    assert count(3) - count(2) == kernels
+    assert count(2) - count(1) == kernels
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_recorded_windows_are_reused_with_new_weights_and_lengths(reverse, small_chip):
+def test_recorded_windows_are_reused_with_new_weights_and_lengths(reverse, small_chip, monkeypatch):
+    monkeypatch.setattr(stepwise, "WINDOWS", (4, 2))
     body = normalised(5)
-    for steps, scale in [(21, 1.0), (9, 0.5)]:
+    for steps, scale in [(7, 1.0), (8, 0.5)]:
         operands = [x * scale for x in body.operands(steps, 2)]
         live = torch.rand(steps, 2) < 0.8
-        with anyorder.backend("triton"), torch.inference_mode(steps == 21):
+        with anyorder.backend("triton"), torch.inference_mode(steps == 7):
             found = body.fused(operands, steps, 2, reverse, live)
         torch.testing.assert_close(found, body.loop(operands, steps, 2, reverse, live))
 
@@ -210,11 +212,17 @@ class NeverReadsAValue(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("make", [scalar, normalised])
-def test_the_host_never_waits_for_a_value_and_results_repeat(make, short_chunks, small_chip):
-    first = run(make(), steps=9)
+def never_reading_a_value(function, *args):
     with NeverReadsAValue():
-        second = run(make(), steps=9)
+        return function(*args)
+
+
+@pytest.mark.parametrize("make", [scalar, normalised])
+def test_the_host_never_waits_for_a_value_and_results_repeat(make, short_chunks, small_chip, monkeypatch):
+    first, call = run(make(), steps=9), TritonKernel.__call__
+    # A mode around the whole call would see only the operator that stands for the scan.
+    monkeypatch.setattr(TritonKernel, "__call__", lambda *args: never_reading_a_value(call, *args))
+    second = run(make(), steps=9)
     assert all(map(torch.equal, first, second))
 
 

@@ -24,7 +24,8 @@ LIBRARY = torch.library.Library("anyorder", "DEF")
 # is [steps, batch] or [steps, batch, groups]. `order` and `saved` only label the launch for `explain`.
 LIBRARY.define(
     "scan(str program, Tensor?[] operands, SymInt[] extent, int order=0, int saved=0) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
+    # A Triton kernel keeps buffers and graphs between calls, which Inductor's CUDA graphs would overwrite.
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe],
 )
 
 _text_of = functools.lru_cache(maxsize=512)(to_text)

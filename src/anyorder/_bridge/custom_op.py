@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.kernel import Extent
 from anyorder._bridge import torch_private
-from anyorder._bridge.anchoring import with_anchor
+from anyorder._bridge.anchoring import anchor_backward
 from anyorder._bridge.capture import LIBRARY
 from anyorder._bridge.choice import forced_backend, warn_once
 from anyorder._bridge.execute import Call, execute_directly
@@ -30,7 +30,9 @@ def _differentiable(
     if torch.is_grad_enabled():
         call.visible = len(call.scan.results)  # The caller gets them all, so none may be kept as its own.
     if torch_private.is_recording():
-        return list(run(call, with_anchor(call.scan, operands)))
+        results = list(run(call, operands))
+        anchor_backward(results)
+        return results
     if saved and chunk_steps_in_force.get() is not None:
         warn_once(
             "anyorder.recompute has no effect on compiled code, whose graph fixes what is saved, so it saves "

@@ -16,8 +16,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 def call_unread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if args and callable(args[0]):
-        return _call((_name_of(function), _name_of(args[0])), args[1:], kwargs)
-    return _call((_name_of(function),), args, kwargs)
+        return _call((_name_of(function), _name_of(args[0])), args[1:], kwargs, in_forward_mode())
+    return _call((_name_of(function),), args, kwargs, in_forward_mode())
+
+
+@torch.compiler.assume_constant_result
+def in_forward_mode() -> bool:
+    return torch_private.forward_mode_active()
 
 
 @torch.compiler.assume_constant_result
@@ -29,9 +34,10 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], is_dual: bool) -> Any:
     function, *leading = [_FUNCTIONS[name] for name in names]
-    return function(*leading, *args, **kwargs)
+    with torch_private.at_dual_level(is_dual):
+        return function(*leading, *args, **kwargs)
 
 
 class Subgraph:
@@ -64,7 +70,9 @@ class Subgraph:
         for position, node in enumerate(nodes):
             try:
                 values[node] = interpreter.run_node(node)
-            except Exception:
+            except Exception as error:
+                if error.args and isinstance(error.args[0], str):  # A nested graph adds its whole traceback.
+                    error.args = (error.args[0].partition("\n\nWhile executing")[0], *error.args[1:])
                 # A graph has no `with` blocks, only calls that open and close them.
                 for later in nodes[position + 1 :]:
                     if torch_private.restores_mode(later.target) and values.keys() >= {

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -157,20 +157,17 @@ def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
     return [x if x._base is None else x._base for x in tensors if x is not None]
 
 
-def graph_inputs_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The inputs of the graph being compiled that these tensors' gradients flow to."""
-    bases = [tensor if tensor._base is None else tensor._base for tensor in tensors]
-    # An input that was computed outside the graph has this stand-in for its history.
-    found = [x for x in bases if x.grad_fn is not None and x.grad_fn.name() == "torch::autograd::Error"]
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(tensor).node for tensor in tensors]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            pending += [following for following, _ in node.next_functions]
-    return found
+@contextlib.contextmanager
+def at_dual_level(is_open: bool) -> Iterator[None]:
+    """A graph opens `dual_level` without telling Python, so a scan would not look for tangents."""
+    if not is_open or forward_mode_active():
+        yield
+        return
+    forward_ad._current_level = 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = -1
 
 
 def restores_mode(target: object) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import is_recording
+from anyorder._functional.devices import on_device
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -34,4 +35,4 @@ def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.de
                 f"lengths: expected values from 0 to the number of steps, {steps}, "
                 f"got values from {min(values)} to {max(values)}"
             )
-    return torch.arange(steps, device=device)[:, None] < lengths.to(device).flatten()
+    return torch.arange(steps, device=device)[:, None] < on_device(lengths, device).flatten()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.launch import launch
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.scalar_scans import (
     ScalarStep,
     exclusive_product_step,
@@ -145,11 +146,11 @@ def _as_float_tensors(named: dict[str, Any]) -> tuple[list[Tensor], torch.dtype]
             f"{' and '.join(named)}: expected a real floating-point tensor among them, got {found}"
         )
     deciding = [x for x in floats if x.ndim] or floats
-    dtype, device = reduce(torch.promote_types, [x.dtype for x in deciding]), deciding[0].device
+    dtype, device = reduce(common_dtype, [x.dtype for x in deciding]), deciding[0].device
     for name, x in tensors.items():
         if x.ndim and x.device != device:
             raise ValueError(f"{name}: expected device {device}, got {x.device}")
-    wide = torch.promote_types(dtype, torch.float32)  # In bfloat16, a factor of 0.999 would be 1.
+    wide = common_dtype(dtype, torch.float32)  # In bfloat16, a factor of 0.999 would be 1.
     common = wide if first_proxy(floats) is None else dtype  # A step's body is wide already.
     return [
         x.to(device, common) if name in tensors else number_operand(x, wide, device)

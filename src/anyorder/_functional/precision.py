@@ -6,6 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.torch_private import is_any_autocast_enabled
 
 
@@ -20,5 +21,5 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
 
 def in_widest_dtype(operands: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing here."""
-    dtype = reduce(torch.promote_types, [operand.dtype for operand in operands if operand is not None])
+    dtype = reduce(common_dtype, [operand.dtype for operand in operands if operand is not None])
     return [operand if operand is None else operand.to(dtype) for operand in operands]

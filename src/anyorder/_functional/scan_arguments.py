@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.loop import Masks
 from anyorder._functional.precision import autocast_dtype
@@ -153,4 +154,4 @@ def _check_reset(reset: Any, shape: tuple[int, ...], device: torch.device) -> Te
         raise ValueError(
             f"reset: expected shape {shape}, a mark for each step and row, got {tuple(reset.shape)}"
         )
-    return reset.to(device)
+    return on_device(reset, device)

@@ -12,8 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from anyorder._bridge.dynamo import Subgraph
-from anyorder._bridge.torch_private import subgraph_operator
+from anyorder._bridge.dynamo import Subgraph, in_forward_mode
+from anyorder._bridge.torch_private import (
+    at_dual_level,
+    forward_mode_active,
+    subgraph_operator,
+    transforms_active,
+)
 from anyorder._functional.loop import Masks
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.scan_running import run_problem
@@ -31,40 +36,77 @@ def capture_problem(problem: Problem) -> tuple[Any, Any]:
             problem.batch,
             bool(problem.reverse),
             tuple(problem.masks),
+            in_forward_mode(),
         )
-        leaving, y = problem.take_step(*entered)
+        leaving, y = problem.take_step(*entered[:2])
         outputs, structure = flatten(y, "y")
-        finals, stacked = _leave(entered, leaving, outputs, problem.steps)
+        finals, stacked = _leave(entered, leaving, outputs, problem.steps, problem.masks.reset_state or ())
         return problem.carry_structure.build(finals), structure.build(stacked)
 
     return _with_subgraph(_as_scan, body)  # type: ignore[no-any-return]
 
 
-# The two markers run only to show Dynamo the shapes and dtypes. `_as_scan` reads their arguments.
+# The two markers run only to show Dynamo the shapes and dtypes, and what has derivatives: where nothing seems
+# to, it drops tangents, hooks and the backward of an autograd.Function. `_as_scan` reads their arguments.
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _enter(carries: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any) -> Any:
-    return [carry.clone() for carry in carries], [x.sum(0, dtype=x.dtype) for x in inputs]
+    """A carry may need a gradient at later steps, even if it needs none at the first."""
+    stand_in = torch.zeros((), device=(*carries, *inputs)[0].device, requires_grad=True)
+    return [_tied(carry, stand_in) for carry in carries], [x.sum(0, dtype=x.dtype) for x in inputs], stand_in
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _leave(entered: Any, carries: Sequence[Tensor], outputs: Sequence[Tensor], steps: int) -> Any:
-    """`entered` keeps the first marker in the graph even if the step reads nothing from it."""
-    finals = [carry.clone(memory_format=torch.contiguous_format) for carry in carries]
-    return finals, [y.expand(steps, *y.shape).clone(memory_format=torch.contiguous_format) for y in outputs]
+def _leave(
+    entered: Any, carries: Sequence[Tensor], outputs: Sequence[Tensor], steps: int, restart: Sequence[Tensor]
+) -> Any:
+    """Over time, any result may come to depend on anything that the step reads."""
+    first, _, stand_in = entered
+    sources = [x.real.sum() for x in (*first, *carries, *outputs, *restart) if _is_continuous(x)]
+    everything = sum(sources, stand_in)
+    if not (transforms_active() or forward_mode_active() or _has_other_leaves(everything, stand_in)):
+        carries, outputs = [x.detach() for x in carries], [y.detach() for y in outputs]
+        everything = everything.detach()
+    stacked = [y.expand(steps, *y.shape) for y in outputs]
+    return [[_tied(x, everything) for x in tensors] for tensors in (carries, stacked)]
+
+
+def _is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _tied(tensor: Tensor, scalar: Tensor) -> Tensor:
+    """A contiguous copy that has derivatives if either does."""
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    return copy + scalar.to(copy) if _is_continuous(copy) else copy
+
+
+def _has_other_leaves(tensor: Tensor, leaf: Tensor) -> bool:
+    pending: list[Any] = [tensor.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            following = [edge for edge, _ in node.next_functions if edge is not None]
+            if not following and getattr(node, "variable", None) is not leaf:
+                return True
+            pending += following
+    return False
 
 
 def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         graph = Subgraph(module, args, _enter, _leave)
-        carries, inputs, steps, batch, reverse, masks = graph.entry_args()
+        carries, inputs, steps, batch, reverse, masks, is_dual = graph.entry_args()
 
         def step(carries: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            _, leaving, outputs, _ = graph.exit_args((carries, inputs))
+            _, leaving, outputs, *_ = graph.exit_args((carries, inputs, None))
             return list(leaving), list(outputs)
 
         device = (*carries, *inputs)[0].device
         trees = (*flatten(list(carries), "init"), *flatten(list(inputs), "xs"))
-        results = run_problem(Problem(step, *trees, steps, batch, device, reverse, Masks(*masks)))  # type: ignore[call-arg, arg-type]
+        with at_dual_level(is_dual):
+            results = run_problem(Problem(step, *trees, steps, batch, device, reverse, Masks(*masks)))  # type: ignore[call-arg, arg-type]
         return graph.finish([[tensor.contiguous() for tensor in tensors] for tensors in results])
 
     return run

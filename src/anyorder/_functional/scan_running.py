@@ -18,6 +18,7 @@ from anyorder._bridge.tracing.program import (
     reset_origins,
 )
 from anyorder._bridge.tracing.proxy import first_proxy
+from anyorder._functional.devices import on_device
 from anyorder._functional.loop import Masks, plain_steps
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.scan_tracing import Recording, trace_step
@@ -67,7 +68,7 @@ def _run_fused(problem: Problem, recording: Recording, program: Program) -> tupl
 def _operand(value: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(value, Tensor):
         return number_operand(value, dtype, device)
-    return value if value.dtype is dtype and value.device == device else value.to(device, dtype)
+    return value if value.dtype is dtype and value.device == device else on_device(value, device).to(dtype)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
@@ -135,8 +136,11 @@ def _check_repeats(problem: Problem, first: Recording, surroundings: Surrounding
     # If an earlier call has repeated this very recording, once is enough. That is so in a training loop.
     if history.has_repeated and same(previous, state):
         return
-    for _ in range(_MOST_RUNS - 1):
-        again = _record(problem)
+    for runs_left in reversed(range(_MOST_RUNS - 1)):
+        # Other threads may be drawing numbers. The watch sees only this thread's ops, but is slow to load.
+        is_watched = runs_left == 0 and surroundings.same_but_for_draws(previous, state)
+        with EffectWatch() if is_watched else nullcontext():
+            again = _record(problem)
         if (again.trace, again.output_structure) != (first.trace, first.output_structure):
             raise Unfusable("does different things when it is run twice")
         if not same(list(again.given.values()), list(first.given.values())):
@@ -145,7 +149,7 @@ def _check_repeats(problem: Problem, first: Recording, surroundings: Surrounding
                 "come from rand_like, randn_like or dropout of a tensor of the step)"
             )
         previous, state = state, surroundings.snapshot()
-        if same(previous, state):
+        if surroundings.same_but_for_draws(previous, state) if is_watched else same(previous, state):
             history.has_repeated = True
             return
     raise Unfusable(_HAS_EFFECTS)
@@ -197,6 +201,6 @@ def _place(error: BaseException, step: Any) -> str:
     function = getattr(step, "func", step)  # Of a partial.
     function = getattr(function, "forward", function)
     code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
-    places = [] if code is None else [(code.co_filename, code.co_firstlineno)]
-    places += [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+    first = [] if code is None else [(code.co_filename, code.co_firstlineno)]
+    places = [(file, line) for file, line in first + frames if not file.startswith(_LIBRARIES)]
     return " at {}:{}".format(*places[-1]) if places else ""

@@ -139,10 +139,9 @@ def _check(options: argparse.Namespace) -> None:
     for flag, rounds in (("--rounds", options.rounds), ("--compare-sru", options.compare_sru)):
         if rounds is not None and rounds < 1:
             raise ValueError(f"{flag} must be at least 1, but got {rounds}")
-    needs = {"matplotlib": "demo", "tqdm": "demo"}
-    needs |= {} if options.data else {"sktime": "demo"}
-    needs |= {"sru": "bench"} if options.compare_sru else {}
-    if missing := [module for module in needs if find_spec(module) is None]:
-        extras = ",".join(sorted({needs[module] for module in missing}))
-        raise ValueError(f"the demo needs {', '.join(missing)}: run pip install 'anyorder[{extras}]'")
+    needs = ["matplotlib", "tqdm"]
+    needs += [] if options.data else ["sktime"]
+    needs += ["sru"] if options.compare_sru else []
+    if missing := [package for package in needs if find_spec(package) is None]:
+        raise ValueError(f"the demo needs more packages: run pip install {' '.join(missing)}")
     check_picture_path(options.output)

@@ -14,4 +14,4 @@ def stock_dtype(state: Tensor, mixes_in_state: bool) -> torch.dtype | None:
     narrow = autocast_dtype(state)
     if narrow is None or state.dtype is torch.float64:
         return None
-    return torch.promote_types(narrow, state.dtype) if mixes_in_state and state.is_cpu else narrow
+    return torch.float32 if mixes_in_state and state.is_cpu and state.dtype is not narrow else narrow

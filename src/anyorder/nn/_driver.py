@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder.nn._checks import check_is_tensor, check_shape
 from anyorder.nn._packing import Packing, packing_of
@@ -50,7 +51,7 @@ class Timeline(NamedTuple):
             shape = (batch, steps) if self.batch_first else (steps, batch)
             check_shape(name, mask, shape if self.batched else (steps,), ValueError)
             mask = _to_time_major(mask, self.batched, self.batch_first)
-        return mask.to(self.x.device)
+        return on_device(mask, self.x.device)
 
     def live_except(self, mask_pad: Tensor | None) -> Tensor | None:
         """`live`, less the steps that `mask_pad` marks."""

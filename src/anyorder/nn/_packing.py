@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from anyorder._functional.devices import on_device
+
 
 class Packing(NamedTuple):
     """Where each step of each row lies in packed data. Rows are in the caller's order, not sorted."""
@@ -35,6 +37,6 @@ def packing_of(packed: PackedSequence) -> Packing:
     ranks = packed.unsorted_indices
     if ranks is None:
         ranks = torch.arange(int(packed.batch_sizes[0]), device=device)
-    sizes = packed.batch_sizes.to(device)[:, None]
+    sizes = on_device(packed.batch_sizes, device)[:, None]
     live = ranks < sizes
     return Packing(packed, live, (sizes.cumsum(0) - sizes + ranks) * live)

@@ -59,7 +59,7 @@ class Gpu:
         self.shared_memory = shared_memory
         self._target = GPUTarget("cuda", capability, 32)
         self._device = device
-        self._side_streams: dict[torch.cuda.Stream, torch.cuda.Stream] = {}
+        self._first_recordings: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
         # Keeps the binaries of kernels that several scans share, as a layer's steps often do.
         self.compile = functools.lru_cache(maxsize=256)(self._compile)
 
@@ -92,20 +92,27 @@ class Gpu:
         return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream().cuda_stream
 
     def record(self, work: Work) -> Work:
-        # `torch.cuda.graph` would synchronise the device. Graphs recorded on one stream share cuBLAS's
-        # workspace, so each stream that replays them has its own stream to record on.
+        """Unlike `torch.cuda.graph`, this does not synchronise the device.
+
+        Graphs recorded on one stream share cuBLAS's workspace, which PyTorch frees along with any of them. So
+        each stream has another to record on, where nothing else runs. The workspace is then made during a
+        recording, in a pool that only these graphs use, and that the first of them keeps alive.
+        """
+        work()  # Kernels are loaded on first use, which cannot be recorded.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         with _exclusive:
-            side = self._side_streams.setdefault(current, torch.cuda.Stream())
+            side, first = self._first_recordings.get(current) or (torch.cuda.Stream(), graph)
             side.wait_stream(current)
             with torch.cuda.stream(side):
-                work()  # Kernels are loaded and workspaces made on first use, which cannot be recorded.
-                graph.capture_begin(capture_error_mode="thread_local")
+                graph.capture_begin(
+                    None if graph is first else first.pool(), capture_error_mode="thread_local"
+                )
                 try:
                     work()
                 finally:
                     graph.capture_end()
             current.wait_stream(side)
+            self._first_recordings[current] = side, first
         return graph.replay
 
 

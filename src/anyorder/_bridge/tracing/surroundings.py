@@ -37,10 +37,12 @@ class Surroundings:
         # Each is an object, a function that reads its state, and one that puts a state back.
         self._watched: list[tuple[Any, Callable[[Any], Any], Callable[[Any, Any], Any]]] = []
         self.code: list[CodeType] = []  # Of the user's functions that the step can reach.
-        self._pending: deque[tuple[Any, Names]] = deque([(step, ()), (torch.default_generator, ())])
+        self._pending: deque[tuple[Any, Names]] = deque([(step, ())])
+        self._visit_generator(torch.default_generator)
         if device.type not in ("cpu", "meta"):
             module = torch.get_device_module(device)
             self._watched.append((device, module.get_rng_state, lambda d, old: module.set_rng_state(old, d)))
+        self._default_generators = len(self._watched)
         seen: dict[tuple[int, Names], Any] = {}
         while self._pending and len(seen) < _MOST_OBJECTS:
             thing, names = self._pending.popleft()
@@ -52,6 +54,10 @@ class Surroundings:
     def snapshot(self) -> Snapshot:
         with unrecorded():
             return [read(thing) for thing, read, _ in self._watched]
+
+    def same_but_for_draws(self, a: Snapshot, b: Snapshot) -> bool:
+        """Leaves out PyTorch's default generators, which all threads share."""
+        return same(a[self._default_generators :], b[self._default_generators :])
 
     def restore(self, snapshot: Snapshot) -> None:
         with unrecorded():

@@ -5,6 +5,7 @@ from functools import reduce
 
 import torch
 
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.tracing.symbols import Builder, Number, Operand, Symbol, Unfusable
 from anyorder._ir.graph import Value, broadcast_shapes
 
@@ -69,7 +70,7 @@ def promoted(operands: Sequence[Operand]) -> torch.dtype:
             tensors.append(operand.dtype)
         else:
             scalars.append(operand.dtype)
-    candidates = [reduce(torch.promote_types, group) for group in (tensors, scalars, numbers) if group]
+    candidates = [reduce(common_dtype, group) for group in (tensors, scalars, numbers) if group]
     return max(candidates, key=lambda dtype: (dtype.is_floating_point, dtype is not torch.bool))
 
 

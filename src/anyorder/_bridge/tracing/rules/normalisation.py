@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.tracing.rules.arithmetic import add, mul, sub
 from anyorder._bridge.tracing.rules.broadcasting import pointwise
 from anyorder._bridge.tracing.rules.movement import reshape, sizes_of, unflatten
@@ -46,7 +47,7 @@ def layer_norm(
 def rms_norm(
     x: Symbol, normalized_shape: Sequence[int], weight: Symbol | None = None, eps: Operand | None = None
 ) -> Symbol:
-    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+    eps = torch.finfo(common_dtype(x.dtype, torch.float32)).eps if eps is None else eps
     return _affine(_unit_rms(x, _trailing(x, normalized_shape), eps), weight, None)
 
 

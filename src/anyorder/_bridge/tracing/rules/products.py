@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.tracing.rules.arithmetic import add, elementwise_rule, mul
 from anyorder._bridge.tracing.rules.broadcasting import pointwise, require_floats
 from anyorder._bridge.tracing.rules.movement import sizes_of
@@ -161,7 +162,7 @@ def dot(x: Symbol, tensor: Symbol) -> Symbol:
 @rule("outer")
 def outer(x: Symbol, vec2: Symbol) -> Symbol:
     product = contract(x, ["row"], vec2, ["column"], ["row", "column"])
-    return product.holding(product.value, torch.promote_types(x.dtype, vec2.dtype))  # Autocast spares it.
+    return product.holding(product.value, common_dtype(x.dtype, vec2.dtype))  # Autocast spares it.
 
 
 def _added(x: Symbol, product: Symbol, beta: Operand, alpha: Operand) -> Symbol:
