@@ -68,9 +68,9 @@ def _slice(node: Node, x: Tensor) -> Tensor:
 def _matmul(node: Node, x: Tensor, matrix: Tensor) -> Tensor:
     matrix = (matrix.mT if node.attrs[0] else matrix)[:, 0, 0]
     if matrix.dim() == 3:
-        return (x.flatten(1, -2) @ matrix).unflatten(1, x.shape[1:-1])
+        return torch.unflatten(x.flatten(1, -2) @ matrix, 1, x.shape[1:-1])
     by_head = x.movedim(LEADING, 1)
-    return (by_head.flatten(2, -2) @ matrix).unflatten(2, by_head.shape[2:-1]).movedim(1, LEADING)
+    return torch.unflatten(by_head.flatten(2, -2) @ matrix, 2, by_head.shape[2:-1]).movedim(1, LEADING)
 
 
 def _outer(node: Node, a: Tensor, b: Tensor) -> Tensor:
@@ -104,17 +104,20 @@ def _recur(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return torch.stack(states[order], -1)
 
 
-_STRUCTURAL: dict[Op, Callable[..., Tensor]] = {
+_OF_ONE_OPERAND: dict[Op, Callable[[Node, Tensor], Tensor]] = {
     Op.BROADCAST: lambda node, x: x.expand(*x.shape[:LEADING], *node.shape),
     Op.RESHAPE: lambda node, x: x.reshape(*x.shape[:LEADING], *node.shape),
     Op.TRANSPOSE: lambda node, x: x.permute(*range(LEADING), *_axes(node)),
     Op.SLICE: _slice,
-    Op.JOIN: lambda node, *pieces: torch.cat(_aligned(*pieces), _axes(node)[0]),
     Op.SUM: lambda node, x: x.sum(_axes(node), keepdim=True),
     Op.MAX: lambda node, x: x.amax(_axes(node), keepdim=True),
+    Op.ARGSORT: lambda node, x: x.argsort(dim=-1, stable=True).to(x.dtype),
+}
+_STRUCTURAL: dict[Op, Callable[..., Tensor]] = {
+    **_OF_ONE_OPERAND,
+    Op.JOIN: lambda node, *pieces: torch.cat(_aligned(*pieces), _axes(node)[0]),
     Op.MATMUL: _matmul,
     Op.OUTER: _outer,
-    Op.ARGSORT: lambda node, x: x.argsort(dim=-1, stable=True).to(x.dtype),
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.RECUR: _recur,

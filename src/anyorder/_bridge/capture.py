@@ -45,7 +45,8 @@ def as_operator(
 
 def exporting_to_onnx() -> bool:
     """The first two tests spare ordinary calls the import of `torch.onnx`."""
-    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return (torch.compiler.is_exporting() or is_tracing) and torch.onnx.is_in_onnx_export()
 
 
 def refuse_torchscript(*_: object) -> NoReturn:
@@ -74,7 +75,7 @@ def opaque(function: Callable[P, T]) -> Callable[P, T]:
             from anyorder._bridge import dynamo  # Importing Dynamo takes seconds.
 
             return dynamo.call_unread(function, args, kwargs)
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             refuse_torchscript()
         return function(*args, **kwargs)
 

@@ -20,12 +20,12 @@ def call_unread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return _call((_name_of(function),), args, kwargs, in_forward_mode())
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def in_forward_mode() -> bool:
     return torch_private.forward_mode_active()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(function: Callable[..., Any]) -> str:
     """A graph cannot hold a function as an argument."""
     name = f"{function.__module__}.{function.__qualname__}"

@@ -91,7 +91,7 @@ class ScanFunction(torch.autograd.Function):
         if derivative is None:
             # Under nested transforms an operand can need a gradient without having said so.
             fuller = _with_saved(call.scan, call.visible, wanted)
-            results = run(call.of(fuller, call.visible), operands)
+            results = tuple(run(call.of(fuller, call.visible), operands))
             derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
             assert derivative is not None
         # PyTorch's gradient of a complex function is the conjugate of what the rules give.

@@ -57,7 +57,7 @@ def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) ->
         for position, split in pieces.items():
             current[position] = split[number]
         chunk = replace(call, extent=call.extent._replace(steps=min(chunk_steps, steps - start)))
-        chunks.append(_Recomputed.apply(functools.partial(run, chunk), *current))
+        chunks.append(_Recomputed.apply(functools.partial(run, chunk), *current))  # type: ignore[no-untyped-call]
         for carry, position in scan.carries.items():
             current[carry] = chunks[-1][position]
     return [
@@ -92,7 +92,7 @@ class _Recomputed(torch.autograd.Function):
         pullback = functools.partial(_pull_back, ctx.function, wanted)
         is_mapped = any(x is not None and torch_private.is_legacy_batched(x) for x in cotangents)
         if torch.is_grad_enabled() and not is_mapped:
-            return (None, *_Recomputed.apply(pullback, *arguments, *cotangents))
+            return (None, *_Recomputed.apply(pullback, *arguments, *cotangents))  # type: ignore[no-untyped-call]
         return (None, *pullback([*arguments, *cotangents]))
 
 

@@ -106,7 +106,7 @@ def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:
         device = (*carries, *inputs)[0].device
         trees = (*flatten(list(carries), "init"), *flatten(list(inputs), "xs"))
         with at_dual_level(is_dual):
-            results = run_problem(Problem(step, *trees, steps, batch, device, reverse, Masks(*masks)))  # type: ignore[call-arg, arg-type]
+            results = run_problem(Problem(step, *trees, steps, batch, device, reverse, Masks(*masks)))
         return graph.finish([[tensor.contiguous() for tensor in tensors] for tensors in results])
 
     return run

@@ -73,7 +73,8 @@ def _parse_lines(first: str, *lines: str) -> Scan:
     if header is None:
         raise MalformedScan(f"cannot read the header {first[:80]!r}")
     nodes: list[Node] = []
-    inputs, results = [], []
+    inputs: list[Input] = []
+    results: list[Result] = []
     for line in lines:
         if result := _RESULT.fullmatch(line):
             results.append(Result(Role(result[1]), int(result[2])))

@@ -63,7 +63,7 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
                 returns to `reset_state`. The reverse direction is cut at the same boundaries.
             reset_state: Shaped like `hx`, and zero by default.
         """
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             if not exporting_to_onnx() or lengths is not None or reset is not None:
                 refuse_torchscript()
             # The older ONNX exporter knows torch.nn's op.

@@ -99,7 +99,7 @@ class OpacusHooks:
             stand_in = self._stand_ins.setdefault(tuple(trained.values()), _StandIn(trained))
             batch = inputs[0].shape[1]
             per_sample = partial(_per_sample_gradients, run_rows, weights, list(trained), batch)
-            results = _Tap.apply(partial(self._report, stand_in, per_sample), *results)
+            results = _Tap.apply(partial(self._report, stand_in, per_sample), *results)  # type: ignore[no-untyped-call]
             # Opacus counts calls, so this comes after all that can fail. It reads the batch on either axis.
             for hook in self.forward.values():
                 hook(stand_in, (torch.empty(batch, batch, 0),), None)

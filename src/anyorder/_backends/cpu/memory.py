@@ -23,7 +23,10 @@ _LEAST_POOLED_BYTES = 1 << 20
 _MOST_POOLED_BYTES = 128 << 20
 _MOST_WORKSPACE_BYTES = 128 << 20
 
-_NUMPY_TYPES = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+_NUMPY_TYPES: dict[torch.dtype, "np.dtype[Any]"] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 
 
 class Block(NamedTuple):
