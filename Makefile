@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-tensorflow bench-tensorflow demo test fuzz lint bench gpu-check
+.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -17,10 +17,13 @@ demo: $(VENV)/has-demo
 test: $(VENV)/has-test
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
-# The long run of random cells, then the tests that take minutes or gigabytes.
+# Adds the tests that take minutes or gigabytes.
+test-full: export ANYORDER_FULL_LENGTH_TESTS = 1
+test-full: test
+
+# The long run of random cells.
 fuzz: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.fuzzing $(ARGS)
-	ANYORDER_FULL_LENGTH_TESTS=1 $(BIN)/python -m pytest -q tests/robustness
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+from support.machine import FULL_LENGTH
 
 from anyorder._bridge.choice import choose
 
@@ -15,10 +16,19 @@ def fresh_kernels():
     choose.cache_clear()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full_length") and not FULL_LENGTH:
+        pytest.skip("too long for every run; `make test-full` runs it")
+
+
 def pytest_collection_finish():
     """The cycle collector would otherwise walk all of PyTorch's modules many thousands of times."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what is still alive at exit as a leak.
 
 
 def pytest_addoption(parser):
@@ -30,6 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: about the CPU backend itself, so --triton-on skips it")
+    config.addinivalue_line("markers", "full_length: takes too much time or memory for `make test`")
     if config.getoption("triton_on"):
         from support.on_gpu import OnGpu
 

@@ -11,6 +11,8 @@ from anyorder._transforms.saving import with_saved
 from anyorder._transforms.schedule import Phase, schedule
 
 BACKENDS = ["eager", "cpu"]
+# For checks that the layers' own tests also make on kernels.
+QUICK_BACKENDS = ["eager", pytest.param("cpu", marks=pytest.mark.full_length)]
 LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]], dtype=torch.bool)
 
 
@@ -21,7 +23,7 @@ def test_two_orders_match_the_loop(make, backend):
     assert_matches_loop(make(), backend, torch.float64, reverse=True, live=LIVE)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_fourth_order_matches_the_loop(backend):
     assert_matches_loop(gated(3, 2), backend, torch.float64, steps=3, batch=2, order=4)
 
@@ -59,9 +61,12 @@ NESTINGS = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("nesting", NESTINGS)
-@pytest.mark.parametrize("position", [1, 5], ids=["weight", "input"])
+@pytest.mark.parametrize(
+    ("backend", "position"),
+    [("eager", 1), ("eager", 5), ("cpu", 1), pytest.param("cpu", 5, marks=pytest.mark.full_length)],
+    ids=["eager-weight", "eager-input", "cpu-weight", "cpu-input"],
+)
 def test_nested_transforms_match_the_loop(backend, nesting, position):
     body = gated(3, 2)
     operands = body.operands(3, 2)
@@ -76,7 +81,7 @@ def test_nested_transforms_match_the_loop(backend, nesting, position):
     torch.testing.assert_close(got, NESTINGS[nesting](loss_through(body.loop))(operands[position]))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_gradcheck_with_every_option(backend):
     body = normalised(3)
     operands = [x.requires_grad_() for x in body.operands(3, 2)]

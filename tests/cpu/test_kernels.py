@@ -52,8 +52,8 @@ def splits(monkeypatch, fresh_kernels):
 @pytest.mark.parametrize("bits", [128, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
-    if bits > host().vector_bits:
-        pytest.skip("this processor's vectors are narrower")
+    if bits >= host().vector_bits:
+        pytest.skip("this processor's own vectors are no wider")
     monkeypatch.setenv("ANYORDER_VECTOR_BITS", str(bits))
     for make in (gated, normalised, shuffled, addressed):
         assert_matches_loop(make(), "cpu", dtype, order=2 if make is gated else 1)

@@ -62,7 +62,9 @@ def test_third_order_through_layer_norm(normalize_after):
     assert_same_derivatives(lambda: layer(x), [x, weights], lambda: sru_loop(layer, weights, x), order=3)
 
 
-@pytest.mark.parametrize("width", [2, 3], ids=["4 matrices", "3 matrices"])
+@pytest.mark.parametrize(
+    "width", [2, pytest.param(3, marks=pytest.mark.full_length)], ids=["4 matrices", "3 matrices"]
+)
 def test_finite_differences(width):
     cell = perturbed(nn.SRUCell(width, 3, dtype=torch.float64))
     assert cell.num_matrices == 6 - width

@@ -96,6 +96,7 @@ def test_a_step_of_many_loops_is_cut_into_functions():
     assert_matches_loop(step, randn(2, 3), randn(2, 2, 3), order=1)
 
 
+@pytest.mark.full_length
 def test_an_lstm_at_order_six():
     ours, theirs = (home.LSTM(3, 3, dtype=torch.float64) for home in (anyorder.nn, torch.nn))
     ours.load_state_dict(theirs.state_dict())

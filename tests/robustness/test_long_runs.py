@@ -1,4 +1,4 @@
-"""Memory stays flat and nothing compiles again. `make fuzz` runs these at full length."""
+"""Memory stays flat and nothing compiles again. `make test-full` runs these at full length."""
 
 import gc
 import random
@@ -56,12 +56,12 @@ def test_memory_is_flat_over_training_steps_of_changing_size(no_cycle_collector)
         layer.zero_grad()
 
     fused(train, 0)
-    megabytes, allocations = growth(train, 500, 20_000 if FULL_LENGTH else 1500)
+    megabytes, allocations = growth(train, 500, 20_000 if FULL_LENGTH else 1000)
     assert megabytes < 16 and allocations < 10_000
 
 
 @needs_proc
-@pytest.mark.skipif(not FULL_LENGTH, reason="takes minutes; `make fuzz` runs it")
+@pytest.mark.full_length
 def test_memory_is_flat_over_thousands_of_cells():
     def run(number):
         x, width = torch.ones(2, 1, 1 + number // 8), 1 + number // 8

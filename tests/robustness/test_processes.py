@@ -94,6 +94,7 @@ def test_a_fork_while_another_thread_compiles(monkeypatch):
         assert other.result()[0].eq(1).all()
 
 
+@pytest.mark.full_length
 def test_a_spawn_after_first_use():
     check_small_cell(3)
     assert exit_code_of(check_lstm, "spawn") == 0
@@ -236,6 +237,7 @@ def test_a_pytorch_without_the_thread_pool_entry(monkeypatch):
     assert "on one thread" in message
 
 
+@pytest.mark.full_length
 def test_a_killed_first_run_then_four_at_once_with_no_compiler_and_nowhere_to_write(tmp_path):
     tmp_path.chmod(0o555)
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -34,7 +34,7 @@ def verdicts(backend, count, **options):
     return Counter(found.values())
 
 
-@pytest.mark.parametrize(("order", "count"), [(1, 35), (2, 15), (3, 10)])
+@pytest.mark.parametrize(("order", "count"), [(1, 20), (2, 10), (3, 5)])
 def test_cpu_kernels_match_the_loop(order, count):
     assert verdicts("cpu", count, orders=(order,))[AGREED] >= 0.8 * count
 

@@ -23,7 +23,7 @@ def assert_refused(text):
     ids=["damaged", "any text", "any text with a checksum"],
 )
 def test_is_refused(texts):
-    for_each(texts, assert_refused, 300, seed=0)
+    for_each(texts, assert_refused, 3000 if FULL_LENGTH else 100, seed=0)
 
 
 def test_whatever_is_accepted_runs_safely_and_agrees_with_the_eager_backend():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.children import exit_code_of
 from support.guarded import SIDES, guard_pages
-from support.machine import FULL_LENGTH, cpu_settings, forgetting_kernels
+from support.machine import cpu_settings, forgetting_kernels
 from support.nesting import fused
 from support.steps import assert_matches_loop, randn
 
@@ -71,7 +71,7 @@ def test_the_guards_notice_a_mask_that_is_one_lane_too_long(planted, monkeypatch
     assert exit_code_of(run) in ((-signal.SIGSEGV, -signal.SIGBUS) if planted else (0,))
 
 
-@pytest.mark.skipif(not FULL_LENGTH, reason="needs 9 GB; `make fuzz` runs it")
+@pytest.mark.full_length  # It needs 9 GB.
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_tensor_of_more_than_two_to_the_31_elements(reverse):
     steps, batch, width = 2**13 + 3, 2**10, 2**8

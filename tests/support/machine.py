@@ -11,7 +11,7 @@ from anyorder._backends.cpu import product_calls, scalar_scan, split
 from anyorder._bridge import launch
 from anyorder._bridge.choice import choose
 
-# `make fuzz` sets this, for the tests that take minutes or gigabytes.
+# `make test-full` sets this, for the tests that take minutes or gigabytes.
 FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.bodies import derivatives
 from support.layer_loops import KINDS, loop, make_layer, perturbed, srupp_loop, weights_of
+from support.machine import FULL_LENGTH
 from torch.func import functional_call, grad, vmap
 from torch.utils._pytree import tree_leaves
 
@@ -82,7 +83,8 @@ def test_layers_to_second_order(kind, device):
 
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_variants_to_second_order(kind, device):
-    layer = getattr(nn, kind)(INPUT, HIDDEN, bidirectional=True, dtype=torch.float64, **VARIANTS[kind])
+    both_ways = FULL_LENGTH or kind not in ("LayerNormLSTM", "sLSTM")  # The slowest to interpret.
+    layer = getattr(nn, kind)(INPUT, HIDDEN, bidirectional=both_ways, dtype=torch.float64, **VARIANTS[kind])
     assert_layer_matches(perturbed(layer), cell_loop, device, torch.float32)
 
 
