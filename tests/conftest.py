@@ -3,9 +3,21 @@
 import gc
 
 import pytest
+import torch
 from support.machine import FULL_LENGTH
 
 from anyorder._bridge.choice import choose
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def sru():
+    """The package that SRU replaces. Its first import compiles C++."""
+    return pytest.importorskip("sru")
 
 
 @pytest.fixture

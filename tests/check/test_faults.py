@@ -138,11 +138,6 @@ def found(report):
     return {(finding.fault, finding.name, finding.order) for finding in report.findings}
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("precision", ["float64", "float32", "float32 only"])
 @pytest.mark.parametrize("case", FAULTY)
 def test_the_fault_is_named_and_nothing_else_is(case, precision):

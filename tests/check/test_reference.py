@@ -27,11 +27,6 @@ def differences(fn, inputs, reference):
     return {(finding.name, finding.order) for finding in report.findings}
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize(
     "make",
     [

@@ -23,11 +23,6 @@ LENGTHS = [2, 5, 1]
 DEEP = {"num_layers": 2, "bidirectional": True}
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def pair(kind, dtype=torch.float64, **options):
     """Our layer, and a stock one with the same weights."""
     stock = getattr(torch.nn, kind)(WIDTH, WIDTH, dtype=dtype, **options)

@@ -13,11 +13,6 @@ KINDS = ["RNN", "GRU", "LSTM"]
 DTYPES = [torch.float32, torch.float64]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def gated_step(weight):
     def step(h, x):
         h = torch.lerp(h, torch.tanh(h @ weight + x), x.sigmoid())
