@@ -16,7 +16,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    torch.manual_seed(0)
     warn_once.cache_clear()
     with warnings.catch_warnings(), torch._dynamo.config.patch(allow_rnn=True):
         warnings.simplefilter("error", FallbackWarning)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.capturing import MODELS, Calls, assert_same_as_eager, model, reflected, sequence, tensors_in
 from support.layer_kinds import KINDS, WIDTH
+from support.machine import needs_torchscript
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -194,6 +195,7 @@ def test_the_operator_passes_opcheck(backend, dim):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@needs_torchscript
 class TestTorchScript:
     @pytest.mark.parametrize("name", MODELS)
     def test_tracing_names_the_way_out(self, name):

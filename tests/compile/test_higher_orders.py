@@ -143,7 +143,10 @@ def test_forward_mode_around_compiled_code_is_right_or_raises(frozen):
     fast = torch.compile(module, backend="aot_eager", fullgraph=True)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x.cos())
-        if frozen:
+        if torch.__version__ >= "2.14":
+            with pytest.raises(torch._dynamo.exc.Unsupported, match="dual tensor"):
+                fast(dual)
+        elif frozen:
             assert_close(*[forward_ad.unpack_dual(f(dual)[0]).tangent for f in (fast, module)])
         else:
             with pytest.raises(NotImplementedError, match="jvp"):

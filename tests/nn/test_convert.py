@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from support.layer_loops import BATCH, HIDDEN, INPUT, STEPS, perturbed
+from support.machine import needs_torchscript
 from support.nesting import assert_close, assert_same_derivatives, fused, randn, score
 from torch.nn import utils
 
@@ -103,6 +104,7 @@ def test_a_subclass_with_the_stock_forward_keeps_its_methods():
         assert_close(fused(other, x), module(x))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_what_cannot_be_swapped_is_left_and_named():
     patched = torch.nn.GRUCell(2, 2)

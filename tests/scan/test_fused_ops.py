@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support.fused_ops import GROUPS, RANDOM, UNBATCHED, USES, closed_over
 from support.steps import assert_matches_loop, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyorder
 from anyorder._bridge.tracing.recorder import Recorder
@@ -25,7 +26,8 @@ def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False
 
     init, xs = randn(*batch, 6, dtype=dtype), randn(2, *batch, 6, dtype=dtype)
     weights = vars(w).values()
-    assert_matches_loop(step, init, xs, weights, backend=backend, batched=bool(batch), **options)
+    with sdpa_kernel(SDPBackend.MATH):  # PyTorch's other attention kernels have no second derivative.
+        assert_matches_loop(step, init, xs, weights, backend=backend, batched=bool(batch), **options)
 
 
 @pytest.mark.parametrize("name", USES)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 
 from anyorder._backends import cpu
@@ -13,6 +14,9 @@ from anyorder._bridge.choice import choose
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
 FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="newer PyTorch has no TorchScript"
+)
 
 
 @contextlib.contextmanager

@@ -40,12 +40,18 @@ def compare(case, backend="cpu"):
             return DECLINED
         raise
     assert {launch.backend for launch in report.launches} == {backend}
-    assert [(x.shape, x.dtype) for x in report.result] == [(x.shape, case.dtype) for x in expected]
+    assert [x.shape for x in report.result] == [x.shape for x in expected]
+    assert all(x.dtype == case.dtype or _may_be_widened(x, case) for x in report.result)
     error = _error(report.result, expected)
     if error <= TOLERANCE[case.dtype]:
         return AGREED
     assert _is_ill_conditioned(case, arguments, expected), f"off by {error:.3g} from the plain loop"
     return ILL_CONDITIONED
+
+
+def _may_be_widened(result, case):
+    """PyTorch gives a scalar a float64 tangent once it has met a Python number, as it does in `_seed`."""
+    return result.ndim == 0 and result.dtype == torch.float64 and case.chain[-1].kind == "jvp"
 
 
 @contextlib.contextmanager

@@ -48,8 +48,8 @@ class Proxy:
                 return multi_head_attention(*args, **kwargs)
             except Unfusable as error:
                 proxy.recorder.refuse(str(error))
-        if function in _QUESTIONS:
-            return _QUESTIONS[function](*args)
+        if function in _ANSWERED_BY_PROXY:
+            return _ANSWERED_BY_PROXY[function](*args)
         # The getter of a property is called `__get__`, and belongs to the property.
         named = function.__self__ if getattr(function, "__name__", "") == "__get__" else function
         proxy.recorder.refuse(f"uses {getattr(named, '__name__', named)}, which is not fused")
@@ -164,10 +164,13 @@ def _read_values(self: Proxy) -> NoReturn:
     self.recorder.refuse("branches on a tensor's values or reads them into Python")
 
 
-_QUESTIONS: dict[Any, Callable[..., Any]] = {
+_ANSWERED_BY_PROXY: dict[Any, Callable[..., Any]] = {
     torch.numel: Proxy.numel,
     torch.is_floating_point: Proxy.is_floating_point,
     torch.is_complex: Proxy.is_complex,
+    # Newer releases of Dynamo spell these attributes as ops.
+    torch.ops.aten.numpy_T: lambda x: x.T,
+    torch.ops.aten.mT: lambda x: x.mT,
 }
 # An outside tensor that takes only a proxy's type or shape stays outside, so it can still be per row.
 _MADE_ALIKE: dict[Any, Callable[[torch.Tensor, Proxy], torch.Tensor]] = {

@@ -20,6 +20,10 @@ from anyorder._ir.ops import Op
 
 elementwise_rule = partial(rule, static=zero_and_one)
 
+# Where x equals its bound, clamp used to pass x the whole gradient. It now passes half, or none if the bound
+# is a number.
+_CLAMP_PASSES_TIES = torch.__version__ < "2.14"
+
 
 def applying(op: Op) -> Callable[..., Value]:
     return lambda first, *others: first.apply(op, *others)
@@ -213,14 +217,16 @@ def minimum(x: Symbol, other: Symbol) -> Symbol:
 
 
 def _bounded(x: Symbol, bound: Operand, op: Op) -> Symbol:
-    """MAXIMUM or MINIMUM with clamp's derivative: all to `x` at a tie, and none at NaN."""
+    """MAXIMUM or MINIMUM with clamp's derivative, which differs from theirs at a tie and at NaN."""
 
     def formula(x: Value, bound: Value) -> Value:
         low, high = (bound, x) if op is Op.MAXIMUM else (x, bound)
+        if is_tensor and not _CLAMP_PASSES_TIES:
+            return x.apply(op, bound)
         beyond = x.apply(op, bound).apply(Op.DETACH)
         if is_tensor:
             beyond = high.apply(Op.LT, low).where(bound, beyond)
-        return low.apply(Op.LE, high).where(x, beyond)
+        return low.apply(Op.LE if _CLAMP_PASSES_TIES else Op.LT, high).where(x, beyond)
 
     is_tensor = isinstance(bound, Symbol) and not isinstance(bound, Number)
     return pointwise(formula, x, bound)
