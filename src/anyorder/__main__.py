@@ -48,7 +48,8 @@ def main() -> None:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {
         "anyorder": anyorder.__version__,
-        **{package: _version(package) for package in ("torch", "llvmlite", "numpy", "triton")},
+        "torch": str(torch.__version__),  # Unlike the package's metadata, this names the build.
+        **{package: _version(package) for package in ("llvmlite", "numpy", "triton")},
         "python": platform.python_version(),
         "system": platform.platform(),
         "processor": _processor(),

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, fx
 
 from anyorder._bridge.capture import LIBRARY
+from anyorder._bridge.torch_private import is_compiling
 from anyorder._bridge.vetting import Operands
 
 
 def anchor_backward(results: Sequence[Tensor]) -> None:
     """Takes the results of a scan that is being traced."""
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if is_compiling() and not torch.compiler.is_exporting():
         for node in {torch.func.debug_unwrap(result).grad_fn for result in results}:
             if node is not None:
                 node.register_hook(_with_anchor)

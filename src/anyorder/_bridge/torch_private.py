@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _guards
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -137,6 +137,11 @@ _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.
 def is_recording() -> bool:
     """Whether ops are being traced or faked, so that values cannot be read and sizes may be symbols."""
     return count_dispatch_modes() > 0 and any(torch._C._get_dispatch_mode(key) for key in _TRACERS)
+
+
+def is_compiling() -> bool:
+    """In older releases `torch.compiler.is_compiling` is false once Dynamo has handed its graph on."""
+    return torch.compiler.is_compiling() or _guards.CompileContext.try_get() is not None
 
 
 def unrecorded() -> contextlib.AbstractContextManager[object]:

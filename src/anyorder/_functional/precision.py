@@ -15,8 +15,9 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     if not is_any_autocast_enabled():
         return None
     kind = tensor.device.type
-    is_on = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_on else None
+    # Older releases of Dynamo cannot trace the general question.
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(kind)
+    return torch.get_autocast_dtype(kind) if has_autocast and torch.is_autocast_enabled(kind) else None
 
 
 def in_widest_dtype(operands: Sequence[Tensor | None]) -> list[Tensor | None]:

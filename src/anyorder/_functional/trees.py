@@ -10,11 +10,12 @@ from anyorder._bridge.tracing.proxy import Proxy
 
 
 class Structure(NamedTuple):
-    """`container` is `Tensor` at a leaf. `keys` are a dict's."""
+    """`container` is `Tensor` at a leaf. `keys` are a dict's, and `fields` a named tuple's."""
 
     container: type[Any]
     members: tuple["Structure", ...] = ()
     keys: tuple[Any, ...] = ()
+    fields: tuple[str, ...] | None = None
 
     def build(self, leaves: Sequence[Any]) -> Any:
         return self._build(iter(leaves))
@@ -27,7 +28,7 @@ class Structure(NamedTuple):
         members = [member._build(leaves) for member in self.members]
         if issubclass(self.container, dict):
             return self.container(zip(self.keys, members, strict=True))
-        return self.container(*members) if hasattr(self.container, "_fields") else self.container(members)
+        return self.container(members) if self.fields is None else self.container(*members)
 
     def names(self, name: str) -> list[str]:
         """How the user would write each leaf."""
@@ -36,8 +37,8 @@ class Structure(NamedTuple):
         return [leaf for i, member in enumerate(self.members) for leaf in member.names(self._name(name, i))]
 
     def _name(self, name: str, position: int) -> str:
-        if hasattr(self.container, "_fields"):
-            return f"{name}.{self.container._fields[position]}"
+        if self.fields:
+            return f"{name}.{self.fields[position]}"
         return f"{name}[{self.keys[position] if self.keys else position!r}]"
 
     def leaves_of(self, tree: Any, name: str) -> list[Tensor]:
@@ -80,7 +81,8 @@ def _structure_of(tree: Any) -> Structure:
         container = OrderedDict if isinstance(tree, OrderedDict) else dict
         return Structure(container, tuple([_structure_of(member) for member in tree.values()]), tuple(tree))
     if isinstance(tree, (tuple, list)):
-        return Structure(type(tree), tuple([_structure_of(member) for member in tree]))
+        members = tuple([_structure_of(member) for member in tree])
+        return Structure(type(tree), members, (), getattr(tree, "_fields", None))
     return _LEAF
 
 
