@@ -14,9 +14,7 @@ from anyorder._bridge.choice import choose
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
 FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="needs TorchScript"
-)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 
 @contextlib.contextmanager
