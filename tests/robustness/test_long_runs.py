@@ -1,6 +1,7 @@
 """Memory stays flat and nothing compiles again. `make test-full` runs these at full length."""
 
 import gc
+import itertools
 import random
 import sys
 import weakref
@@ -62,15 +63,20 @@ def test_memory_is_flat_over_training_steps_of_changing_size(no_cycle_collector)
 
 @needs_proc
 @pytest.mark.full_length
-def test_memory_is_flat_over_thousands_of_cells():
-    def run(number):
-        x, width = torch.ones(2, 1, 1 + number // 8), 1 + number // 8
-        op = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.rsub, torch.lt)[
-            number % 8
-        ]
-        fused(anyorder.scan, lambda h, x: (h + op(h, x), None), torch.ones(1, width), x)
+def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
+    """The cells all differ, but later ones are no larger, so full caches stay the same size."""
+    ops = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.rsub)
+    cells = random.Random(0).sample(list(itertools.product(ops, ops, range(1, 101))), 3000)
+    loads, load = itertools.count(), cpu.MachineCode
+    monkeypatch.setattr(cpu, "MachineCode", lambda *args: (next(loads), load(*args))[1])
 
-    megabytes, _ = growth(run, 1000, 3000)
+    def run(number):
+        inner, outer, width = cells[number]
+        x = torch.ones(2, 1, width)
+        fused(anyorder.scan, lambda h, x: (outer(h.sin(), inner(h, x)), None), x[0], x)
+
+    megabytes, _ = growth(run, 1000, len(cells))
+    assert next(loads) >= len(cells)
     assert megabytes < 16
 
 
