@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from support.layer_loops import twins
 from support.nesting import assert_same_derivatives, fused
 from support.steps import assert_matches_loop, derivatives, loop, randn
 
@@ -19,12 +20,6 @@ def gated_step(weight):
         return h, h
 
     return step
-
-
-def twins(kind, width, dtype=torch.float64):
-    ours, theirs = (getattr(home, kind)(width, width, dtype=dtype) for home in (anyorder.nn, torch.nn))
-    ours.load_state_dict(theirs.state_dict())
-    return ours, theirs
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0), (0, 0)])

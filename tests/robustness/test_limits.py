@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.layer_loops import twins
 from support.machine import forgetting_kernels
 from support.nesting import assert_same_derivatives
 from support.steps import assert_matches_loop, loop, randn
@@ -19,7 +20,6 @@ from anyorder._ir import limits
 
 @pytest.fixture(autouse=True)
 def warns_again():
-    torch.manual_seed(0)
     choice.warn_once.cache_clear()
 
 
@@ -98,8 +98,7 @@ def test_a_step_of_many_loops_is_cut_into_functions():
 
 @pytest.mark.full_length
 def test_an_lstm_at_order_six():
-    ours, theirs = (home.LSTM(3, 3, dtype=torch.float64) for home in (anyorder.nn, torch.nn))
-    ours.load_state_dict(theirs.state_dict())
+    ours, theirs = twins("LSTM", 3)
     x = randn(2, 2, 3)
     assert_same_derivatives(lambda: ours(x)[0], [x], lambda: theirs(x)[0], order=6)
 

@@ -4,6 +4,7 @@ import multiprocessing
 import warnings
 
 import torch
+from support.layer_loops import twins
 
 import anyorder
 
@@ -23,8 +24,7 @@ def exit_code_of(function, method="fork"):
 def check_lstm(width=19, steps=6, batch=5, backend="cpu"):
     """Values and gradients against torch.nn. Its tensors are too small for PyTorch to use threads."""
     generator = torch.Generator().manual_seed(width)
-    ours, theirs = (kind.LSTM(width, width, dtype=torch.float64) for kind in (anyorder.nn, torch.nn))
-    ours.load_state_dict(theirs.state_dict())
+    ours, theirs = twins("LSTM", width)
     x = torch.randn(steps, batch, width, generator=generator, dtype=torch.float64, requires_grad=True)
 
     def results(layer):

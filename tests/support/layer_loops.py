@@ -16,6 +16,13 @@ def make_layer(kind, dtype=torch.float64, input_size=INPUT, hidden_size=HIDDEN, 
     return getattr(nn, kind)(input_size, hidden_size, **{"num_layers": 1, **extra, **options}, dtype=dtype)
 
 
+def twins(kind, width, dtype=torch.float64):
+    """Our layer, and torch's with the same weights."""
+    ours, theirs = (getattr(home, kind)(width, width, dtype=dtype) for home in (nn, torch.nn))
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
 def as_state(members):
     return tuple(members) if len(members) > 1 else members[0]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import transforms_active
+from anyorder._functional.autograd_graph import nodes_behind
 
 Critic = Callable[..., Tensor]
 
@@ -178,16 +179,9 @@ def _differentiate(total_score: Callable[[list[Tensor]], Tensor], points: list[T
 
 
 def _refuse_dead_ends(gradients: list[Tensor]) -> None:
-    pending = [gradient.grad_fn for gradient in gradients]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
+    for node in nodes_behind(gradients):
         if node.name() in _DEAD_ENDS:
             raise RuntimeError(f"The penalty cannot be differentiated: {_DEAD_ENDS[node.name()]}")
-        seen.add(node)
-        pending.extend(following for following, _ in node.next_functions)
 
 
 def _row_norms(rows: Tensor) -> Tensor:

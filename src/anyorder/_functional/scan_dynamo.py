@@ -19,6 +19,7 @@ from anyorder._bridge.torch_private import (
     subgraph_operator,
     transforms_active,
 )
+from anyorder._functional.autograd_graph import nodes_behind
 from anyorder._functional.loop import Masks
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.scan_running import run_problem
@@ -81,17 +82,8 @@ def _tied(tensor: Tensor, scalar: Tensor) -> Tensor:
 
 
 def _has_other_leaves(tensor: Tensor, leaf: Tensor) -> bool:
-    pending: list[Any] = [tensor.grad_fn]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            following = [edge for edge, _ in node.next_functions if edge is not None]
-            if not following and getattr(node, "variable", None) is not leaf:
-                return True
-            pending += following
-    return False
+    ends = [node for node in nodes_behind([tensor]) if all(edge is None for edge, _ in node.next_functions)]
+    return any(getattr(node, "variable", None) is not leaf for node in ends)
 
 
 def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:

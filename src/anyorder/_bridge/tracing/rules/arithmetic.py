@@ -221,15 +221,13 @@ def _bounded(x: Symbol, bound: Operand, op: Op) -> Symbol:
 
     def formula(x: Value, bound: Value) -> Value:
         low, high = (bound, x) if op is Op.MAXIMUM else (x, bound)
-        if is_tensor and not _CLAMP_PASSES_TIES:
-            return x.apply(op, bound)
         beyond = x.apply(op, bound).apply(Op.DETACH)
         if is_tensor:
             beyond = high.apply(Op.LT, low).where(bound, beyond)
         return low.apply(Op.LE if _CLAMP_PASSES_TIES else Op.LT, high).where(x, beyond)
 
     is_tensor = isinstance(bound, Symbol) and not isinstance(bound, Number)
-    return pointwise(formula, x, bound)
+    return pointwise(applying(op) if is_tensor and not _CLAMP_PASSES_TIES else formula, x, bound)
 
 
 @elementwise_rule("clamp_min")
