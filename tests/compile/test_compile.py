@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.capturing import MODELS, Calls, assert_same_as_eager, model, sequence, values_and_gradients
 from support.layer_kinds import WIDTH
+from support.machine import only_in_full
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
@@ -18,15 +19,16 @@ def compiled(function, **options):
 
 # Free sizes are slow to compile, so these stand for the others. test_export.py frees them in every model.
 WITH_FREE_SIZES = ["masked LSTM", "GRUCell", "MinGRU", "reflected", "sizes_and_rows", "exact_scans"]
+OTHERS = [name for name in MODELS if name not in WITH_FREE_SIZES]
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in WITH_FREE_SIZES])
+@pytest.mark.parametrize("name", OTHERS)
 def test_dynamo_takes_every_model_whole(name):
     module, x = model(name), sequence(4, 3)
     assert_close(compiled(module, backend="eager")(x), module(x))
 
 
-@pytest.mark.parametrize("name", WITH_FREE_SIZES)
+@pytest.mark.parametrize("name", [*WITH_FREE_SIZES, *only_in_full(*OTHERS)])
 def test_one_graph_serves_every_length_and_batch(name):
     module = model(name)
     fast = compiled(module, dynamic=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.capturing import Calls, model, sequence, tensors_in
 from support.layer_kinds import KINDS
+from support.machine import only_in_full
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -90,8 +91,9 @@ def penalty_gradients(module, penalty, x):
     return torch.autograd.grad(penalty(x), list(module.parameters()))
 
 
-def test_a_penalty_within_a_compiled_training_step():
-    module, x = model("LSTM"), sequence(4, 3)
+@pytest.mark.parametrize("name", ["LSTM", *only_in_full("SRU")])
+def test_a_penalty_within_a_compiled_training_step(name):
+    module, x = model(name), sequence(4, 3)
 
     def penalty(x):
         return anyorder.r1_penalty(critic_of(module), x, batch_dim=1) + critic_of(module)(x)

@@ -38,6 +38,7 @@ def recurrent_operators(proto):
         ("RNN", {}, 1),
         ("RNN", {"nonlinearity": "relu", "bias": False}, 1),
         ("GRU", {"num_layers": 2, "batch_first": True, "dropout": 0.5}, 2),
+        pytest.param("LSTM", {"num_layers": 2, "bidirectional": True}, 4, marks=pytest.mark.full_length),
     ],
 )
 def test_layers_become_onnxs_own_operators(kind, options, units):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.capturing import MODELS, model, sequence, tensors_in
 from support.layer_kinds import WIDTH
+from support.machine import only_in_full
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
@@ -127,7 +128,7 @@ def test_every_model_takes_a_narrow_input_under_autocast(name):
             assert_near(tensors_in(module(x))[:1], expected, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", ["LSTM", "reflected"])
+@pytest.mark.parametrize("name", ["LSTM", "reflected", *only_in_full("MinGRU", "LayerNormGRU")])
 def test_autocast_under_compile(name):
     module, x = model(name), sequence(4, 3)
     with torch.autocast("cpu"):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 from support.layer_kinds import make
+from support.machine import FULL_LENGTH
 from support.workers import RANKS, Critic, run_rank, train
 from torch.testing import assert_close
 
-KINDS = ["LSTM", "MinGRU"]
+KINDS = ["LSTM", "SRU", "MinGRU"] if FULL_LENGTH else ["LSTM", "MinGRU"]
 
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="this PyTorch has no gloo")

@@ -5,7 +5,8 @@ import copy
 import higher
 import pytest
 import torch
-from support.layer_kinds import WIDTH, loss, make, sequences
+from support.layer_kinds import KINDS, WIDTH, loss, make, sequences
+from support.machine import only_in_full
 from torch.testing import assert_close
 
 import anyorder
@@ -84,8 +85,11 @@ def test_meta_gradients_equal_the_stock_layer_s(kind, adapt):
     assert_near(report.result, meta_gradients(adapt, stock))
 
 
-# One of each family. The rest hold their weights in the same way.
-@pytest.mark.parametrize("kind", ["SRU", "SRUpp", "Recurrent", "MinGRU", "DNC"])
+ONE_OF_EACH_FAMILY = ["SRU", "SRUpp", "Recurrent", "MinGRU", "DNC"]
+REST = [kind for kind in KINDS if kind not in (*STOCK, *ONE_OF_EACH_FAMILY)]
+
+
+@pytest.mark.parametrize("kind", [*ONE_OF_EACH_FAMILY, *only_in_full(*REST)])
 def test_meta_gradients_of_the_other_layers_equal_an_explicit_inner_loop(kind):
     module = make(kind)
     expected = meta_gradients(through_functional_call, copy.deepcopy(module))

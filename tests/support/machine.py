@@ -17,6 +17,11 @@ FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 
+def only_in_full(*cases):
+    """Parameters of a test that `make test` skips."""
+    return [pytest.param(case, marks=pytest.mark.full_length) for case in cases]
+
+
 @contextlib.contextmanager
 def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""

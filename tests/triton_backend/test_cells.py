@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.bodies import derivatives
 from support.layer_loops import KINDS, loop, make_layer, perturbed, srupp_loop, weights_of
-from support.machine import FULL_LENGTH
+from support.machine import FULL_LENGTH, only_in_full
 from torch.func import functional_call, grad, vmap
 from torch.utils._pytree import tree_leaves
 
@@ -75,10 +75,11 @@ def assert_layer_matches(layer, reference, device, dtype, order=2):
     assert_near(found, derivatives(row_by_row, operands, order), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, *only_in_full(torch.float64)], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_layers_to_second_order(kind, device):
+def test_layers_to_second_order(kind, dtype, device):
     layer = perturbed(make_layer(kind, input_size=INPUT, hidden_size=19, bidirectional=True))
-    assert_layer_matches(layer, loop, device, torch.float32)
+    assert_layer_matches(layer, loop, device, dtype)
 
 
 @pytest.mark.parametrize("kind", VARIANTS)
@@ -88,18 +89,19 @@ def test_variants_to_second_order(kind, device):
     assert_layer_matches(perturbed(layer), cell_loop, device, torch.float32)
 
 
-@pytest.mark.parametrize("kind", ["GRU", "SRU"])
+@pytest.mark.parametrize("kind", ["GRU", "SRU", *only_in_full("LSTM")])
 def test_third_order(kind, device):
     layer = perturbed(make_layer(kind, input_size=HIDDEN, hidden_size=HIDDEN))
     assert_layer_matches(layer, loop, device, torch.float64, order=3)
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "LayerNormGRU", "sLSTM"])
+@pytest.mark.parametrize("kind", ["LSTM", "LayerNormGRU", "sLSTM", *only_in_full("GRU", "LayerNormLSTM")])
 def test_cells_too_wide_for_the_chip(kind, device, small_chip):
     if kind in VARIANTS:
         layer, reference = getattr(nn, kind)(INPUT, HIDDEN, dtype=torch.float64, **VARIANTS[kind]), cell_loop
     else:
-        layer, reference = make_layer(kind, input_size=INPUT, hidden_size=HIDDEN), loop
+        layer = make_layer(kind, input_size=INPUT, hidden_size=HIDDEN, bidirectional=FULL_LENGTH)
+        reference = loop
     assert_layer_matches(perturbed(layer), reference, device, torch.float32)
 
 
