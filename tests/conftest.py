@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from support.machine import FULL_LENGTH
+from support.strictness import no_unseen_fallback  # noqa: F401
 
 from anyorder._bridge.choice import choose
 

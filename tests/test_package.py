@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -49,6 +50,27 @@ def test_a_dtype_with_no_kernel_warns_once_or_raises_when_forced(recwarn):
     )
     with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="no kernel for"):
         layer(x)
+
+
+@pytest.mark.parametrize("slow_path", ["the eager backend", "a plain Python loop"])
+def test_a_filter_set_after_the_first_warning_is_honoured(slow_path):
+    def run():
+        if slow_path == "the eager backend":
+            anyorder.nn.RNN(2, 3, dtype=torch.cfloat)(torch.randn(4, 2, 2, dtype=torch.cfloat))
+        else:
+            anyorder.scan(lambda h, _: (h + h.sum().item(), None), torch.zeros(2, 2), steps=2)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        run()
+        warnings.simplefilter("always")
+        run()
+        warnings.filterwarnings("ignore", "something else")
+        run()
+    assert [slow_path in str(warning.message) for warning in caught] == [True]
+    for _ in range(2):  # The suite's own filter is in force again.
+        with pytest.raises(anyorder.FallbackWarning, match=slow_path):
+            run()
 
 
 def test_an_unknown_backend():

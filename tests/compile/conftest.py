@@ -1,10 +1,5 @@
-import warnings
-
 import pytest
 import torch
-
-from anyorder import FallbackWarning
-from anyorder._bridge.choice import warn_once
 
 
 def pytest_collection_modifyitems(items):
@@ -16,7 +11,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
-    warn_once.cache_clear()
-    with warnings.catch_warnings(), torch._dynamo.config.patch(allow_rnn=True):
-        warnings.simplefilter("error", FallbackWarning)
+    with torch._dynamo.config.patch(allow_rnn=True):
         yield

@@ -74,7 +74,9 @@ def test_a_cell_becomes_ordinary_operators():
     assert_runtime_agrees(to_onnx(cell, (x[:3],), ({0: BATCH},)), cell(x), [x])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings(
+    "ignore::UserWarning", "error::anyorder.FallbackWarning", "ignore::torch.jit.TracerWarning"
+)
 def test_the_older_exporter():
     layer, file, x = nn.GRU(WIDTH, 5).eval(), io.BytesIO(), sequence(9, 3)
     options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "T"}}}

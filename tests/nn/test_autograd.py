@@ -24,8 +24,6 @@ from torch.utils.checkpoint import checkpoint
 import anyorder
 from anyorder import nn
 
-pytestmark = pytest.mark.filterwarnings("error::anyorder.FallbackWarning")
-
 
 @pytest.fixture(params=KINDS)
 def layer(request):

@@ -12,8 +12,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import anyorder
 from anyorder import nn
 
-pytestmark = pytest.mark.filterwarnings("error::anyorder.FallbackWarning")
-
 LENGTHS = [2, 5, 1]
 RESET = torch.tensor([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 0], [0, 1, 0]])
 

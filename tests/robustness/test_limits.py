@@ -18,11 +18,6 @@ from anyorder._bridge import choice, launch
 from anyorder._ir import limits
 
 
-@pytest.fixture(autouse=True)
-def warns_again():
-    choice.warn_once.cache_clear()
-
-
 def repeated(op, count):
     def step(h, x):
         for _ in range(count):

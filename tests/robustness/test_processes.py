@@ -21,12 +21,11 @@ from support.steps import assert_matches_loop, loop, randn
 import anyorder
 from anyorder._backends import cpu
 from anyorder._backends.cpu import launcher, target, threads
-from anyorder._bridge.choice import choose, warn_once
+from anyorder._bridge.choice import choose
 
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    warn_once.cache_clear()
     with forgetting_kernels():
         yield
 
@@ -87,7 +86,7 @@ def test_a_fork_while_another_thread_compiles(monkeypatch):
 
     check_small_cell(3)
     monkeypatch.setattr(target, "_tidy", slowly)
-    with ThreadPoolExecutor(1) as pool:
+    with using_threads(1), ThreadPoolExecutor(1) as pool:
         other = pool.submit(anyorder.scan, lambda h, x: (h * x, None), torch.ones(2, 3), torch.ones(2, 2, 3))
         assert is_compiling.wait(PATIENCE_SECONDS)
         assert exit_code_of(lambda: check_small_cell(4)) == 0

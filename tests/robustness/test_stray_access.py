@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.children import exit_code_of
 from support.guarded import SIDES, guard_pages
-from support.machine import cpu_settings, forgetting_kernels
+from support.machine import cpu_settings, forgetting_kernels, using_threads
 from support.nesting import fused
 from support.steps import assert_matches_loop, randn
 
@@ -65,7 +65,7 @@ def test_the_guards_notice_a_mask_that_is_one_lane_too_long(planted, monkeypatch
 
     def run():
         faulthandler.disable()
-        with forgetting_kernels(), guard_pages("end"):
+        with using_threads(1), forgetting_kernels(), guard_pages("end"):
             anyorder.scan(lambda h, x: (h + x, None), torch.ones(2, 3), torch.ones(2, 2, 3))
 
     assert exit_code_of(run) in ((-signal.SIGSEGV, -signal.SIGBUS) if planted else (0,))

@@ -29,7 +29,6 @@ def as_on_a_gpu(monkeypatch, fresh_kernels):
 
     monkeypatch.setitem(choice._NATIVE, "cpu", "triton")
     monkeypatch.setattr(backend, "compile_kernel", compile_guarded)
-    choice.warn_once.cache_clear()
 
 
 def right_launch(body, **options):

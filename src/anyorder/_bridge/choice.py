@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import os
-import sys
-import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TypeVar
@@ -13,7 +10,8 @@ import torch
 
 from anyorder._backends import forks
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import KERNEL_DTYPES, FallbackWarning, Kernel, Unsupported
+from anyorder._backends.kernel import KERNEL_DTYPES, Kernel, Unsupported
+from anyorder._backends.warning import warn_once
 from anyorder._bridge.explain import Launch, record
 from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.scan import Scan
@@ -70,6 +68,11 @@ class Choice:
         report_fallback(reason, "the eager backend", self._forced)
         self.kernel, self.backend, self.reason = EagerKernel(self._schedule), "eager", reason
 
+    def remind(self) -> None:
+        """A choice is kept, and the warning filters may have changed since it fell back."""
+        if self.reason is not None:
+            report_fallback(self.reason, "the eager backend", self._forced)
+
     def _compile(self, dtype: torch.dtype, device: torch.device) -> Kernel:
         if self.backend == "eager":
             return EagerKernel(self._schedule)
@@ -104,13 +107,3 @@ def report_fallback(reason: str, substitute: str, forced: str | None) -> None:
 def report_plain_loop(reason: str) -> None:
     report_fallback(reason, "a plain Python loop", forced_backend())
     record(Launch("loop", 0, reason=reason))
-
-
-@functools.lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    """Points at the first caller outside this package and PyTorch."""
-    inside = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)

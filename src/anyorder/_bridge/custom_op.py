@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.kernel import Extent
+from anyorder._backends.warning import warn_once
 from anyorder._bridge import torch_private
 from anyorder._bridge.anchoring import anchor_backward
 from anyorder._bridge.capture import LIBRARY
-from anyorder._bridge.choice import forced_backend, warn_once
+from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute_directly
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.launch import run, run_as_asked

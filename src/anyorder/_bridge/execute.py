@@ -54,6 +54,7 @@ def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
         forced, reason = "eager", obstacle
 
     choice = choose(scan, dtype, device, forced)
+    choice.remind()
     if is_profiling():  # A range costs microseconds even with no profiler to record it.
         with torch.profiler.record_function(f"anyorder: {choice.backend} scan, order {call.order}"):
             results = _run_kernel(choice, vetted, extent)

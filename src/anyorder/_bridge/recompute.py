@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._backends.warning import warn_once
 from anyorder._bridge import torch_private
 from anyorder._bridge.batching import Run
-from anyorder._bridge.choice import setting, warn_once
+from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role

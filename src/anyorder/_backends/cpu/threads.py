@@ -5,7 +5,6 @@ import ctypes
 import functools
 import glob
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from anyorder._backends import forks
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register
 from anyorder._backends.cpu.target import Target
-from anyorder._backends.kernel import FallbackWarning
+from anyorder._backends.warning import warn_once
 
 # A task is `void task(begin, end, context)`. Tasks may run one after another, so none waits for another.
 TASK = (INT, INT, POINTER)
@@ -26,12 +25,14 @@ def thread_count() -> int:
             "this process was forked. Start it with 'spawn', or call torch.set_num_threads(1) in it"
         )
         return 1
-    return 1 if parallel_for_address() is None else count
+    if count > 1 and parallel_for_address() is None:
+        _warn_of_one_thread("this PyTorch has no torch_parallel_for")
+        return 1
+    return count
 
 
-@functools.cache
 def _warn_of_one_thread(reason: str) -> None:
-    warnings.warn(f"anyorder is running its kernels on one thread, because {reason}", FallbackWarning, 2)
+    warn_once(f"anyorder is running its kernels on one thread, because {reason}")
 
 
 @functools.cache
@@ -40,7 +41,6 @@ def parallel_for_address() -> int | None:
     for path in glob.glob(os.path.join(glob.escape(os.path.dirname(torch.__file__)), "lib", "*torch_cpu.*")):
         with contextlib.suppress(OSError, AttributeError):
             return ctypes.cast(ctypes.CDLL(path).torch_parallel_for, ctypes.c_void_p).value
-    _warn_of_one_thread("this PyTorch has no torch_parallel_for")
     return None
 
 
