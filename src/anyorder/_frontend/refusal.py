@@ -1,0 +1,27 @@
+"""The one way to say that a step cannot be fused. Any other exception is a fault, and is raised."""
+
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Unfusable(Exception):
+    """`reason` completes "the step ...", and `remedy` completes "to fuse it, ...". Both use the user's terms."""
+
+    def __init__(self, reason: str, remedy: str | None = None, place: Place | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.remedy, self.place = reason, remedy, place
+
+    def __str__(self) -> str:
+        at = "" if self.place is None else f" at {self.place}"
+        return self.reason + at + ("" if self.remedy is None else f" (to fuse it, {self.remedy})")
+
+
+class HasEffect(Unfusable):
+    """The step was about to change something. Once it has really done so, it may have no more to change."""
