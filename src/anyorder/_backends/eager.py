@@ -1,4 +1,4 @@
-"""Runs any scan, on any device and in any dtype, with PyTorch's operators: a few for each step."""
+"""Runs any scan, on any device, with PyTorch's operators: a few for each step."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._backends.torch_ops import LEADING, evaluate
 from anyorder._ir.ops import Op
-from anyorder._ir.scan import Role, split_total, sums_of_outers
+from anyorder._ir.scan import Role
+from anyorder._ir.signatures import TERMS
 from anyorder._transforms.schedule import Phase, Schedule
 
 Values = dict[int, Tensor]
@@ -24,18 +25,11 @@ class EagerKernel:
     def __init__(self, schedule: Schedule, loop: Loop | None = None) -> None:
         self.scan = scan = schedule.scan
         self._loop = loop or self._step_by_step
-        self._terms = {
-            position: split_total(scan.nodes, index)
-            for position, (role, index) in enumerate(scan.results)
-            if role is Role.INVARIANT
-        }
         self._work: dict[Phase, list[int]] = {phase: [] for phase in Phase}
-        sums = sums_of_outers(scan.nodes)  # `_result` adds these up.
         for index, node in enumerate(scan.nodes):
-            if node.args and index not in sums:
+            if node.args:
                 self._work[schedule.phases[index]].append(index)
-        self._returned = {index for role, index in scan.results if role is not Role.CARRY}
-        self._returned |= {index for terms in self._terms.values() for index in terms[0] + terms[1]}
+        self._returned = {term for role, terms in scan.results if role is not Role.CARRY for term in terms}
         read_later = self._returned | self._read_by(self._work[Phase.AFTER])
         self.kept = sorted(index for index in read_later if schedule.phases[index] is Phase.LOOP)
         read_in_loop = self._read_by(self._work[Phase.LOOP]) | set(map(scan.next_value, scan.carries))
@@ -54,7 +48,7 @@ class EagerKernel:
             results = []
             for position, shape in enumerate(self.scan.result_shapes(extent.steps, extent.batch)):
                 value = final_at[position] if position in final_at else self._result(position, values, extent)
-                result = model.new_empty(extent.group_axis + shape)
+                result = value.new_empty(extent.group_axis + shape)
                 results.append(result.copy_(value.reshape(result.shape)))
         return results
 
@@ -63,13 +57,15 @@ class EagerKernel:
 
     def _leaves(self, operands: Sequence[Tensor | None], extent: Extent, model: Tensor) -> Values:
         groups, values = extent.groups or 1, {}
-        for index, ((role, shape), operand) in enumerate(zip(self.scan.inputs, operands, strict=True)):
+        for index, ((role, shape, dtype), operand) in enumerate(zip(self.scan.inputs, operands, strict=True)):
             steps, batch = (1, 1, *role.leading_axes(extent.steps, extent.batch))[-2:]
             full = (groups, steps, batch, *shape)
-            values[index] = model.new_zeros(full) if operand is None else operand.reshape(full)
+            values[index] = (
+                model.new_zeros(full, dtype=TORCH_DTYPES[dtype]) if operand is None else operand.reshape(full)
+            )
         for index, node in enumerate(self.scan.nodes):
             if node.op is Op.CONST:
-                number = torch.full((), float(node.attrs[0]), dtype=model.dtype, device=model.device)
+                number = model.new_full((), node.number, dtype=TORCH_DTYPES[node.dtype])
                 values[index] = number.expand(groups, 1, 1, *node.shape)
         return values
 
@@ -80,9 +76,7 @@ class EagerKernel:
         for index in self._work[phase]:
             node = nodes[index]
             args = [values[arg] for arg in node.args]
-            values[index] = evaluate(
-                node, [_in_full(x, extent) for x in args] if node.op is Op.OUTER else args
-            )
+            values[index] = evaluate(node, [_in_full(x, extent) for x in args] if node.op in TERMS else args)
             for arg in node.args:
                 if last_use[arg] == index and arg not in keep:
                     values.pop(arg, None)
@@ -106,14 +100,16 @@ class EagerKernel:
         return {index: torch.cat(steps[order], 1) for index, steps in history.items()}, carries
 
     def _result(self, position: int, values: Values, extent: Extent) -> Tensor:
-        role, index = self.scan.results[position]
+        role, terms = self.scan.results[position]
         if role is Role.INVARIANT:
-            outers, others = self._terms[position]
-            first, *rest = [values[i] for i in outers] + [
-                _in_full(values[i], extent).sum((1, 2), keepdim=True) for i in others
+            first, *rest = [
+                values[term]
+                if self.scan.nodes[term].op in TERMS
+                else _in_full(values[term], extent).sum((1, 2), keepdim=True)
+                for term in terms
             ]
             return sum(rest, first)
-        value = _in_full(values[index], extent)
+        value = _in_full(values[terms[0]], extent)
         return value.sum(1) if role is Role.ROW else value
 
 

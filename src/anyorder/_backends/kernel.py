@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from anyorder._ir.ops import DType
+
 
 class Extent(NamedTuple):
     """The sizes that a scan leaves open. With `groups`, every operand and result has that leading axis."""
@@ -37,4 +39,4 @@ class FallbackWarning(UserWarning):
     """A scan ran in a slower way than it should. Its result is right."""
 
 
-KERNEL_DTYPES = (torch.float32, torch.float64)
+TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from anyorder._ir.ops import COMPARISONS, Node, Op
+from anyorder._backends.kernel import TORCH_DTYPES
+from anyorder._ir.ops import Form, Node, Op
 
 LEADING = 3
 
@@ -27,28 +28,41 @@ _ELEMENTWISE: dict[Op, Callable[..., Tensor]] = {
     Op.SIGMOID: torch.sigmoid,
     Op.SIN: torch.sin,
     Op.COS: torch.cos,
+    Op.ATAN: torch.atan,
     Op.ERF: torch.erf,
+    Op.ERFC: torch.erfc,
     Op.ADD: torch.add,
     Op.SUB: torch.sub,
     Op.MUL: torch.mul,
     Op.DIV: torch.div,
     Op.POW: torch.pow,
+    Op.QUOTIENT: lambda a, b: (
+        torch.div(a, _safe_divisor(b), rounding_mode="trunc") * torch.where(b == -1, -1, 1)
+    ),
+    Op.FMOD: lambda a, b: torch.fmod(a, b if b.is_floating_point() else _safe_divisor(b)),
+    Op.AND: torch.bitwise_and,
+    Op.OR: torch.bitwise_or,
+    Op.XOR: torch.bitwise_xor,
     Op.MAXIMUM: torch.maximum,
     Op.MINIMUM: torch.minimum,
     Op.LT: torch.lt,
     Op.LE: torch.le,
     Op.EQ: torch.eq,
     Op.NE: torch.ne,
-    Op.WHERE: lambda condition, a, b: torch.where(condition != 0, a, b),
+    Op.WHERE: torch.where,
 }
 
 
 def evaluate(node: Node, args: Sequence[Tensor]) -> Tensor:
-    """Any op that has arguments. OUTER comes out summed over the time and batch axes of its arguments."""
+    """Any op that has arguments. OUTER and PUT come out summed over their arguments' time and batch."""
     if node.op in _ELEMENTWISE:
-        result = _ELEMENTWISE[node.op](*args)
-        return result.to(args[0].dtype) if node.op in COMPARISONS else result
+        return _ELEMENTWISE[node.op](*args)
     return _STRUCTURAL[node.op](node, *args)
+
+
+def _safe_divisor(divisor: Tensor) -> Tensor:
+    """The processor traps on zero, and on the least integer over -1."""
+    return torch.where((divisor == 0) | (divisor == -1), 1, divisor)
 
 
 def _axes(node: Node) -> list[int]:
@@ -81,7 +95,7 @@ def _outer(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 def _indices(index: Tensor, width: int) -> Tensor:
     """Padding may hold anything, and its results are dropped."""
-    return index.nan_to_num().clamp(0, width - 1).long()
+    return index.clamp(0, width - 1)
 
 
 def _gather(node: Node, x: Tensor, index: Tensor) -> Tensor:
@@ -93,6 +107,41 @@ def _scatter(node: Node, x: Tensor, index: Tensor) -> Tensor:
     x, index = _aligned(x, index)
     (width,) = node.attrs
     return x.new_zeros(*x.shape[:-1], width).scatter_add(-1, _indices(index, width), x)
+
+
+def _rows_of_groups(index: Tensor, rows: int) -> Tensor:
+    """Positions in the tables of all the groups, laid end to end."""
+    starts = torch.arange(len(index), device=index.device) * rows
+    return (_indices(index, rows).flatten(1) + starts[:, None]).flatten()
+
+
+def _take(node: Node, table: Tensor, index: Tensor) -> Tensor:
+    rows = table.flatten(0, -2).index_select(0, _rows_of_groups(index, table.shape[-2]))
+    return rows.view(*index.shape, -1)
+
+
+def _put(node: Node, x: Tensor, index: Tensor) -> Tensor:
+    x, index = _aligned(x, index)
+    table = x.new_zeros(len(x), 1, 1, *node.shape)
+    table.flatten(0, -2).index_put_(
+        (_rows_of_groups(index, node.shape[0]),), x.flatten(0, -2), accumulate=True
+    )
+    return table
+
+
+def _solve(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    a, b = _aligned(a, b)
+    solution: Tensor
+    if node.attrs[0] == Form.GENERAL:
+        solution, _ = torch.linalg.solve_ex(a, b)
+    else:
+        solution = torch.linalg.solve_triangular(a, b, upper=node.attrs[0] == Form.UPPER)
+    return solution
+
+
+def _cholesky(node: Node, a: Tensor) -> Tensor:
+    factor, failure = torch.linalg.cholesky_ex(a)
+    return torch.where(failure[..., None, None] == 0, factor, torch.nan)
 
 
 def _recur(node: Node, a: Tensor, b: Tensor) -> Tensor:
@@ -111,7 +160,11 @@ _OF_ONE_OPERAND: dict[Op, Callable[[Node, Tensor], Tensor]] = {
     Op.SLICE: _slice,
     Op.SUM: lambda node, x: x.sum(_axes(node), keepdim=True),
     Op.MAX: lambda node, x: x.amax(_axes(node), keepdim=True),
-    Op.ARGSORT: lambda node, x: x.argsort(dim=-1, stable=True).to(x.dtype),
+    Op.ARGSORT: lambda node, x: x.argsort(dim=-1, stable=True),
+    Op.CAST: lambda node, x: x.to(TORCH_DTYPES[node.dtype]),
+    Op.CHOLESKY: _cholesky,
+    Op.LOGDET: lambda node, a: torch.slogdet(a)[1][..., None, None],
+    Op.DETSIGN: lambda node, a: torch.slogdet(a)[0][..., None, None],
 }
 _STRUCTURAL: dict[Op, Callable[..., Tensor]] = {
     **_OF_ONE_OPERAND,
@@ -121,4 +174,8 @@ _STRUCTURAL: dict[Op, Callable[..., Tensor]] = {
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.RECUR: _recur,
+    Op.TAKE: _take,
+    Op.PUT: _put,
+    Op.BMM: lambda node, a, b: a @ b,
+    Op.SOLVE: _solve,
 }

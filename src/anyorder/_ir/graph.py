@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from anyorder._ir.ops import ELEMENTWISE, MalformedScan, Node, Op, Shape, result_shape
+from anyorder._ir.ops import DType, Form, MalformedScan, Node, Op, Shape
 from anyorder._ir.scan import Input, Result, Role, Scan
+from anyorder._ir.signatures import ELEMENTWISE, result_type
 
 # The constant that leaves the other argument as it is, when it stands second.
-_NEUTRAL = {Op.ADD: "0.0", Op.SUB: "0.0", Op.MUL: "1.0", Op.DIV: "1.0", Op.POW: "1.0"}
+_NEUTRAL = {
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.OR), ("0.0", "0")),
+    **dict.fromkeys((Op.MUL, Op.DIV, Op.POW), ("1.0", "1")),
+}
+_LARGEST_FLOAT32 = (2 - 2**-23) * 2.0**127
 
 
 class Graph:
@@ -31,52 +37,68 @@ class Graph:
         graph._positions = {node: index for index, node in enumerate(scan.nodes)}
         return graph
 
-    def input(self, role: Role, shape: Shape) -> Value:
-        value = self._intern(Node(Op.INPUT, (), shape, (len(self.inputs),)))
+    def input(self, role: Role, shape: Shape, dtype: DType) -> Value:
+        value = self._intern(Node(Op.INPUT, (), shape, dtype, (len(self.inputs),)))
         self.roles.append(role)
         self.inputs.append(value)
         return value
 
-    def const(self, number: float, shape: Shape = ()) -> Value:
-        return self._intern(Node(Op.CONST, (), shape, (repr(float(number)),)))
+    def const(self, number: float, shape: Shape, dtype: DType) -> Value:
+        exact = float(number) if dtype.is_float else int(bool(number) if dtype is DType.BOOL else number)
+        if dtype is DType.FLOAT32 and abs(exact) > _LARGEST_FLOAT32:
+            exact = array("f", [exact])[0]  # PyTorch refuses to round it to infinity.
+        return self._intern(Node(Op.CONST, (), shape, dtype, (repr(exact),)))
 
     def add(self, op: Op, args: Sequence[Value], attrs: tuple[Any, ...] = ()) -> Value:
-        """Any op but a leaf, on arguments that already have the shapes it needs."""
-        shape = result_shape(op, [arg.shape for arg in args], attrs)
+        """Any op but a leaf, on arguments that already have the shapes and dtypes it needs."""
+        shape, dtype = result_type(op, [arg.node for arg in args], attrs)
         if op in ELEMENTWISE:
-            simpler = self._simpler_elementwise(op, args, shape)
+            simpler = self._simpler_elementwise(op, args, attrs, shape)
         else:
             simpler = self._simpler_movement(op, args, attrs, shape)
         if simpler is not None:
             return simpler
-        return self._intern(Node(op, tuple([arg.index for arg in args]), shape, attrs))
+        return self._intern(Node(op, tuple([arg.index for arg in args]), shape, dtype, attrs))
 
     def copy(self, node: Node, args: Sequence[Value]) -> Value:
         """Another graph's node, on arguments from this one."""
         return self._intern(node) if node.op is Op.CONST else self.add(node.op, args, node.attrs)
 
-    def elementwise(self, op: Op, *args: Value | float) -> Value:
-        """Broadcasts as NumPy does."""
-        shape = broadcast_shapes([arg.shape for arg in args if isinstance(arg, Value)])
-        return self.add(
-            op, [arg.broadcast(shape) if isinstance(arg, Value) else self.const(arg, shape) for arg in args]
-        )
+    def replay(self, nodes: Sequence[Node], values: dict[int, Value], indices: Iterable[int]) -> None:
+        """Copies those of another graph's nodes that `values` lacks, and adds them to it."""
+        for index in sorted(set(indices) - values.keys()):
+            values[index] = self.copy(nodes[index], [values[arg] for arg in nodes[index].args])
+
+    def inline(self, body: Scan, args: Sequence[Value]) -> list[Value]:
+        """The results of one step of a scan."""
+        values = dict(enumerate(args))
+        self.replay(body.nodes, values, range(len(body.nodes)))
+        return [values[result.node] for result in body.results]
+
+    def elementwise(self, op: Op, *args: Value | float, attrs: tuple[Any, ...] = ()) -> Value:
+        """Broadcasts as NumPy does. Numbers take the dtype of the last value."""
+        values = [arg for arg in args if isinstance(arg, Value)]
+        shape, dtype = broadcast_shapes([value.shape for value in values]), values[-1].dtype
+        whole = [x.broadcast(shape) if isinstance(x, Value) else self.const(x, shape, dtype) for x in args]
+        return self.add(op, whole, attrs)
 
     def join(self, pieces: Sequence[Value], axis: int) -> Value:
         return self.add(Op.JOIN, pieces, (axis,))
 
     def finish(
         self,
-        results: Sequence[tuple[Role, Value]],
+        results: Sequence[tuple[Role, Value | Sequence[Value]]],
         *,
         reverse: bool = False,
         live: Value | None = None,
         keep_subnormals: bool = False,
     ) -> Scan:
         """The scan of all the inputs, in the order they were made, and of the nodes that the results need."""
+        listed = [(role, [terms] if isinstance(terms, Value) else terms) for role, terms in results]
         needed = [False] * len(self.nodes)
-        for _, value in results:
-            needed[value.index] = True
+        for _, terms in listed:
+            for value in terms:
+                needed[value.index] = True
         for index in range(len(needed) - 1, -1, -1):
             if needed[index]:
                 for arg in self.nodes[index].args:
@@ -86,11 +108,11 @@ class Graph:
         for index, node in enumerate(self.nodes):
             if needed[index] and node.op is not Op.INPUT:
                 moved[index] = len(nodes)
-                nodes.append(Node(node.op, tuple([moved[arg] for arg in node.args]), node.shape, node.attrs))
+                nodes.append(node._replace(args=tuple([moved[arg] for arg in node.args])))
         return Scan(
             tuple(nodes),
-            tuple([Input(role, value.shape) for role, value in zip(self.roles, self.inputs, strict=True)]),
-            tuple([Result(role, moved[value.index]) for role, value in results]),
+            tuple([Input(role, x.shape, x.dtype) for role, x in zip(self.roles, self.inputs, strict=True)]),
+            tuple([Result(role, tuple([moved[value.index] for value in terms])) for role, terms in listed]),
             reverse,
             None if live is None else moved[live.index],
             keep_subnormals,
@@ -103,29 +125,39 @@ class Graph:
             self.nodes.append(node)
         return Value(self, index)
 
-    def _simpler_elementwise(self, op: Op, args: Sequence[Value], shape: Shape) -> Value | None:
+    def _simpler_elementwise(
+        self, op: Op, args: Sequence[Value], attrs: tuple[Any, ...], shape: Shape
+    ) -> Value | None:
         first, last = args[0].node, args[-1].node
         if op in _NEUTRAL:
-            if last.op is Op.CONST and last.attrs[0] == _NEUTRAL[op]:
+            if last.op is Op.CONST and last.attrs[0] in _NEUTRAL[op]:
                 return args[0]
-            if first.op is Op.CONST and op in (Op.ADD, Op.MUL) and first.attrs[0] == _NEUTRAL[op]:
+            if first.op is Op.CONST and op in (Op.ADD, Op.MUL, Op.OR) and first.attrs[0] in _NEUTRAL[op]:
                 return args[1]
         if op is Op.NEG and first.op is Op.NEG:
             return args[0].args[0]
         if op is Op.ADD and last.op is Op.NEG:
             return args[0] - args[1].args[0]
-        if first.op in (Op.BROADCAST, Op.CONST) and last.op in (Op.BROADCAST, Op.CONST):
-            return self._before_broadcast(op, args, shape)
+        if op is Op.CAST and first.dtype is attrs[0]:
+            return args[0]
+        if op is Op.CAST and first.op is Op.CONST and first.number in (0, 1):  # Others may round.
+            return self.const(first.number, shape, attrs[0])
+        if op is Op.WHERE and first.op is Op.CONST:
+            return args[1 if first.number else 2]
+        if op is not Op.ALIAS and all(arg.node.op in (Op.BROADCAST, Op.CONST) for arg in args):
+            return self._before_broadcast(op, args, attrs, shape)
         return None
 
-    def _before_broadcast(self, op: Op, args: Sequence[Value], shape: Shape) -> Value | None:
+    def _before_broadcast(
+        self, op: Op, args: Sequence[Value], attrs: tuple[Any, ...], shape: Shape
+    ) -> Value | None:
         """Work on values that are all repeated is done once, then repeated."""
         sources = [arg.args[0] if arg.node.op is Op.BROADCAST else arg for arg in args]
         shapes = [source.shape for source in sources if source.node.op is not Op.CONST]
         if not shapes or broadcast_shapes(shapes) == shape:
             return None
-        small = [float(s.node.attrs[0]) if s.node.op is Op.CONST else s for s in sources]
-        return self.elementwise(op, *small).broadcast(shape)
+        small = [self.const(s.node.number, (), s.dtype) if s.node.op is Op.CONST else s for s in sources]
+        return self.elementwise(op, *small, attrs=attrs).broadcast(shape)
 
     def _simpler_movement(
         self, op: Op, args: Sequence[Value], attrs: tuple[Any, ...], shape: Shape
@@ -135,7 +167,7 @@ class Graph:
         if op in (Op.BROADCAST, Op.RESHAPE, Op.SLICE, Op.JOIN, Op.SUM, Op.MAX) and shape == inner.shape:
             return x
         if op in (Op.BROADCAST, Op.RESHAPE, Op.SLICE, Op.TRANSPOSE) and inner.op is Op.CONST:
-            return self.const(float(inner.attrs[0]), shape)
+            return self.const(inner.number, shape, inner.dtype)
         if op in (Op.BROADCAST, Op.RESHAPE) and inner.op is op:
             return self.add(op, x.args, attrs)
         if op is Op.TRANSPOSE:
@@ -157,13 +189,13 @@ class Graph:
 class Value:
     """A node of a graph under construction. Axes count from zero and are never negative."""
 
-    __slots__ = ("graph", "index", "node", "shape")
+    __slots__ = ("dtype", "graph", "index", "node", "shape")
 
     def __init__(self, graph: Graph, index: int) -> None:
         self.graph = graph
         self.index = index
         self.node = graph.nodes[index]
-        self.shape = self.node.shape
+        self.shape, self.dtype = self.node.shape, self.node.dtype
 
     @property
     def args(self) -> list[Value]:
@@ -175,6 +207,49 @@ class Value:
 
     def where(self, if_true: Value | float, if_false: Value | float) -> Value:
         return self.apply(Op.WHERE, if_true, if_false)
+
+    def full(self, number: float) -> Value:
+        """A constant of this shape and dtype."""
+        return self.graph.const(number, self.shape, self.dtype)
+
+    def cast(self, dtype: DType) -> Value:
+        return self.graph.add(Op.CAST, [self], (dtype,))
+
+    def detach(self) -> Value:
+        return self.apply(Op.DETACH) if self.dtype.is_float and self.node.op is not Op.CONST else self
+
+    def equals(self, other: Value | float) -> Value:
+        return self.apply(Op.EQ, other)
+
+    def differs(self, other: Value | float) -> Value:
+        return self.apply(Op.NE, other)
+
+    def __lt__(self, other: Value | float) -> Value:
+        return self.apply(Op.LT, other)
+
+    def __le__(self, other: Value | float) -> Value:
+        return self.apply(Op.LE, other)
+
+    def __gt__(self, other: Value | float) -> Value:
+        return self.graph.elementwise(Op.LT, other, self)
+
+    def __ge__(self, other: Value | float) -> Value:
+        return self.graph.elementwise(Op.LE, other, self)
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.apply(Op.AND, other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self.apply(Op.OR, other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self.apply(Op.XOR, other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.apply(Op.ABS)
 
     def __neg__(self) -> Value:
         return self.apply(Op.NEG)
@@ -206,7 +281,7 @@ class Value:
     def power(self, exponent: float) -> Value:
         """A fixed power. Small whole and half exponents become products and roots, which are much faster."""
         if exponent == 0:
-            return self.graph.const(1, self.shape)
+            return self.full(1)
         if exponent == 0.5:
             return self.apply(Op.SQRT)
         if exponent in (-0.5, -1, -2):
@@ -242,6 +317,25 @@ class Value:
     def outer(self, other: Value, heads: bool = False) -> Value:
         return self.graph.add(Op.OUTER, [self, other], (int(heads),))
 
+    def take(self, index: Value) -> Value:
+        return self.graph.add(Op.TAKE, [self, index])
+
+    def put(self, index: Value, rows: int) -> Value:
+        return self.graph.add(Op.PUT, [self, index], (rows,))
+
+    @property
+    def mT(self) -> Value:
+        rank = len(self.shape)
+        return self.transpose((*range(rank - 2), rank - 1, rank - 2))
+
+    def __matmul__(self, other: Value) -> Value:
+        if self.shape[-1] == 1 == other.shape[-2]:  # Nothing is summed, so it fuses with its neighbours.
+            return self * other
+        return self.graph.add(Op.BMM, [self, other])
+
+    def solve(self, other: Value, form: int = Form.GENERAL) -> Value:
+        return self.graph.add(Op.SOLVE, [self, other], (form,))
+
     def argsort(self) -> Value:
         return self.graph.add(Op.ARGSORT, [self])
 
@@ -258,7 +352,7 @@ class Value:
     def shift(self, fill: float, reverse: bool = False) -> Value:
         """Each element of the last axis moved one place on, or back, with `fill` in the place left empty."""
         axis, width = len(self.shape) - 1, self.shape[-1]
-        edge = self.graph.const(fill, (*self.shape[:-1], 1))
+        edge = self.graph.const(fill, (*self.shape[:-1], 1), self.dtype)
         if width == 1:
             return edge
         pieces = [self.slice(axis, 1, width), edge] if reverse else [edge, self.slice(axis, 0, width - 1)]

@@ -1,11 +1,11 @@
 """`Scan`: a body, and the role of each value that enters or leaves it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from anyorder._ir.ops import Node, Op, Shape
+from anyorder._ir.ops import DType, Node, Shape
 
 T = TypeVar("T")
 
@@ -41,11 +41,18 @@ class Role(str, Enum):
 class Input(NamedTuple):
     role: Role
     shape: Shape
+    dtype: DType
 
 
 class Result(NamedTuple):
+    """A total over time and batch may have several terms, of one shape and dtype. Any other result has one."""
+
     role: Role
-    node: int
+    terms: tuple[int, ...]
+
+    @property
+    def node(self) -> int:
+        return self.terms[0]
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Scan:
     inputs: tuple[Input, ...]
     results: tuple[Result, ...]
     reverse: bool = False
-    # The input, a sequence of scalars, that is zero at padding. A dead step passes its carries on, writes
+    # The input, a sequence of booleans, that is false at padding. A dead step passes its carries on, writes
     # zeros and adds nothing to totals.
     live: int | None = None
     # Otherwise a backend may flush subnormal results to zero, since they are very slow on some processors.
@@ -88,29 +95,9 @@ class Scan:
         """The node that the carry input takes at the next step."""
         return self.results[self.carries[carry]].node
 
+    @_cached
+    def result_dtypes(self) -> list[DType]:
+        return [self.nodes[result.node].dtype for result in self.results]
+
     def result_shapes(self, steps: int, batch: int) -> list[Shape]:
-        return [role.leading_axes(steps, batch) + self.nodes[node].shape for role, node in self.results]
-
-
-def sums_of_outers(nodes: Sequence[Node]) -> set[int]:
-    """The ADD nodes that join outer products to totals. They have no value at any one step."""
-    sums: set[int] = set()
-    for index, node in enumerate(nodes):
-        if node.op is Op.ADD and any(arg in sums or nodes[arg].op is Op.OUTER for arg in node.args):
-            sums.add(index)
-    return sums
-
-
-def split_total(nodes: Sequence[Node], total: int) -> tuple[list[int], list[int]]:
-    """The terms of a total: its outer products, and the rest. A term that is added twice is listed twice."""
-    sums = sums_of_outers(nodes) if len(nodes[total].shape) > 1 else set()
-    outers: list[int] = []
-    others: list[int] = []
-    pending = [total]
-    while pending:
-        index = pending.pop()
-        if index in sums:
-            pending.extend(nodes[index].args)
-        else:
-            (outers if nodes[index].op is Op.OUTER else others).append(index)
-    return outers, others
+        return [role.leading_axes(steps, batch) + self.nodes[terms[0]].shape for role, terms in self.results]

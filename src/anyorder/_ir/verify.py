@@ -2,9 +2,9 @@
 
 import math
 
-from anyorder._ir.limits import MOST_COMPILED_OPS
-from anyorder._ir.ops import MalformedScan, Node, Op, result_shape
-from anyorder._ir.scan import Input, Role, Scan, sums_of_outers
+from anyorder._ir.ops import DType, MalformedScan, Node, Op
+from anyorder._ir.scan import Input, Role, Scan
+from anyorder._ir.signatures import INVARIANT_ARGUMENT, TERMS, result_type
 
 MOST_AXES = 16
 MOST_ELEMENTS = 1 << 31  # Of one value, for one row at one step.
@@ -14,25 +14,27 @@ def verify(scan: Scan) -> Scan:
     _require(0 < len(scan.inputs) <= len(scan.nodes), "a scan starts with one or more inputs")
     for index, node in enumerate(scan.nodes):
         _verify_node(scan, index, node)
-    _require(all(0 <= node < len(scan.nodes) for _, node in scan.results), "a result names no node")
+    for role, terms in scan.results:
+        _require(all(0 <= term < len(scan.nodes) for term in terms), "a result names no node")
+        types = {_type(scan.nodes[term]) for term in terms}
+        _require(len(types) == 1, "the terms of a total must have one shape and dtype")
+        is_plain = len(terms) == 1 and scan.nodes[terms[0]].op not in TERMS
+        _require(is_plain or role is Role.INVARIANT, "only a total over time and batch has terms")
+        is_total = role in (Role.INVARIANT, Role.ROW)
+        _require(scan.nodes[terms[0]].dtype.is_float or not is_total, "a total must be of floats")
 
-    entering = [shape for role, shape in scan.inputs if role is Role.CARRY]
-    leaving = [scan.nodes[node].shape for role, node in scan.results if role is Role.CARRY]
-    _require(entering == leaving, f"carries enter with shapes {entering} but leave with {leaving}")
+    entering = [_type(port) for port in scan.inputs if port.role is Role.CARRY]
+    leaving = [_type(scan.nodes[result.node]) for result in scan.results if result.role is Role.CARRY]
+    _require(entering == leaving, f"carries enter as {entering} but leave as {leaving}")
     if scan.live is not None:
-        is_mask = 0 <= scan.live < len(scan.inputs) and scan.inputs[scan.live] == Input(Role.SEQUENCE, ())
-        _require(is_mask, "the live steps must be an input sequence of scalars")
-
-    sums = sums_of_outers(scan.nodes)
-    only_totals = sums | {index for index, node in enumerate(scan.nodes) if node.op is Op.OUTER}
-    readers = [arg for index, node in enumerate(scan.nodes) if index not in sums for arg in node.args]
-    readers += [node for role, node in scan.results if role is not Role.INVARIANT]
-    _require(only_totals.isdisjoint(readers), "an outer product may feed only totals")
-    terms: dict[int, int] = {}
-    for index in sorted(sums):  # A sum that is added to itself doubles its terms, and backends list them all.
-        terms[index] = sum(terms.get(arg, 1) for arg in scan.nodes[index].args)
-        _require(terms[index] <= MOST_COMPILED_OPS, f"%{index} adds up too many outer products")
+        mask = Input(Role.SEQUENCE, (), DType.BOOL)
+        is_mask = 0 <= scan.live < len(scan.inputs) and scan.inputs[scan.live] == mask
+        _require(is_mask, "the live steps must be an input sequence of booleans")
     return scan
+
+
+def _type(value: Node | Input) -> str:
+    return f"{value.dtype.value}{list(value.shape)}"
 
 
 def _verify_node(scan: Scan, index: int, node: Node) -> None:
@@ -40,17 +42,44 @@ def _verify_node(scan: Scan, index: int, node: Node) -> None:
     fits = len(shape) <= MOST_AXES and min(shape, default=1) > 0 and math.prod(shape) <= MOST_ELEMENTS
     _require(fits, f"%{index} has the unusable shape {shape}")
     if index < len(scan.inputs):
-        _require(node == Node(Op.INPUT, (), scan.inputs[index].shape, (index,)), f"%{index} must be an input")
+        _require(node == Node(Op.INPUT, (), *scan.inputs[index][1:], (index,)), f"%{index} must be an input")
     elif node.op is Op.CONST:
         _require(not node.args and len(node.attrs) == 1, f"%{index} must have one value and no argument")
+        least, most = (0, 1) if node.dtype is DType.BOOL else (-(2**63), 2**63 - 1)
+        _require(node.dtype.is_float or least <= node.number <= most, f"%{index} does not fit its dtype")
     else:
         _require(all(0 <= arg < index for arg in node.args), f"%{index} reads a node that is not before it")
-        actual = result_shape(node.op, [scan.nodes[arg].shape for arg in node.args], node.attrs)
+        args = [scan.nodes[arg] for arg in node.args]
+        _require(all(arg.op not in TERMS for arg in args), f"%{index} reads a term of a total")
+        actual, dtype = result_type(node.op, args, node.attrs)
         _require(actual == shape, f"%{index} gives shape {actual}, not {shape}")
-        if node.op is Op.MATMUL:
-            matrix = node.args[1]
-            is_invariant = matrix < len(scan.inputs) and scan.inputs[matrix].role is Role.INVARIANT
+        _require(dtype is node.dtype, f"%{index} gives {dtype.value}, not {node.dtype.value}")
+        if node.op in INVARIANT_ARGUMENT:
+            is_invariant = _is_invariant(scan, node.args[INVARIANT_ARGUMENT[node.op]])
             _require(is_invariant, f"the matrix of %{index} must be an invariant input")
+        if node.op is Op.CUSTOM:
+            _verify_backward(scan, index, node)
+
+
+def _verify_backward(scan: Scan, index: int, node: Node) -> None:
+    body, count = node.attrs
+    given = [index, index, *node.args[1:]]
+    fits = (
+        isinstance(body, Scan)
+        and list(map(_type, verify(body).inputs)) == [_type(scan.nodes[arg]) for arg in given]
+        and all(
+            port.role is Role.ROW or (port.role is Role.INVARIANT and _is_invariant(scan, arg))
+            for port, arg in zip(body.inputs, given, strict=True)
+        )
+        and 0 <= count < len(node.args)
+        and [(result.role, _type(body.nodes[result.node])) for result in body.results]
+        == [(Role.ROW, _type(scan.nodes[arg])) for arg in node.args[1 : 1 + count]]
+    )
+    _require(fits, f"the backward of %{index} does not fit its arguments")
+
+
+def _is_invariant(scan: Scan, index: int) -> bool:
+    return index < len(scan.inputs) and scan.inputs[index].role is Role.INVARIANT
 
 
 def _require(condition: bool, message: str) -> None:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from anyorder._ir.ops import COMPARISONS, Node, Op
+from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import differentiable_positions
 
 Edges = Callable[[Node], Sequence[int]]
-
-PIECEWISE_CONSTANT = COMPARISONS | {Op.SIGN, Op.FLOOR, Op.ARGSORT, Op.DETACH}
 
 
 def reads(node: Node) -> Sequence[int]:
@@ -16,11 +15,7 @@ def reads(node: Node) -> Sequence[int]:
 
 def differentiable_reads(node: Node) -> Sequence[int]:
     """The arguments that a derivative passes through."""
-    if node.op in PIECEWISE_CONSTANT:
-        return ()
-    if node.op is Op.WHERE:
-        return node.args[1:]
-    return node.args[:1] if node.op in (Op.GATHER, Op.SCATTER) else node.args
+    return [node.args[position] for position in differentiable_positions(node)]
 
 
 def closure(seeds: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
@@ -52,9 +47,10 @@ def result_roots(scan: Scan, chosen: tuple[bool, ...]) -> list[int]:
     """The node to follow back from each chosen result. A final carry may be the initial one, passed on."""
     carry_at = {position: carry for carry, position in scan.carries.items()}
     return [
-        carry_at.get(position, result.node)
+        carry_at.get(position, term)
         for position, result in enumerate(scan.results)
         if chosen[position]
+        for term in result.terms
     ]
 
 

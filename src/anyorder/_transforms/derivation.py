@@ -1,10 +1,10 @@
 """What reverse and forward mode share: growing a derived scan out of a copy of the original's body."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from anyorder._ir.graph import Graph, Value
-from anyorder._ir.ops import Op, Shape
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure
 
@@ -39,22 +39,24 @@ class Derivation:
         self.graph = Graph.of(scan)
         # The nodes that would be inputs of the derived scan, if it turns out to need them.
         self.given = {i: (port.role, Source(Origin.OPERAND, i)) for i, port in enumerate(scan.inputs)}
-        self._results: list[tuple[Role, Value, int]] = []
+        self._results: list[tuple[Role, Sequence[Value], int]] = []
         self._carries: dict[int, tuple[Value, int | None]] = {}
 
     def value(self, index: int) -> Value:
         return Value(self.graph, index)
 
-    def seed(self, role: Role, shape: Shape, position: int, present: bool = True) -> Value:
-        value = self.graph.input(role, shape)
+    def seed(self, role: Role, index: int, position: int, present: bool = True) -> Value:
+        """An input with the shape and dtype of a node."""
+        node = self.scan.nodes[index]
+        value = self.graph.input(role, node.shape, node.dtype)
         self.given[value.index] = (role, Source(Origin.SEED, position) if present else Source(Origin.ZERO))
         return value
 
-    def add_result(self, role: Role, value: Value, target: int) -> None:
-        self._results.append((role, value, target))
+    def add_result(self, role: Role, terms: Sequence[Value], target: int) -> None:
+        self._results.append((role, terms, target))
 
     def add_carry(self, carry: Value, following: Value | None, target: int | None) -> None:
-        self._carries[carry.index] = (following or self.graph.const(0, carry.shape), target)
+        self._carries[carry.index] = (following or carry.full(0), target)
 
     def needed(self, stop_at: int = 0) -> set[int]:
         """The nodes that the targets depend on. Those before `stop_at` are listed but not followed."""
@@ -64,7 +66,7 @@ class Derivation:
                 return (self._carries[index][0].index,)
             return () if index in self.given or index < stop_at else self.graph.nodes[index].args
 
-        roots = [value.index for _, value, _ in self._results]
+        roots = [value.index for _, terms, _ in self._results for value in terms]
         roots += [index for index, (_, target) in self._carries.items() if target is not None]
         return closure(roots, sources)
 
@@ -75,17 +77,17 @@ class Derivation:
         for index in needed:
             if index in self.given:
                 role, source = self.given[index]
-                values[index] = graph.input(role, self.graph.nodes[index].shape)
+                values[index] = graph.input(
+                    role, self.graph.nodes[index].shape, self.graph.nodes[index].dtype
+                )
                 sources.append(source)
-        for index in needed:
-            if index not in values:
-                node = self.graph.nodes[index]
-                assert node.op is not Op.INPUT
-                values[index] = graph.copy(node, [values[arg] for arg in node.args])
-        carries = [(Role.CARRY, *self._carries[index]) for index in needed if index in self._carries]
+        graph.replay(self.graph.nodes, values, needed)
+        carries = [
+            (Role.CARRY, [x], target) for i, (x, target) in sorted(self._carries.items()) if i in values
+        ]
         results = [*carries, *self._results]
         scan = graph.finish(
-            [(role, values[value.index]) for role, value, _ in results],
+            [(role, [values[value.index] for value in terms]) for role, terms, _ in results],
             reverse=reverse,
             live=None if live is None else values[live],
             keep_subnormals=self.scan.keep_subnormals,

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from anyorder._ir.graph import Value
-from anyorder._ir.ops import Op, with_size
+from anyorder._ir.ops import Form, Op, with_size
 
 # One rule for each differentiable argument, by position: (seed, result, *arguments) -> its share.
 Rules = dict[int, Callable[..., Value]]
@@ -15,18 +15,26 @@ Rules = dict[int, Callable[..., Value]]
 
 def _power_by_base(seed: Value, out: Value, base: Value, exponent: Value) -> Value:
     if exponent.node.op is Op.CONST:
-        fixed = float(exponent.node.attrs[0])
-        return seed * (fixed * base.power(fixed - 1)) if fixed else seed.graph.const(0, seed.shape)
-    return exponent.apply(Op.EQ, 0).where(0, seed * (exponent * base.apply(Op.POW, exponent - 1)))
+        fixed = exponent.node.number
+        return seed * (fixed * base.power(fixed - 1)) if fixed else seed.full(0)
+    return exponent.equals(0).where(0, seed * (exponent * base.apply(Op.POW, exponent - 1)))
 
 
 def _power_by_exponent(seed: Value, out: Value, base: Value, exponent: Value) -> Value:
-    flat = base.apply(Op.EQ, 0) * (-exponent).apply(Op.LE, 0)
+    flat = base.equals(0) & (exponent >= 0)
     return seed * flat.where(0, out * base.apply(Op.LOG))
 
 
 def _unless_below(seed: Value, a: Value, b: Value) -> Value:
-    return a.apply(Op.LT, b).where(0, a.apply(Op.EQ, b).where(seed * 0.5, seed))
+    return (a < b).where(0, a.equals(b).where(seed * 0.5, seed))
+
+
+def _bell(x: Value) -> Value:
+    return 2 / math.sqrt(math.pi) * (-(x * x)).apply(Op.EXP)
+
+
+def truncate(x: Value) -> Value:
+    return (x < 0).where(-(-x).apply(Op.FLOOR), x.apply(Op.FLOOR))
 
 
 # An elementwise op has a diagonal Jacobian, so one rule serves both modes.
@@ -42,11 +50,15 @@ ELEMENTWISE: dict[Op, Rules] = {
     Op.SIGMOID: {0: lambda g, out, x: g * (out * (1 - out))},
     Op.SIN: {0: lambda g, out, x: g * x.apply(Op.COS)},
     Op.COS: {0: lambda g, out, x: -(g * x.apply(Op.SIN))},
-    Op.ERF: {0: lambda g, out, x: g * (2 / math.sqrt(math.pi) * (-(x * x)).apply(Op.EXP))},
+    Op.ERF: {0: lambda g, out, x: g * _bell(x)},
+    Op.ERFC: {0: lambda g, out, x: -(g * _bell(x))},
+    Op.ATAN: {0: lambda g, out, x: g / (x * x + 1)},
+    Op.ALIAS: {0: lambda g, out, x: g},
     Op.ADD: {0: lambda g, out, a, b: g, 1: lambda g, out, a, b: g},
     Op.SUB: {0: lambda g, out, a, b: g, 1: lambda g, out, a, b: -g},
     Op.MUL: {0: lambda g, out, a, b: g * b, 1: lambda g, out, a, b: g * a},
     Op.DIV: {0: lambda g, out, a, b: g / b, 1: lambda g, out, a, b: -(g / b * out)},
+    Op.FMOD: {0: lambda g, out, a, b: g, 1: lambda g, out, a, b: -(g * truncate(a / b))},
     Op.POW: {0: _power_by_base, 1: _power_by_exponent},
     Op.MAXIMUM: {
         0: lambda g, out, a, b: _unless_below(g, a, b),
@@ -66,7 +78,7 @@ def _flag(out: Value) -> bool:
 
 def _share_of_max(out: Value, x: Value) -> Value:
     """Ties share evenly."""
-    is_max = x.apply(Op.EQ, out)
+    is_max = x.equals(out).cast(x.dtype)
     return is_max / is_max.sum(out.node.attrs)
 
 
@@ -84,8 +96,44 @@ def _recur_by_factor(seed: Value, out: Value, a: Value, b: Value) -> Value:
     return _recur_by_addend(seed, out, a, b) * out.shift(0, _flag(out))
 
 
-# SLICE and JOIN take any number of pieces, so `vjp` handles them itself.
+def _solve_by_target(seed: Value, out: Value, a: Value, b: Value) -> Value:
+    transposed = {Form.LOWER: Form.UPPER, Form.UPPER: Form.LOWER}.get(out.node.attrs[0], Form.GENERAL)
+    return a.mT.solve(seed, transposed)
+
+
+def _below_diagonal(like: Value) -> Value:
+    """How far each element of a square matrix is below its diagonal."""
+    ones = like.graph.const(1, like.shape[-1:], like.dtype)
+    count = ones.recur(ones)
+    return count.reshape((*count.shape, 1)) - count
+
+
+def _lower_half(x: Value) -> Value:
+    gap = _below_diagonal(x)
+    return (gap < 0).where(0, gap.equals(0).where(x * 0.5, x))
+
+
+def _between_inverses(factor: Value, x: Value, form: int) -> Value:
+    """factor⁻¹ x factor⁻ᵀ"""
+    return factor.solve(factor.solve(x, form).mT, form).mT
+
+
+def _cholesky_reverse(seed: Value, out: Value, a: Value) -> Value:
+    half = _lower_half(out.mT @ seed)
+    return _between_inverses(out.mT, (half + half.mT) * 0.5, Form.UPPER)
+
+
+def _logdet_slope(a: Value) -> Value:
+    return a.mT.solve(_below_diagonal(a).equals(0).cast(a.dtype).broadcast(a.shape))
+
+
+def _last_two(x: Value) -> range:
+    return range(len(x.shape) - 2, len(x.shape))
+
+
+# SLICE, JOIN and CUSTOM give or take any number of pieces, so `vjp` handles them itself.
 REVERSE: dict[Op, Rules] = ELEMENTWISE | {
+    Op.CAST: {0: lambda g, out, x: g.cast(x.dtype)},
     Op.BROADCAST: {0: lambda g, out, x: g.sum([i for i, size in enumerate(x.shape) if size != out.shape[i]])},
     Op.RESHAPE: {0: lambda g, out, x: g.reshape(x.shape)},
     Op.TRANSPOSE: {0: lambda g, out, x: g.transpose([out.node.attrs.index(i) for i in range(len(x.shape))])},
@@ -96,6 +144,12 @@ REVERSE: dict[Op, Rules] = ELEMENTWISE | {
     Op.GATHER: {0: lambda g, out, x, index: g.scatter(index, x.shape[-1])},
     Op.SCATTER: {0: lambda g, out, x, index: g.gather(index)},
     Op.RECUR: {0: _recur_by_factor, 1: _recur_by_addend},
+    Op.TAKE: {0: lambda g, out, table, index: g.put(index, table.shape[0])},
+    Op.PUT: {0: lambda g, out, x, index: g.take(index)},
+    Op.BMM: {0: lambda g, out, a, b: g @ b.mT, 1: lambda g, out, a, b: a.mT @ g},
+    Op.SOLVE: {0: lambda g, out, a, b: -(_solve_by_target(g, out, a, b) @ out.mT), 1: _solve_by_target},
+    Op.CHOLESKY: {0: _cholesky_reverse},
+    Op.LOGDET: {0: lambda g, out, a: g * _logdet_slope(a)},
 }
 
 
@@ -111,8 +165,11 @@ FORWARD: dict[Op, Rules] = ELEMENTWISE | {
         (Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE, Op.SUM, Op.GATHER, Op.SCATTER), _linear_in(0)
     ),
     Op.MAX: {0: lambda t, out, x: (t * _share_of_max(out, x)).sum(out.node.attrs)},
-    Op.MATMUL: _linear_in(0, 1),
-    Op.OUTER: _linear_in(0, 1),
+    **dict.fromkeys((Op.CAST, Op.TAKE, Op.PUT), _linear_in(0)),
+    **dict.fromkeys((Op.MATMUL, Op.OUTER, Op.BMM), _linear_in(0, 1)),
+    Op.SOLVE: {0: lambda t, out, a, b: -a.solve(t @ out, out.node.attrs[0]), **_linear_in(1)},
+    Op.CHOLESKY: {0: lambda t, out, a: out @ _lower_half(_between_inverses(out, t, Form.LOWER))},
+    Op.LOGDET: {0: lambda t, out, a: (t * _logdet_slope(a)).sum(_last_two(a))},
     Op.RECUR: {0: lambda t, out, a, b: a.recur(t * out.shift(0, _flag(out)), _flag(out)), **_linear_in(1)},
 }
 
@@ -123,6 +180,6 @@ def spread(value: Value, axis: int, step: int) -> Value:
     if step == 1 or size == 1:
         return value
     column = value.reshape((*shape[: axis + 1], 1, *shape[axis + 1 :]))
-    zeros = value.graph.const(0, with_size(column.shape, axis + 1, step - 1))
+    zeros = value.graph.const(0, with_size(column.shape, axis + 1, step - 1), value.dtype)
     padded = value.graph.join([column, zeros], axis + 1).reshape(with_size(shape, axis, size * step))
     return padded.slice(axis, 0, (size - 1) * step + 1)

@@ -11,10 +11,12 @@ from collections import defaultdict, deque
 
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Result, Role, Scan
+from anyorder._ir.signatures import ON_MATRICES
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.vjp import backward_body
 
 _START, _END = -1, -2
+_COSTLY = ON_MATRICES | {Op.MATMUL}
 
 
 def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
@@ -24,7 +26,7 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
     at_hand = {index for index, (role, _) in work.given.items() if role is not Role.CARRY}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
-        return () if index in at_hand or scan.nodes[index].op is Op.MATMUL else scan.nodes[index].args
+        return () if index in at_hand or scan.nodes[index].op in _COSTLY else scan.nodes[index].args
 
     # Node i is the edge from vertex 2i to vertex 2i + 1, and cutting that edge saves the node.
     capacity: dict[int, dict[int, float]] = defaultdict(dict)
@@ -33,7 +35,7 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
         node = scan.nodes[index]
         # A maximum is compared with its argument for equality, so both must come from the same computation.
         capacity[2 * index][2 * index + 1] = math.inf if node.op is Op.MAX else math.prod(node.shape)
-        if node.op in (Op.INPUT, Op.MATMUL):
+        if node.op is Op.INPUT or node.op in _COSTLY:
             capacity[_START][2 * index] = math.inf
         for arg in recomputed_from(index):
             capacity[2 * arg + 1][2 * index] = math.inf
@@ -41,7 +43,7 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
         capacity[2 * index + 1][_END] = math.inf
 
     beyond = _end_side_of_minimum_cut(capacity)
-    saved = [Result(Role.SEQUENCE, i) for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond]
+    saved = [Result(Role.SEQUENCE, (i,)) for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond]
     return dataclasses.replace(scan, results=(*scan.results, *saved)) if saved else scan
 
 

@@ -3,9 +3,11 @@
 import itertools
 from collections import defaultdict
 
-from anyorder._ir.graph import Graph, Value
-from anyorder._ir.ops import ELEMENTWISE, Op
+from anyorder._ir.graph import Value
+from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import ELEMENTWISE
+from anyorder._transforms.rewrite import Rewrite, rewrite
 
 Cut = tuple[int, ...]  # The attributes of a SLICE.
 
@@ -13,7 +15,7 @@ Cut = tuple[int, ...]  # The attributes of a SLICE.
 def push_slices(scan: Scan) -> Scan:
     """An elementwise node that is only ever read in separate pieces is computed in those pieces."""
     cuts: dict[int, set[Cut]] = defaultdict(set)
-    whole = {result.node for result in scan.results}
+    whole = {term for result in scan.results for term in result.terms}
     for index in reversed(range(len(scan.nodes))):
         node = scan.nodes[index]
         if node.op not in ELEMENTWISE or not _are_separate(cuts[index]):
@@ -26,28 +28,22 @@ def push_slices(scan: Scan) -> Scan:
             else:
                 cuts[arg] |= cuts[index]
 
-    graph = Graph()
-    values = {index: graph.input(*port) for index, port in enumerate(scan.inputs)}
     pieces: dict[tuple[int, Cut], Value] = {}
 
-    def piece(index: int, cut: Cut) -> Value:
-        return values[index].slice(*cut) if index in whole else pieces[index, cut]
+    def rule(work: Rewrite, index: int) -> Value | None:
+        def piece(index: int, cut: Cut) -> Value:
+            return work.values[index].slice(*cut) if index in whole else pieces[index, cut]
 
-    for index in range(len(values), len(scan.nodes)):
         node = scan.nodes[index]
         if node.op is Op.SLICE:
-            values[index] = piece(node.args[0], node.attrs)
-        elif index in whole:
-            values[index] = graph.copy(node, [values[arg] for arg in node.args])
-        else:
-            for cut in sorted(cuts[index]):
-                pieces[index, cut] = graph.copy(node, [piece(arg, cut) for arg in node.args])
-    return graph.finish(
-        [(role, values[index]) for role, index in scan.results],
-        reverse=scan.reverse,
-        live=None if scan.live is None else values[scan.live],
-        keep_subnormals=scan.keep_subnormals,
-    )
+            return piece(node.args[0], node.attrs)
+        if index in whole:
+            return work.copy(index)
+        for cut in sorted(cuts[index]):
+            pieces[index, cut] = work.copy(index, [piece(arg, cut) for arg in node.args])
+        return None
+
+    return rewrite(scan, rule)
 
 
 def _are_separate(cuts: set[Cut]) -> bool:

@@ -2,11 +2,13 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import Op, with_size
-from anyorder._ir.scan import Role, Scan, split_total
-from anyorder._transforms.analysis import differentiable_reads, downstream, result_roots, upstream
+from anyorder._ir.scan import Role, Scan
+from anyorder._ir.signatures import TERMS
+from anyorder._transforms.analysis import closure, differentiable_reads, downstream, result_roots, upstream
 from anyorder._transforms.derivation import Derivation, Derivative, Origin, Source, positions
 from anyorder._transforms.rules import REVERSE, spread
 
@@ -34,31 +36,49 @@ def backward_body(scan: Scan, visible: int, seeded: tuple[bool, ...], wanted: tu
 
     cotangents = _Cotangents(active)
     carried = {}
-    for position, (role, index) in enumerate(scan.results):
-        shape = scan.nodes[index].shape
+    for position, (role, terms) in enumerate(scan.results):
         if role is Role.CARRY:
             if carry_at[position] in active:
-                carried[carry_at[position]] = seed = work.seed(role, shape, position, seeded[position])
-                cotangents.add(index, seed)
+                carried[carry_at[position]] = seed = work.seed(role, terms[0], position, seeded[position])
+                cotangents.add(terms[0], seed)
         elif seeded[position]:
-            seed = work.seed(role, shape, position)
-            outers, others = split_total(scan.nodes, index) if role is Role.INVARIANT else ([], [index])
-            # A product's matrix must be an input, so seeds are never summed on their way to an outer product.
-            for outer in outers:
-                cotangents.pass_back(work.value(outer), seed)
-            for other in others:
-                cotangents.add(other, seed)
+            seed = work.seed(role, terms[0], position)
+            for term in terms:
+                if scan.nodes[term].op in TERMS:  # Their rules need the seed as an input, not a sum of seeds.
+                    cotangents.pass_back(work.value(term), seed)
+                else:
+                    cotangents.add(term, seed)
 
     for index in sorted(active, reverse=True):
         value = work.value(index)
         total = cotangents.total(value)
         if index in carried:
             work.add_carry(carried[index], total, index if wanted[index] else None)
-        elif total is not None and value.node.op is Op.INPUT:
-            work.add_result(scan.inputs[index].role, total, index)
+        elif value.node.op is Op.INPUT:
+            terms = cotangents.terms[index] + ([] if total is None else [total])
+            if terms:
+                work.add_result(scan.inputs[index].role, terms, index)
         elif total is not None:
             cotangents.pass_back(value, total)
     return work
+
+
+def gradients(seeds: Sequence[tuple[Value, Value]], sources: Sequence[Value]) -> list[Value | None]:
+    """Within one step: the cotangents of some ALIAS nodes, given pairs of a value and its cotangent."""
+    graph, wanted = sources[0].graph, {source.index for source in sources}
+    behind = closure([value.index for value, _ in seeds], lambda i: differentiable_reads(graph.nodes[i]))
+    active: set[int] = set()
+    for index in sorted(behind):
+        if index in wanted or not active.isdisjoint(differentiable_reads(graph.nodes[index])):
+            active.add(index)
+    cotangents, totals = _Cotangents(active), {}
+    for value, seed in seeds:
+        cotangents.add(value.index, seed)
+    for index in sorted(active, reverse=True):
+        total = totals[index] = cotangents.total(Value(graph, index))
+        if total is not None:
+            cotangents.pass_back(Value(graph, index), total)
+    return [totals.get(source.index) for source in sources]
 
 
 class _Cotangents:
@@ -66,11 +86,12 @@ class _Cotangents:
 
     def __init__(self, active: set[int]) -> None:
         self._active = active
+        self.terms: dict[int, list[Value]] = defaultdict(list)  # The shares that are not values.
         self._whole: dict[int, list[Value]] = defaultdict(list)
         self._parts: dict[int, dict[int, list[tuple[int, Value]]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, index: int, share: Value) -> None:
-        self._whole[index].append(share)
+        (self.terms if share.node.op in TERMS else self._whole)[index].append(share)
 
     def pass_back(self, out: Value, seed: Value) -> None:
         op, args, attrs = out.node.op, out.args, out.node.attrs
@@ -82,6 +103,11 @@ class _Cotangents:
             for piece in args:
                 self.add(piece.index, seed.slice(axis, start, start + piece.shape[axis]))
                 start += piece.shape[axis]
+        elif op is Op.CUSTOM:
+            for source, share in zip(
+                args[1:], out.graph.inline(attrs[0], [seed, out, *args[1:]]), strict=False
+            ):
+                self.add(source.index, share)
         else:
             for position, rule in REVERSE[op].items():
                 if args[position].index in self._active:
@@ -91,10 +117,7 @@ class _Cotangents:
         whole = self._whole[value.index]
         total = sum(whole[1:], whole[0]) if whole else None
         for axis, parts in self._parts[value.index].items():
-            if total is not None and value.node.op is Op.INPUT:  # It may hold outer products: do not cut it.
-                total = total + _join_parts(value, axis, parts)
-            else:
-                total = _join_parts(value, axis, parts if total is None else [*parts, (0, total)])
+            total = _join_parts(value, axis, parts if total is None else [*parts, (0, total)])
         return total
 
 
@@ -105,7 +128,7 @@ def _join_parts(value: Value, axis: int, parts: list[tuple[int, Value]]) -> Valu
         edges |= {start, start + part.shape[axis]}
     pieces = []
     for low, high in itertools.pairwise(sorted(edges)):
-        piece = value.graph.const(0, with_size(value.shape, axis, high - low))
+        piece = value.graph.const(0, with_size(value.shape, axis, high - low), value.dtype)
         for start, part in parts:
             if start <= low and high <= start + part.shape[axis]:
                 piece = piece + part.slice(axis, low - start, high - start)
