@@ -5,8 +5,8 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
 import anyorder
 from anyorder._ir.ops import Op
+from anyorder._ir.signatures import SIGNATURES
 from anyorder._transforms import rules
-from anyorder._transforms.analysis import PIECEWISE_CONSTANT
 from anyorder._transforms.saving import with_saved
 from anyorder._transforms.schedule import Phase, schedule
 
@@ -109,7 +109,8 @@ def test_a_result_that_no_tangent_reaches():
 
 
 def test_every_op_has_its_rules():
-    differentiable = set(Op) - PIECEWISE_CONSTANT - {Op.INPUT, Op.CONST, Op.JOIN}
+    differentiable = {op for op, signature in SIGNATURES.items() if "x" in signature.takes} - {Op.JOIN}
+    assert set(SIGNATURES) == set(Op) - {Op.INPUT, Op.CONST}
     assert set(rules.FORWARD) == differentiable
     assert set(rules.REVERSE) == differentiable - {Op.SLICE}
 
@@ -117,7 +118,7 @@ def test_every_op_has_its_rules():
 def test_a_gated_cell_saves_its_state_and_activations_only():
     scan = gated().scan()
     saved = with_saved(scan, 3, (True,) * 6).results[3:]
-    assert sorted(scan.nodes[node].op.value for _, node in saved) == ["input"] * 2 + ["sigmoid"] * 3 + [
+    assert sorted(scan.nodes[node].op.value for _, (node,) in saved) == ["input"] * 2 + ["sigmoid"] * 3 + [
         "tanh"
     ]
 

@@ -5,45 +5,58 @@ from dataclasses import dataclass
 import torch
 
 import anyorder
+from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge.launch import launch
 from anyorder._ir.graph import Graph
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role
 
 WEIGHT, ROW, CARRY, SEQUENCE = Role.INVARIANT, Role.ROW, Role.CARRY, Role.SEQUENCE
+KINDS = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
+KINDS |= dict.fromkeys((torch.float16, torch.bfloat16), DType.FLOAT32)
 
 
 @dataclass
 class Body:
-    """`build` and `step` take one value for each input, and give one for each of `results`."""
+    """`build` and `step` take one value for each input, and give one for each of `results`.
+
+    An input is a role and a shape, and then a dtype unless it is the float that the scan is built for.
+    """
 
     inputs: list
     results: list
     build: object
     step: object
 
-    def scan(self, reverse=False, masked=False):
-        graph = Graph()
-        values = self.build(*[graph.input(*port) for port in self.inputs])
-        live = graph.input(SEQUENCE, ()) if masked else None
+    def scan(self, reverse=False, masked=False, dtype=torch.float64):
+        """`dtype` is PyTorch's or the IR's."""
+        graph, kind = Graph(), KINDS.get(dtype, dtype)
+        values = self.build(*[graph.input(*(*port, kind)[:3]) for port in self.inputs])
+        live = graph.input(SEQUENCE, (), DType.BOOL) if masked else None
         return graph.finish(list(zip(self.results, values, strict=True)), reverse=reverse, live=live)
 
-    def operands(self, steps, batch):
+    def operands(self, steps, batch, dtype=torch.float64):
+        """The same numbers for every dtype. Integers are from 0 to 4."""
         generator = torch.Generator().manual_seed(0)
         tensors = []
-        for role, shape in self.inputs:
+        for role, shape, *own in self.inputs:
             scale = max(shape, default=1) ** -0.5 if role is WEIGHT else 0.7
             size = role.leading_axes(steps, batch) + shape
-            tensors.append(scale * torch.randn(size, generator=generator, dtype=torch.float64))
+            x = scale * torch.randn(size, generator=generator, dtype=torch.float64)
+            if own == [DType.INT64]:
+                x = torch.randint(5, size, generator=generator)
+            tensors.append(x > 0 if own == [DType.BOOL] else x.to(TORCH_DTYPES[own[0]] if own else dtype))
         return tensors
 
     def fused(self, operands, steps, batch, reverse=False, live=None):
-        mask = [] if live is None else [live.to(operands[0].dtype)]
-        return launch(self.scan(reverse, live is not None), [*operands, *mask], steps, batch)
+        floats = [x for x, port in zip(operands, self.inputs, strict=True) if len(port) == 2]
+        dtype = next((x.dtype for x in floats if x is not None), torch.float64)
+        mask = [] if live is None else [live]
+        return launch(self.scan(reverse, live is not None, dtype), [*operands, *mask], steps, batch)
 
     def loop(self, operands, steps, batch, reverse=False, live=None):
         """One row and one step at a time."""
-        roles = [role for role, _ in self.inputs]
+        roles = [port[0] for port in self.inputs]
         rows = []
         for row in range(batch):
             args = [
@@ -82,14 +95,14 @@ class Body:
 
 def derivatives(function, operands, order):
     """The results, then the gradients of a nonlinear function of the previous ones, `order` times."""
-    operands = [x.detach().requires_grad_() for x in operands]
+    operands = [x.detach().requires_grad_(x.is_floating_point()) for x in operands]
+    floats = [x for x in operands if x.requires_grad]
     values = list(function(operands))
     found = list(values)
     for _ in range(order):
-        loss = sum(
-            (value / (1 + value.detach().abs().max()) + 0.3).sin().sum() for value in values if value.numel()
-        )
-        values = torch.autograd.grad(loss, operands, create_graph=True, materialize_grads=True)
+        values = [value for value in values if value.numel() and value.is_floating_point()]
+        loss = sum((value / (1 + value.detach().abs().max()) + 0.3).sin().sum() for value in values)
+        values = torch.autograd.grad(loss, floats, create_graph=True, materialize_grads=True)
         found += values
     return found
 
@@ -101,14 +114,18 @@ def assert_matches_loop(body, backend, dtype, steps=4, batch=3, order=2, **optio
         report = anyorder.explain(
             derivatives,
             lambda xs: body.fused(xs, steps, batch, **options),
-            [x.to(dtype) for x in operands],
+            body.operands(steps, batch, dtype),
             order,
         )
     assert {launch.backend for launch in report.launches} == {backend}
-    tolerance = 1e-10 if dtype is torch.float64 else 1e-4
-    for got, want in zip(report.result, expected, strict=True):
-        assert got.dtype is dtype
-        torch.testing.assert_close(got.double(), want, rtol=0, atol=tolerance * (1 + want.abs().max().item()))
+    scan = body.scan(dtype=dtype)
+    dtypes = [*scan.result_dtypes, *[port.dtype for port in scan.inputs if port.dtype.is_float] * order]
+    tolerance = 1e-4 if any(node.dtype is DType.FLOAT32 for node in scan.nodes) else 1e-10
+    for got, want, kind in zip(report.result, expected, dtypes, strict=True):
+        assert got.dtype is TORCH_DTYPES[kind]
+        assert kind.is_float == want.is_floating_point()
+        slack = tolerance * (1 + want.abs().max().item()) if kind.is_float else 0
+        torch.testing.assert_close(got.to(want.dtype), want, rtol=0, atol=slack)
 
 
 def gated(width=19, inputs=5):
@@ -139,7 +156,7 @@ def normalised(width=19):
         z = (h + x).matmul(w).apply(Op.TANH).matmul(w, True) * context
         centred = z - z.sum([0]) / width
         h = gain * centred / ((centred * centred).sum([0]) + 0.1).apply(Op.SQRT)
-        return h, h.max([0]), h * x, h.outer(x) + w * w
+        return h, h.max([0]), h * x, [h.outer(x), w * w]
 
     def step(w, gain, context, h, x):
         z = w @ ((h + x) @ w).tanh() * context

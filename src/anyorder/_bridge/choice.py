@@ -10,7 +10,7 @@ import torch
 
 from anyorder._backends import forks
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import KERNEL_DTYPES, Kernel, Unsupported
+from anyorder._backends.kernel import Kernel, Unsupported
 from anyorder._backends.warning import warn_once
 from anyorder._bridge.explain import Launch, record
 from anyorder._ir.limits import MOST_COMPILED_OPS
@@ -51,16 +51,16 @@ def forced_backend() -> str | None:
 
 
 class Choice:
-    """The kernel for one scan, dtype and device."""
+    """The kernel for one scan and device."""
 
-    def __init__(self, scan: Scan, dtype: torch.dtype, device: torch.device, forced: str | None) -> None:
+    def __init__(self, scan: Scan, device: torch.device, forced: str | None) -> None:
         self._schedule = schedule(scan)
         self._forced = forced
         self.reason: str | None = None
         self.backend = forced or _NATIVE.get(device.type, "")
         try:
             with forks.compiling:
-                self.kernel = self._compile(dtype, device)
+                self.kernel = self._compile(device)
         except Unsupported as error:
             self.fall_back(str(error))
 
@@ -73,25 +73,23 @@ class Choice:
         if self.reason is not None:
             report_fallback(self.reason, "the eager backend", self._forced)
 
-    def _compile(self, dtype: torch.dtype, device: torch.device) -> Kernel:
+    def _compile(self, device: torch.device) -> Kernel:
         if self.backend == "eager":
             return EagerKernel(self._schedule)
-        if dtype not in KERNEL_DTYPES:
-            raise Unsupported(f"there is no kernel for {dtype}")
         if len(self._schedule.scan.nodes) > MOST_COMPILED_OPS:
             raise Unsupported(f"the step or its derivative has more than {MOST_COMPILED_OPS:,} ops")
         # Imported here, so that `import anyorder` loads neither LLVM nor Triton.
         if self.backend == "triton":
             from anyorder._backends import triton
 
-            return triton.compile_kernel(self._schedule, dtype, device)
+            return triton.compile_kernel(self._schedule, device)
         if device.type != "cpu":
             raise Unsupported(f"there is no {self.backend or 'fused'} kernel for device '{device.type}'")
         try:
             from anyorder._backends import cpu
         except (ImportError, OSError) as error:
             raise Unsupported(f"llvmlite did not load ({error})") from error
-        return cpu.compile_kernel(self._schedule, dtype)
+        return cpu.compile_kernel(self._schedule)
 
 
 # Far more kernels than one model uses, but few enough that a search over cells keeps its memory flat.

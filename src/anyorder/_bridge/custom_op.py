@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._backends.warning import warn_once
 from anyorder._bridge import torch_private
 from anyorder._bridge.anchoring import anchor_backward
@@ -55,8 +55,11 @@ def _fake(
     scan, (steps, batch, *groups) = _parse(program), extent
     model = next(operand for operand in operands if operand is not None)
     results = []
-    for shape, transposed in zip(scan.result_shapes(steps, batch), _transposed(scan, operands), strict=True):
-        result = model.new_empty((*groups, *shape))
+    kinds = zip(
+        scan.result_shapes(steps, batch), scan.result_dtypes, _transposed(scan, operands), strict=True
+    )
+    for shape, dtype, transposed in kinds:
+        result = model.new_empty((*groups, *shape), dtype=TORCH_DTYPES[dtype])
         results.append(torch.empty_like(result.mT.contiguous().mT) if transposed else result)
     return results
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import Extent, Unsupported
+from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
 from anyorder._bridge.torch_private import below_autograd, count_dispatch_modes, is_profiling
 from anyorder._bridge.vetting import Operands, vet
+from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
 
 _META = torch.device("meta")
@@ -45,15 +46,15 @@ def execute(call: Call, operands: Operands) -> list[Tensor]:
 
 def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
     scan, extent = call.scan, call.extent
-    vetted, dtype, device, obstacle = vet(scan, extent, operands)
+    vetted, device, obstacle = vet(scan, extent, operands)
     if 0 in extent or device == _META:
-        return _without_work(scan, extent, vetted, dtype, device)
+        return _without_work(scan, extent, vetted, device)
     forced, reason = call.forced, None
     if obstacle is not None and forced != "eager":
         report_fallback(obstacle, "the eager backend", forced)
         forced, reason = "eager", obstacle
 
-    choice = choose(scan, dtype, device, forced)
+    choice = choose(scan, device, forced)
     choice.remind()
     if is_profiling():  # A range costs microseconds even with no profiler to record it.
         with torch.profiler.record_function(f"anyorder: {choice.backend} scan, order {call.order}"):
@@ -65,7 +66,9 @@ def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
         sizes = f"{extent.steps} steps × {extent.batch} rows" + "".join(
             f" × {n} groups" for n in extent.group_axis
         )
-        launch = Launch(choice.backend, call.order, saved, reason or choice.reason, f"{sizes} of {dtype}")
+        dtypes = {node.dtype for node in scan.nodes}
+        widest = TORCH_DTYPES[max(dtypes, key=list(DType).index)]
+        launch = Launch(choice.backend, call.order, saved, reason or choice.reason, f"{sizes} of {widest}")
         record(launch, call.recorders)
     return results
 
@@ -78,11 +81,13 @@ def _run_kernel(choice: Choice, operands: Operands, extent: Extent) -> list[Tens
         return choice.kernel(operands, extent)
 
 
-def _without_work(
-    scan: Scan, extent: Extent, operands: Operands, dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    shapes = scan.result_shapes(extent.steps, extent.batch)
-    results = [torch.zeros(extent.group_axis + shape, dtype=dtype, device=device) for shape in shapes]
+def _without_work(scan: Scan, extent: Extent, operands: Operands, device: torch.device) -> list[Tensor]:
+    results = [
+        torch.zeros(extent.group_axis + shape, dtype=TORCH_DTYPES[dtype], device=device)
+        for shape, dtype in zip(
+            scan.result_shapes(extent.steps, extent.batch), scan.result_dtypes, strict=True
+        )
+    ]
     for carry, position in scan.carries.items():
         initial = operands[carry]
         if initial is not None:

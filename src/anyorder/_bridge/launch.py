@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._bridge import torch_private
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
 from anyorder._bridge.capture import as_operator
@@ -26,18 +26,14 @@ _remember = functools.lru_cache(maxsize=512)
 _with_saved, _vjp, _jvp = _remember(saving.with_saved), _remember(vjp.vjp), _remember(jvp.jvp)
 _inputs_behind = _remember(analysis.inputs_behind)
 
-_HALF = (torch.float16, torch.bfloat16)
-
 
 def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
     """Runs a scan, differentiably.
 
     There is one operand for each input, or None for a carry that starts at zero. At least one is a tensor.
+    Each has its input's dtype, but half precision may stand for float32: it is saved as it came, and widened
+    only for the kernel. Each result has its node's dtype.
     """
-    dtype = _first(operands).dtype
-    if dtype in _HALF:
-        widened = [operand if operand is None else operand.float() for operand in operands]
-        return [result.to(dtype) for result in launch(scan, widened, steps, batch)]
     if torch_private.is_recording():  # Above autograd, so that an exported program holds no saved results.
         return as_operator(scan, operands, Extent(steps, batch))
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
@@ -94,11 +90,7 @@ class ScanFunction(torch.autograd.Function):
             results = tuple(run(call.of(fuller, call.visible), operands))
             derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
             assert derivative is not None
-        # PyTorch's gradient of a complex function is the conjugate of what the rules give.
-        is_complex = _first(operands).dtype.is_complex
-        seeds = _conjugates(cotangents) if is_complex else cotangents
-        gradients = _run_derivative(call, derivative, count, operands, results, seeds)
-        gradients = _conjugates(gradients) if is_complex else gradients
+        gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
         if call.order == 0:
             # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
             for position in _inputs_behind(call.scan, seeded):
@@ -112,15 +104,19 @@ class ScanFunction(torch.autograd.Function):
         call = _differentiable(ctx.call)
         derivative = _jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
         operands = ctx.saved_tensors
-        model = _first(operands)
-        seeds = [torch_private.tangent_as(tangent, model.dtype) for tangent in tangents]
+        seeds = [
+            tangent if x is None else torch_private.tangent_as(tangent, x.dtype)
+            for tangent, x in zip(tangents, operands, strict=True)
+        ]
         found = _run_derivative(call, derivative, len(call.scan.results), operands, (), seeds)
-        # PyTorch takes no None for a tangent.
-        zeros = functools.partial(torch.zeros, dtype=model.dtype, device=model.device)
+        # PyTorch takes no None for the tangent of a float.
+        zeros = functools.partial(torch.zeros, device=_first(operands).device)
         shapes = call.scan.result_shapes(*call.extent[:2])
         return tuple(
-            zeros(call.extent.group_axis + shape) if tangent is None else tangent
-            for tangent, shape in zip(found, shapes, strict=True)
+            zeros(call.extent.group_axis + shape, dtype=TORCH_DTYPES[dtype])
+            if tangent is None and dtype.is_float
+            else tangent
+            for tangent, shape, dtype in zip(found, shapes, call.scan.result_dtypes, strict=True)
         )
 
     @staticmethod
@@ -156,10 +152,6 @@ def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
 
 def _first(operands: Operands) -> Tensor:
     return operands[0] if operands[0] is not None else next(x for x in operands if x is not None)
-
-
-def _conjugates(tensors: Operands) -> list[Tensor | None]:
-    return [tensor if tensor is None else tensor.conj_physical() for tensor in tensors]
 
 
 def _run_derivative(

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._bridge import torch_private
 from anyorder._ir.scan import Scan
 
 Operands = Sequence[Tensor | None]
+
+HALF = (torch.float16, torch.bfloat16)
 
 _MOST_REMEMBERED = 256
 
 
 class Vetted(NamedTuple):
     operands: Operands
-    dtype: torch.dtype
     device: torch.device
     obstacle: str | None = None  # Why only PyTorch's own operators can read them.
 
@@ -27,7 +28,6 @@ class _Passed(NamedTuple):
 
     look_alike: Callable[..., bool]
     spans: list[int]
-    dtype: torch.dtype
     device: torch.device
 
 
@@ -35,42 +35,57 @@ _passed: dict[object, _Passed] = {}
 
 
 def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
-    """Raises for a tensor that does not fit the scan, and copies one whose values are not in memory."""
+    """Raises for a tensor that does not fit the scan, and copies one that a kernel cannot read as it is."""
     tensors = [operand for operand in operands if operand is not None]
     key = (scan, extent, *[operand is None for operand in operands])
     known = _passed.get(key)
     if known is not None and known.look_alike(*tensors):
-        _check_storage(tensors, known.spans, known.dtype.itemsize)
-        return Vetted(operands, known.dtype, known.device)
+        _check_storage(tensors, known.spans)
+        return Vetted(operands, known.device)
 
-    dtype, device = tensors[0].dtype, tensors[0].device
-    _check_kinds(scan, extent, operands, dtype, device)
+    device = tensors[0].device
+    _check_kinds(scan, extent, operands, device)
     for tensor in tensors:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             obstacle = f"a tensor of type {type(tensor).__name__} has no memory that a kernel can read"
-            return Vetted(operands, dtype, device, obstacle)
+            return Vetted([_widened(x) for x in operands], device, obstacle)
     plain = [operand if operand is None else _in_memory(operand) for operand in operands]
     tensors = [operand for operand in plain if operand is not None]
     spans = list(map(_span, tensors))
-    _check_storage(tensors, spans, dtype.itemsize)
-    if all(new is old for new, old in zip(plain, operands, strict=True)):
+    _check_storage(tensors, spans)
+    is_narrow = any(tensor.dtype in HALF for tensor in tensors)
+    if not is_narrow and all(new is old for new, old in zip(plain, operands, strict=True)):
         if len(_passed) >= _MOST_REMEMBERED:
             _passed.clear()
-        _passed[key] = _Passed(torch_private.likeness_test(tensors), spans, dtype, device)
-    return Vetted(plain, dtype, device)
+        _passed[key] = _Passed(torch_private.likeness_test(tensors), spans, device)
+    return Vetted([_widened(x) for x in plain], device)
 
 
-def _check_kinds(
-    scan: Scan, extent: Extent, operands: Operands, dtype: torch.dtype, device: torch.device
-) -> None:
-    for position, ((role, features), operand) in enumerate(zip(scan.inputs, operands, strict=True)):
+def stores(stored: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether a tensor of one dtype may be the operand of an input of the other."""
+    return stored is dtype or (dtype is torch.float32 and stored in HALF)
+
+
+def _widened(tensor: Tensor | None) -> Tensor | None:
+    """What the groups or the rows share is widened once."""
+    if tensor is None or tensor.dtype not in HALF:
+        return tensor
+    if 0 not in tensor.stride():
+        return tensor.float()
+    once = tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
+    return once.float().expand(tensor.shape)
+
+
+def _check_kinds(scan: Scan, extent: Extent, operands: Operands, device: torch.device) -> None:
+    for position, ((role, features, kind), operand) in enumerate(zip(scan.inputs, operands, strict=True)):
+        dtype = TORCH_DTYPES[kind]
         shape = extent.group_axis + role.leading_axes(extent.steps, extent.batch) + features
         if operand is None:
             if position not in scan.carries:
                 raise RuntimeError(
                     f"a scan expected a tensor for its {role.value} input {position}, but got None"
                 )
-        elif operand.shape != shape or operand.dtype is not dtype or operand.device != device:
+        elif operand.shape != shape or not stores(operand.dtype, dtype) or operand.device != device:
             raise RuntimeError(
                 f"a scan expected a {dtype} tensor of shape {shape} on {device}, but got a "
                 f"{operand.dtype} tensor of shape {tuple(operand.shape)} on {operand.device}"
@@ -93,9 +108,9 @@ def _span(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _check_storage(tensors: Sequence[Tensor], spans: Sequence[int], itemsize: int) -> None:
+def _check_storage(tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
     for tensor, span in zip(tensors, spans, strict=True):
-        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * itemsize and span:
+        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize and span:
             raise RuntimeError(
                 f"a scan was given a tensor of shape {tuple(tensor.shape)} whose storage has been freed. "
                 "Under FSDP2, call set_reshard_after_backward(False) before taking a gradient of a gradient."

@@ -10,7 +10,8 @@ import torch
 
 from anyorder._ir.graph import Graph, Value
 from anyorder._ir.limits import MOST_POSITIONS
-from anyorder._ir.ops import VIEWS, Op, Shape
+from anyorder._ir.ops import Op, Shape
+from anyorder._ir.signatures import VIEWS
 from anyorder._ir.scan import Role
 
 
