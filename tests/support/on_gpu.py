@@ -11,9 +11,9 @@ import torch
 
 from anyorder._backends import triton
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import KERNEL_DTYPES, Unsupported
+from anyorder._backends.kernel import Unsupported
+from anyorder._backends.triton.lanes import unfusable_ops
 from anyorder._bridge.choice import Choice
-from anyorder._ir.ops import ALONG_LAST_AXIS
 
 # These test the CPU's code generator, or use it in processes of their own.
 CPU_ONLY = {"bench", "cpu", "demo", "robustness", "test_data_loader", "test_distributed", "test_package"}
@@ -24,11 +24,12 @@ def moved(tensor, device):
     return tensor.as_strided((span,), (1,)).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
 
 
-def kernel_on(device, schedule, dtype):
+def kernel_on(device, schedule):
     """A fallback fails the test, except for the ops that the backend is documented to leave to PyTorch."""
     try:
-        fuses = ALONG_LAST_AXIS.isdisjoint(node.op for node in schedule.scan.nodes)
-        kernel = triton.compile_kernel(schedule, dtype, device) if fuses else EagerKernel(schedule)
+        kernel = (
+            EagerKernel(schedule) if unfusable_ops(schedule.scan) else triton.compile_kernel(schedule, device)
+        )
     except Unsupported as error:
         pytest.fail(str(error))
 
@@ -66,10 +67,10 @@ class OnGpu:
             Choice._compile,
         )
 
-        def compile_on_target(choice, dtype, device):
-            if device.type != "cpu" or choice.backend == "eager" or dtype not in KERNEL_DTYPES:
-                return compile_natively(choice, dtype, device)
-            return kernel_on(target, choice._schedule, dtype)
+        def compile_on_target(choice, device):
+            if device.type != "cpu" or choice.backend == "eager":
+                return compile_natively(choice, device)
+            return kernel_on(target, choice._schedule)
 
         patch = pytest.MonkeyPatch()
         patch.setattr(Choice, "_compile", compile_on_target)

@@ -41,3 +41,23 @@ def launches(monkeypatch):
         Fused, "in_chunks", lambda self, span, *args: spans.append(span) or launch(self, span, *args)
     )
     return spans
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr("anyorder._backends.triton.chunked.MIN_STEPS", 8)
+
+
+@pytest.fixture
+def without_repair(monkeypatch):
+    """The repair would make up for wrong chunks."""
+    from anyorder._backends.triton import chunked
+
+    has_gap = chunked._has_gap
+
+    def insist(*args):
+        gap = has_gap(*args)
+        assert not gap
+        return gap
+
+    monkeypatch.setattr(chunked, "_has_gap", insist)

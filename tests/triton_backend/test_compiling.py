@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from support.bodies import SEQUENCE, WEIGHT, Body, derivatives, gated, stateless
+from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, derivatives, gated, stateless
 from support.layer_loops import make_layer
 
 import anyorder
@@ -15,7 +15,8 @@ from anyorder._backends.kernel import Extent
 from anyorder._backends.triton.kernel import TritonKernel
 from anyorder._backends.triton.toolchain import Gpu, Interpreter
 from anyorder._bridge import launch
-from anyorder._ir.ops import ELEMENTWISE, UNARY, Op
+from anyorder._ir.ops import DType, Op
+from anyorder._ir.signatures import ELEMENTWISE, SIGNATURES
 from anyorder._transforms.schedule import schedule
 
 # The shared memory that one block may ask for, from the CUDA programming guide.
@@ -60,13 +61,13 @@ def scans_of(function, operands, order):
     return list(dict.fromkeys(scans))
 
 
-def layer_scans(kind, width, order, **options):
-    layer = make_layer(kind, torch.float32, width, width, **options)
-    return scans_of(lambda x: layer(x, lengths=[2, 1])[0], [torch.randn(2, 2, width)], order)
+def layer_scans(kind, width, order, dtype=torch.float32, **options):
+    layer = make_layer(kind, dtype, width, width, **options)
+    return scans_of(lambda x: layer(x, lengths=[2, 1])[0], [torch.randn(2, 2, width, dtype=dtype)], order)
 
 
-def loops_of(scans, gpu, dtype=torch.float32):
-    kernels = [TritonKernel(schedule(scan), dtype, CPU, gpu, guarded=False) for scan in scans]
+def loops_of(scans, gpu):
+    kernels = [TritonKernel(schedule(scan), CPU, gpu, guarded=False) for scan in scans]
     return {type(kernel.plan().loop).__name__ for kernel in kernels}
 
 
@@ -78,29 +79,27 @@ def spilled_bytes(report):
 
 # Compiling is slow, so a kind leaves out scans whose kernels are smaller forms of its others.
 KINDS = {
-    "elementwise": (lambda: layer_scans("SRU", 300, 1), torch.float32, {"Fused", "Chunked"}),
+    "elementwise": (lambda: layer_scans("SRU", 300, 1), {"Fused", "Chunked"}),
     "over time": (
-        lambda: scans_of(lambda x: anyorder.cumprod(x, 0), [torch.rand(2)], 1)[-1:],
-        torch.float64,
+        lambda: scans_of(lambda x: anyorder.cumprod(x, 0), [torch.rand(2).double()], 1)[-1:],
         {"Chunked"},
     ),
-    "persistent": (lambda: layer_scans("LSTM", 50, 2)[-2:], torch.float32, {"Fused"}),
-    "persistent in float64": (lambda: layer_scans("GRU", 64, 1)[-1:], torch.float64, {"Fused"}),
+    "persistent": (lambda: layer_scans("LSTM", 50, 2)[-2:], {"Fused"}),
+    "persistent in float64": (lambda: layer_scans("GRU", 64, 1, torch.float64)[-1:], {"Fused"}),
     "normalised, in heads": (
         lambda: layer_scans("sLSTM", 64, 0, num_heads=2) + layer_scans("LayerNormLSTM", 24, 0),
-        torch.float32,
         {"Fused"},
     ),
-    "stepwise": (lambda: layer_scans("LSTM", 500, 1), torch.float32, {"Stepwise", "Rotated"}),
+    "stepwise": (lambda: layer_scans("LSTM", 500, 1), {"Stepwise", "Rotated"}),
 }
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_compiles_within_the_hardwares_limits(kind, capability, capsys):
-    make_scans, dtype, loops = KINDS[kind]
+    make_scans, loops = KINDS[kind]
     gpu = Watched(capability)
-    assert loops_of(make_scans(), gpu, dtype) == loops
+    assert loops_of(make_scans(), gpu) == loops
     for kernel in gpu.built:
         assert kernel.asm["cubin"] and f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability]
@@ -108,23 +107,43 @@ def test_it_compiles_within_the_hardwares_limits(kind, capability, capsys):
     assert spilled_bytes(capsys.readouterr().out) <= MAX_SPILLED_BYTES
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_every_op_compiles_and_keeps_subnormals(dtype):
-    def build(w, a):
-        ops = sorted(ELEMENTWISE - {Op.DETACH})
-        values = [a.apply(op, *([] if op in UNARY else [w, -0.0] if op is Op.WHERE else [w])) for op in ops]
-        return [sum(values, a.max([0]) * 1e-40 + torch.inf)]
-
+def ptx_of(build, dtype, results):
     gpu = Watched(80)
-    loops_of([Body([(WEIGHT, (5,)), (SEQUENCE, (5,))], [SEQUENCE], build, None).scan()], gpu, dtype)
-    (kernel,) = gpu.built
-    assert not re.search(r"\b(add|sub|mul|div|sqrt)\.[\w.]*ftz", kernel.asm["ptx"])
+    loops_of([Body([(WEIGHT, (5,)), (CARRY, (5,))], [CARRY, *results], build, None).scan(dtype=dtype)], gpu)
+    return gpu.built[0].asm["ptx"]
+
+
+@pytest.mark.parametrize("dtype", DType, ids=lambda dtype: dtype.value)
+def test_every_op_compiles_and_keeps_subnormals(dtype):
+    ops = sorted(ELEMENTWISE - {Op.DETACH, Op.ALIAS, Op.CAST, Op.WHERE})
+    ops = [op for op in ops if dtype in SIGNATURES[op].domain]
+
+    def build(w, a):
+        values = [a.graph.add(op, [a, w][: len(SIGNATURES[op].takes)]) for op in ops]
+        if dtype is DType.BOOL:
+            return [a.where(w, ~a), *values, *map(a.cast, DType)]
+        small, large = (1e-40, torch.inf) if dtype.is_float else (-(2**63), 2**63 - 1)
+        ones = a.full(1)
+        state = (a < w).where(a.max([0]) * small + large, -0.0) + a.sum([0]) * ones.recur(ones)
+        return [state, *values, *map(a.cast, DType)]
+
+    ptx = ptx_of(build, dtype, [SEQUENCE] * (len(ops) + len(DType)))
+    assert not re.search(r"\b(add|sub|mul|div|sqrt)\.[\w.]*ftz", ptx)
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [(DType.FLOAT32, "f32"), (DType.FLOAT64, "f64")])
+def test_division_and_roots_round_to_the_nearest_float(dtype, suffix):
+    ptx = ptx_of(
+        lambda w, a: [a.apply(Op.SIGMOID), a / w, a / 3, 1 / a, a.apply(Op.SQRT)], dtype, [SEQUENCE] * 4
+    )
+    found = set(re.findall(r"\b(?:div|sqrt|rsqrt|rcp)\.[\w.]*f\d\d", ptx))
+    assert found == {f"{name}.rn.{suffix}" for name in ("div", "rcp", "sqrt")}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_tf32_is_used_where_pytorch_allows_it(capability, tf32, capsys):
     gpu = Watched(capability)
-    assert loops_of([gated(64).scan()], gpu) == {"Fused"}
+    assert loops_of([gated(64).scan(dtype=torch.float32)], gpu) == {"Fused"}
     assert ".tf32" in gpu.built[-1].asm["ptx"]
     assert spilled_bytes(capsys.readouterr().out) <= MAX_SPILLED_BYTES
 
@@ -136,14 +155,14 @@ def test_the_chip_decides_what_is_wide(capability, loop):
 
 def test_the_compiler_has_the_last_word_on_what_fits():
     weights = 4 * 16 * 16 * 4
-    assert loops_of([gated(16).scan()], Watched(80, weights)) == {"Stepwise"}
+    assert loops_of([gated(16).scan(dtype=torch.float32)], Watched(80, weights)) == {"Stepwise"}
 
 
 @pytest.mark.parametrize("shared_memory", [1000, SHARED_MEMORY[80]], ids=["stepwise", "persistent"])
 def test_new_sizes_build_nothing(shared_memory, monkeypatch):
     body, toolchain = gated(3, 2), Interpreter()
     toolchain.shared_memory = shared_memory
-    kernel = TritonKernel(schedule(body.scan()), torch.float64, CPU, toolchain, guarded=False)
+    kernel = TritonKernel(schedule(body.scan()), CPU, toolchain, guarded=False)
     monkeypatch.delattr(Interpreter, "build")
     for steps, batch in [(1, 1), (5, 2), (2, 16)]:
         operands = body.operands(steps, batch)

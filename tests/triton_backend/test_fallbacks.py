@@ -5,14 +5,14 @@ import warnings
 
 import pytest
 import torch
-from support.bodies import addressed, gated, normalised, scalar
+from support.bodies import CARRY, SEQUENCE, Body, addressed, gated, normalised, scalar
 
 import anyorder
 from anyorder._backends import triton as backend
 from anyorder._backends.kernel import Extent, Unsupported
-from anyorder._backends.triton import kernel, source, toolchain
+from anyorder._backends.triton import expressions, kernel, toolchain
 from anyorder._bridge import choice
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import DType, Op
 from anyorder._transforms.schedule import schedule
 
 # These tests choose the backend themselves.
@@ -24,8 +24,8 @@ CPU = torch.device("cpu")
 def as_on_a_gpu(monkeypatch, fresh_kernels):
     """CPU tensors go to Triton unasked and are guarded, as CUDA tensors are."""
 
-    def compile_guarded(schedule, dtype, device):
-        return kernel.TritonKernel(schedule, dtype, device, toolchain.toolchain_for(device), guarded=True)
+    def compile_guarded(schedule, device):
+        return kernel.TritonKernel(schedule, device, toolchain.toolchain_for(device), guarded=True)
 
     monkeypatch.setitem(choice._NATIVE, "cpu", "triton")
     monkeypatch.setattr(backend, "compile_kernel", compile_guarded)
@@ -34,8 +34,8 @@ def as_on_a_gpu(monkeypatch, fresh_kernels):
 def right_launch(body, **options):
     """Runs the body, checks it against the loop, and returns what ran."""
     operands = body.operands(3, 2)
-    report = anyorder.explain(body.fused, [x.float() for x in operands], 3, 2, **options)
-    expected = [x.float() for x in body.loop(operands, 3, 2, **options)]
+    report = anyorder.explain(body.fused, body.operands(3, 2, torch.float32), 3, 2, **options)
+    expected = [x.float() if x.is_floating_point() else x for x in body.loop(operands, 3, 2, **options)]
     torch.testing.assert_close(report.result, expected)
     (launch,) = report.launches
     return launch
@@ -64,9 +64,23 @@ def test_a_right_kernel_is_checked_once_and_draws_no_random_numbers(as_on_a_gpu,
     ids=["slightly off", "NaN", "mask ignored"],
 )
 def test_the_guard_catches_a_wrong_op(op, wrong, as_on_a_gpu, monkeypatch):
-    monkeypatch.setitem(source.ELEMENTWISE_SOURCE, op, wrong)
+    monkeypatch.setitem(expressions.ELEMENTWISE_SOURCE, op, wrong)
     live = torch.tensor([[1, 1], [0, 1], [1, 0]], dtype=torch.bool)
     assert_falls_back(normalised(5), "disagreed with the eager backend", live=live)
+
+
+@pytest.mark.parametrize(("op", "wrong"), [(Op.OR, "{0} ^ {1}"), (Op.AND, "{0}"), (Op.LE, "{0} < {1}")])
+def test_the_guard_catches_a_wrong_op_on_integers_and_booleans(op, wrong, as_on_a_gpu, monkeypatch):
+    """One wrong bit in a large count is far within any tolerance for floats."""
+
+    def build(count, flag, a, b):
+        return count + 2**40 + (a | b), flag & (a <= b)
+
+    monkeypatch.setitem(expressions.ELEMENTWISE_SOURCE, op, wrong)
+    integers, booleans = ((3,), DType.INT64), ((3,), DType.BOOL)
+    ports = [(CARRY, *integers), (SEQUENCE, *booleans), (SEQUENCE, *integers), (SEQUENCE, *integers)]
+    monkeypatch.setattr(kernel, "in_chunks_if_affine", lambda scan, body, target: body)  # A shorter trial.
+    assert_falls_back(Body(ports, [CARRY, SEQUENCE], build, build), "disagreed with the eager backend")
 
 
 def test_the_guard_catches_a_graph_that_replays_nothing(as_on_a_gpu, small_chip, monkeypatch):
@@ -75,19 +89,19 @@ def test_the_guard_catches_a_graph_that_replays_nothing(as_on_a_gpu, small_chip,
 
 
 def test_the_guard_catches_a_kernel_that_does_not_launch(as_on_a_gpu, monkeypatch):
-    monkeypatch.setitem(source.ELEMENTWISE_SOURCE, Op.TANH, "tl.missing({0})")
+    monkeypatch.setitem(expressions.ELEMENTWISE_SOURCE, Op.TANH, "tl.missing({0})")
     assert_falls_back(gated(3, 2), "failed on its first use")
 
 
 def test_a_kernel_that_does_not_build(as_on_a_gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setitem(source.ELEMENTWISE_SOURCE, Op.TANH, "tl.missing({0})")
+    monkeypatch.setitem(expressions.ELEMENTWISE_SOURCE, Op.TANH, "tl.missing({0})")
     monkeypatch.setattr(toolchain, "toolchain_for", lambda device: toolchain.Gpu(80, 2**16))
     assert_falls_back(gated(3, 2), "could not build a kernel")
 
 
 def test_a_forced_backend_raises_where_the_guard_fails(as_on_a_gpu, monkeypatch):
-    monkeypatch.setitem(source.ELEMENTWISE_SOURCE, Op.TANH, "{0}")
+    monkeypatch.setitem(expressions.ELEMENTWISE_SOURCE, Op.TANH, "{0}")
     with anyorder.backend("triton"), pytest.raises(RuntimeError, match="disagreed"):
         right_launch(gated(3, 2))
 
@@ -95,7 +109,7 @@ def test_a_forced_backend_raises_where_the_guard_fails(as_on_a_gpu, monkeypatch)
 def test_a_first_use_inside_the_callers_graph_runs_no_unchecked_kernel(monkeypatch, launches):
     monkeypatch.setattr(toolchain.Interpreter, "queue", lambda self: None)
     body = gated(3, 2)
-    guarded = kernel.TritonKernel(schedule(body.scan()), torch.float64, CPU, toolchain.Interpreter(), True)
+    guarded = kernel.TritonKernel(schedule(body.scan()), CPU, toolchain.Interpreter(), True)
     operands = body.operands(3, 2)
     torch.testing.assert_close(guarded(operands, Extent(3, 2)), body.loop(operands, 3, 2))
     assert not launches
@@ -115,4 +129,4 @@ def test_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, toolchain.__name__)
     with pytest.raises(Unsupported, match="or later did not load"):
-        backend.compile_kernel(schedule(scalar().scan()), torch.float32, CPU)
+        backend.compile_kernel(schedule(scalar().scan()), CPU)

@@ -18,9 +18,9 @@ from support.bodies import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anyorder
-from anyorder._backends.triton import chunked, stepwise
+from anyorder._backends.triton import stepwise
 from anyorder._backends.triton.kernel import TritonKernel
-from anyorder._ir.ops import ELEMENTWISE, UNARY, Op
+from anyorder._ir.ops import Op
 
 LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0]], dtype=torch.bool)
 
@@ -49,7 +49,7 @@ def rolled(width=70):
 
 def run(body, steps, batch=2, dtype=torch.float32, **options):
     with anyorder.backend("triton"):
-        return body.fused([x.to(dtype) for x in body.operands(steps, batch)], steps, batch, **options)
+        return body.fused(body.operands(steps, batch, dtype), steps, batch, **options)
 
 
 @pytest.mark.parametrize("make", [normalised, shuffled, scalar, stateless, elementwise, rolled])
@@ -92,24 +92,6 @@ def test_recorded_windows_are_reused_with_new_weights_and_lengths(reverse, small
         with anyorder.backend("triton"), torch.inference_mode(steps == 7):
             found = body.fused(operands, steps, 2, reverse, live)
         torch.testing.assert_close(found, body.loop(operands, steps, 2, reverse, live))
-
-
-@pytest.fixture
-def short_chunks(monkeypatch):
-    monkeypatch.setattr(chunked, "MIN_STEPS", 8)
-
-
-@pytest.fixture
-def without_repair(monkeypatch):
-    """The repair would make up for wrong chunks."""
-    has_gap = chunked._has_gap
-
-    def insist(*args):
-        gap = has_gap(*args)
-        assert not gap
-        return gap
-
-    monkeypatch.setattr(chunked, "_has_gap", insist)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -224,30 +206,6 @@ def test_the_host_never_waits_for_a_value_and_results_repeat(make, short_chunks,
     monkeypatch.setattr(TritonKernel, "__call__", lambda *args: never_reading_a_value(call, *args))
     second = run(make(), steps=9)
     assert all(map(torch.equal, first, second))
-
-
-EDGES = [0.0, -0.0, 1e-20, -1e-7, 0.5, -1.0, 2.0, 30.0, -200.0, 200.0, torch.inf, -torch.inf, torch.nan]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_every_elementwise_op_at_its_edges(dtype):
-    ops = sorted(ELEMENTWISE - {Op.DETACH})
-    functions = {op: getattr(torch, op.value) for op in ops} | {
-        Op.WHERE: lambda a, b: torch.where(a != 0, b, 0.1)
-    }
-
-    def build(a, b):
-        return [a.apply(op, *([] if op in UNARY else [b, 0.1] if op is Op.WHERE else [b])) for op in ops]
-
-    a, b = torch.cartesian_prod(*[torch.tensor(EDGES, dtype=dtype)] * 2).T[:, None, None]
-    body = Body([(SEQUENCE, a.shape[2:])] * 2, [SEQUENCE] * len(ops), build, None)
-    with anyorder.backend("triton"):
-        found = body.fused([a, b], 1, 1)
-    for op, got in zip(ops, found, strict=True):
-        want = (functions[op](a) if op in UNARY else functions[op](a, b)).to(dtype)
-        torch.testing.assert_close(
-            got, want, rtol=8 * torch.finfo(dtype).eps, atol=0, equal_nan=True, msg=op.value
-        )
 
 
 def test_nan_stays_in_its_row_and_reaches_a_maximum():

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING
-from anyorder._backends.triton.affine import Chunking, find_chunking
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target, with_dense_rows
 from anyorder._ir.scan import Role, Scan
+from anyorder._transforms.affine import Chunking, find_chunking
 
 # Below this, one short loop costs less than the extra launches.
 MIN_STEPS = 512
@@ -78,14 +78,15 @@ class Chunked:
         # meet, and the plain loop runs after all. The device decides, so the host does not wait.
         ends = [parts[position] for position in scan.carries.values()]
         gaps = torch.stack(list(map(_has_gap, ends, starts.values(), maps)))
-        gate = gaps.any().to(results[0].dtype).view(1, 1, 1)
-        self._repair(sizes, operands, [*results, gate])
+        self._repair(sizes, operands, [*results, gaps.any().view(1, 1, 1)])
 
 
 def _has_gap(ends: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
     """Whether a chunk starts further from the end of the one before than rounding explains."""
-    limits = torch.finfo(ends.dtype)
     ends, starts = ends[:, :-1], starts[:, 1:]
+    if not ends.is_floating_point():
+        return (ends != starts).any()
+    limits = torch.finfo(ends.dtype)
     scale = ends.abs() + offsets.abs().nan_to_num(0, 0).amax(1, keepdim=True)
     is_close = (ends - starts).abs() < scale * math.sqrt(limits.eps) + limits.tiny
     return ~(is_close | (ends == starts) | (ends.isnan() & starts.isnan())).all()

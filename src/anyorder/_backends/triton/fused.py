@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING
 from anyorder._backends.triton.errors import DoesNotFit
-from anyorder._backends.triton.source import Precision, generate
+from anyorder._backends.triton.source import generate
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.scan import Role, Scan
 
@@ -33,14 +33,14 @@ Runner = Callable[[Sizes, Sequence[Tensor], Sequence[Tensor]], None]
 
 class Target(NamedTuple):
     toolchain: Toolchain
-    precision: Precision
+    tf32: bool  # Whether products in float32 may round their factors to it.
 
 
 class Fused:
     """A whole scan in one launch. It can have no totals over the batch."""
 
     def __init__(self, scan: Scan, target: Target, gated: bool = False) -> None:
-        source = generate(scan, target.precision, gated)
+        source = generate(scan, target.tf32, gated)
         if source.matrix_bytes > target.toolchain.shared_memory:
             raise DoesNotFit("the recurrent weights do not fit on chip")
         if len(source.signature) > _MAX_ARGUMENTS:

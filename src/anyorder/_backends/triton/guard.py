@@ -1,5 +1,6 @@
 """Compares a kernel with the eager backend on a small input, before it is trusted with real ones."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,36 +9,33 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import Extent, Kernel, Unsupported
-from anyorder._backends.triton.source import Precision
+from anyorder._backends.kernel import TORCH_DTYPES, Extent, Kernel, Unsupported
 from anyorder._backends.triton.toolchain import describe
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.schedule import Schedule
+from anyorder._transforms.widening import widened
 
 # Relative to a result's largest element: far above rounding, and far below what a wrong index or mask does.
-_TOLERANCES = {
-    Precision(torch.float64): 1e-8,
-    Precision(torch.float32): 2e-4,
-    Precision(torch.float32, tf32=True): 2e-2,
-}
+_FLOAT64_TOLERANCE, _FLOAT32_TOLERANCE, _TF32_TOLERANCE = 1e-8, 2e-4, 2e-2
 # An ill-conditioned body may be this many times further from float64 than the eager backend is.
 _EAGER_ERRORS = 16
 
 
 def check_against_eager(
-    kernel: Kernel, schedule: Schedule, precision: Precision, device: torch.device, extent: Extent
+    kernel: Kernel, schedule: Schedule, tf32: bool, device: torch.device, extent: Extent
 ) -> None:
     """Raises Unsupported if the kernel fails or disagrees. The caller's random state is not touched."""
     generator = np.random.default_rng(0)  # PyTorch refuses to draw numbers under some of its transforms.
-    eager = EagerKernel(schedule)
+    scan = schedule.scan
+    eager, in_float64 = EagerKernel(schedule), EagerKernel(dataclasses.replace(schedule, scan=widened(scan)))
+    is_narrow = any(node.dtype is DType.FLOAT32 for node in scan.nodes)
+    tolerance = _TF32_TOLERANCE if tf32 else _FLOAT32_TOLERANCE if is_narrow else _FLOAT64_TOLERANCE
     # Rounding can put a value on the other side of a kink, but hardly on two inputs running.
     for _ in range(2):
         for signed in (True, False):  # A logarithm or a root may need positive numbers.
-            operands = [
-                x.to(device, precision.dtype) for x in _sample(schedule.scan, extent, generator, signed)
-            ]
-            exact = eager([x.double() for x in operands], extent)
+            operands = [x.to(device) for x in _sample(scan, extent, generator, signed)]
+            exact = in_float64([x.double() if x.is_floating_point() else x for x in operands], extent)
             if all(result.isfinite().all() for result in exact):
                 break
         try:
@@ -46,7 +44,7 @@ def check_against_eager(
             raise
         except Exception as error:
             raise Unsupported(f"a Triton kernel failed on its first use ({describe(error)})") from error
-        if _agree(results, eager(operands, extent), exact, _TOLERANCES[precision]):
+        if _agree(results, eager(operands, extent), exact, tolerance):
             return
     raise Unsupported("a Triton kernel disagreed with the eager backend on its first use; please report this")
 
@@ -54,17 +52,24 @@ def check_against_eager(
 def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: bool) -> list[Tensor]:
     """Small numbers and contracting matrices, so errors do not grow. What may be a mask gets a zero."""
     matrices = {node.args[1] for node in scan.nodes if node.op is Op.MATMUL}
+    needs_definite = any(node.op in (Op.SOLVE, Op.CHOLESKY, Op.LOGDET) for node in scan.nodes)
     operands = []
-    for index, (role, shape) in enumerate(scan.inputs):
+    for index, (role, shape, dtype) in enumerate(scan.inputs):
         draws = torch.from_numpy(generator.random((2, *role.leading_axes(*extent[:2]), *shape)))
         values = 0.1 + 0.8 * draws[0]
         if signed:
             values = values.copysign(draws[1] - 0.5)
+        if dtype is DType.BOOL:
+            values = draws[0] < 0.7
+        elif dtype is DType.INT64:
+            values = values * 5  # So few that some are equal, and some zero.
+        elif needs_definite and len(shape) > 1 and shape[-2] == shape[-1] > 1:
+            values = values / shape[-1] + torch.eye(shape[-1], device=values.device)
         if role is Role.SEQUENCE and math.prod(shape) == 1:
             values[1, 0] = 0
         if index in matrices:
             values = values / max(shape[-2:]) ** (0.5 if signed else 1)
-        operands.append(values)
+        operands.append(values.to(TORCH_DTYPES[dtype]))
     return operands
 
 
@@ -72,6 +77,10 @@ def _agree(
     results: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor], tolerance: float
 ) -> bool:
     for ours, theirs, truth in zip(results, eager, exact, strict=True):
+        if not ours.is_floating_point():
+            if ((ours != theirs) & (ours != truth)).any():
+                return False
+            continue
         finite = theirs.isfinite() & truth.isfinite()
         error, eager_error, size = (
             x.where(finite, 0).abs().max() for x in (ours - truth, theirs - truth, truth)

@@ -8,72 +8,65 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import Extent, Unsupported
+from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
 from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, in_chunks_if_affine
 from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
+from anyorder._backends.triton.lanes import is_small_product, unfusable_ops
 from anyorder._backends.triton.plan import Plan
 from anyorder._backends.triton.rotation import Rotated, step_by_step
-from anyorder._backends.triton.source import Precision
 from anyorder._backends.triton.stepwise import WINDOWS, Stepwise
 from anyorder._backends.triton.toolchain import Toolchain
-from anyorder._ir.ops import ALONG_LAST_AXIS, Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
-from anyorder._transforms.schedule import Schedule
+from anyorder._transforms.products import expand_products
+from anyorder._transforms.schedule import Schedule, schedule
 
 # The smallest input that takes each kind of loop down all of its paths.
 _PLAIN_TRIAL = Extent(steps=5, batch=5)
 _WINDOWED_TRIAL = Extent(steps=sum(WINDOWS) + min(WINDOWS) + 1, batch=3)
 _TRIALS = {Chunked: Extent(MIN_STEPS, batch=2), Stepwise: _WINDOWED_TRIAL, Rotated: _WINDOWED_TRIAL}
+_PRODUCTS = (Op.MATMUL, Op.OUTER, Op.BMM)
 
 
 class TritonKernel:
-    def __init__(
-        self,
-        schedule: Schedule,
-        dtype: torch.dtype,
-        device: torch.device,
-        toolchain: Toolchain,
-        guarded: bool,
-    ) -> None:
-        ops = {node.op for node in schedule.scan.nodes}
-        if unfused := sorted(op.value for op in ops & ALONG_LAST_AXIS):
+    def __init__(self, given: Schedule, device: torch.device, toolchain: Toolchain, guarded: bool) -> None:
+        if unfused := unfusable_ops(given.scan):
             raise Unsupported(f"the Triton backend cannot fuse {' or '.join(unfused)} along a feature axis")
-        self._schedule = schedule
-        self._dtype = dtype
+        self._schedule = given
         self._device = device
         self._toolchain = toolchain
         self._guarded = guarded
-        self._may_use_tf32 = dtype is torch.float32 and not ops.isdisjoint((Op.MATMUL, Op.OUTER))
-        self._plans: dict[Precision, Plan] = {}
-        self._trusted: set[Precision] = set()
+        self._may_use_tf32 = any(x.op in _PRODUCTS and x.dtype is DType.FLOAT32 for x in given.scan.nodes)
+        # Both are keyed by whether TF32 is allowed.
+        self._plans: dict[bool, Plan] = {}
+        self._trusted: set[bool] = set()
         self.plan()
 
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
-        precision, plan = self._precision(), self.plan()
+        tf32, plan = self._uses_tf32(), self.plan()
         with self._toolchain.selected(), self._without_autocast():
-            if self._guarded and precision not in self._trusted:
+            if self._guarded and tf32 not in self._trusted:
                 if self._toolchain.queue() is None:  # The comparison would break the caller's CUDA graph.
                     return EagerKernel(self._schedule)(operands, extent)
                 trial = _TRIALS.get(type(plan.loop), _PLAIN_TRIAL)
                 check_against_eager(
-                    functools.partial(self._run, plan), self._schedule, precision, self._device, trial
+                    functools.partial(self._run, plan), self._schedule, tf32, self._device, trial
                 )
-                self._trusted.add(precision)
+                self._trusted.add(tf32)
             return self._run(plan, operands, extent)
 
     def plan(self) -> Plan:
         """Builds every kernel that any number of steps, rows or groups will need."""
-        precision = self._precision()
-        if precision not in self._plans:
-            self._plans[precision] = Plan(self._schedule, Target(self._toolchain, precision), _make_loop)
-        return self._plans[precision]
+        tf32 = self._uses_tf32()
+        if tf32 not in self._plans:
+            expanded = schedule(expand_products(self._schedule.scan, is_small_product))
+            self._plans[tf32] = Plan(expanded, Target(self._toolchain, tf32), _make_loop)
+        return self._plans[tf32]
 
-    def _precision(self) -> Precision:
-        return Precision(
-            self._dtype, self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
+    def _uses_tf32(self) -> bool:
+        return self._may_use_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
         device = self._device.type
@@ -86,19 +79,21 @@ class TritonKernel:
     def _run(self, plan: Plan, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
         scan, sizes = self._schedule.scan, Sizes(extent.groups or 1, extent.steps, extent.batch)
         reads = []
-        for (role, shape), operand in zip(scan.inputs, operands, strict=True):
+        for (role, shape, dtype), operand in zip(scan.inputs, operands, strict=True):
             if operand is None:
                 operand = torch.zeros(
-                    sizes.leading_axes(Role.CARRY) + shape, dtype=self._dtype, device=self._device
+                    sizes.leading_axes(Role.CARRY) + shape, dtype=TORCH_DTYPES[dtype], device=self._device
                 )
             reads.append(operand.view(sizes.leading_axes(role) + shape))
         results = [
-            torch.empty(extent.group_axis + shape, dtype=self._dtype, device=self._device)
-            for shape in scan.result_shapes(extent.steps, extent.batch)
+            torch.empty(extent.group_axis + shape, dtype=TORCH_DTYPES[dtype], device=self._device)
+            for shape, dtype in zip(
+                scan.result_shapes(extent.steps, extent.batch), scan.result_dtypes, strict=True
+            )
         ]
         writes = [
-            result.view(sizes.leading_axes(role) + scan.nodes[node].shape)
-            for (role, node), result in zip(scan.results, results, strict=True)
+            result.view(sizes.leading_axes(role) + scan.nodes[terms[0]].shape)
+            for (role, terms), result in zip(scan.results, results, strict=True)
         ]
         plan(sizes, reads, writes)
         return results

@@ -14,8 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anyorder._backends.triton.errors import DoesNotFit
-from anyorder._ir.ops import ELEMENTWISE, REDUCTIONS, Node, Op, Shape
-from anyorder._ir.scan import Scan, sums_of_outers
+from anyorder._ir.graph import Value
+from anyorder._ir.ops import Node, Op, Shape
+from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import (
+    ALONG_LAST_AXIS,
+    ELEMENTWISE,
+    INVARIANT_ARGUMENT,
+    ON_MATRICES,
+    REDUCTIONS,
+    TERMS,
+)
 from anyorder._transforms.analysis import downstream
 
 Elements = NDArray[np.intp]
@@ -55,20 +64,34 @@ def crosses_lanes(scan: Scan, node: Node) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _widest_value(scan: Scan) -> int:
-    """Matrices and outer products are never laid on lanes."""
-    sums = sums_of_outers(scan.nodes)
-    used = {node for _, node in scan.results}
+    """Matrices, tables and the terms that add to them are never laid on lanes."""
+    used = {term for result in scan.results for term in result.terms}
     for node in scan.nodes:
-        used.update(node.args[:1] if node.op is Op.MATMUL else node.args)
-    values = [scan.nodes[index] for index in used - sums]
-    return max(math.prod(node.shape) for node in values if node.op is not Op.OUTER)
+        used.update(arg for at, arg in enumerate(node.args) if at != INVARIANT_ARGUMENT.get(node.op))
+    return max(math.prod(scan.nodes[index].shape) for index in used if scan.nodes[index].op not in TERMS)
 
 
-def is_large_reduction(scan: Scan, node: Node) -> bool:
-    """Such a sum or maximum is left to PyTorch."""
-    if node.op not in REDUCTIONS or crosses_lanes(scan, node):
-        return False
-    return _reduction_sizes(scan, node)[1] > _MAX_UNROLLED
+def is_left_to_pytorch(scan: Scan, node: Node) -> bool:
+    """No kernel holds a large sum or maximum, a lookup in a table, or an op on per-row matrices."""
+    if node.op not in REDUCTIONS:
+        return node.op is Op.TAKE or node.op in ON_MATRICES
+    return not crosses_lanes(scan, node) and _reduction_sizes(scan, node)[1] > _MAX_UNROLLED
+
+
+def is_small_product(a: Value, b: Value) -> bool:
+    """Whether a kernel can hold the sums in `a @ b`."""
+    results, terms = math.prod(a.shape[:-1]) * b.shape[-1], a.shape[-1]
+    return terms <= _MAX_UNROLLED or (results <= _MAX_UNROLLED and results * terms <= _MAX_ROW_LANES)
+
+
+def is_count(scan: Scan, node: Node) -> bool:
+    """The IR spells 1, 2, 3... as a running sum of ones. Each lane gets that from its own number."""
+    args = [scan.nodes[arg] for arg in node.args]
+    return node.op is Op.RECUR and all(arg.op is Op.CONST and arg.number == 1 for arg in args)
+
+
+def unfusable_ops(scan: Scan) -> list[str]:
+    return sorted({x.op.value for x in scan.nodes if x.op in ALONG_LAST_AXIS and not is_count(scan, x)})
 
 
 def terms_of(scan: Scan, node: Node) -> Elements:
@@ -108,7 +131,7 @@ class Partition:
         for index, node in enumerate(scan.nodes):
             if crosses_lanes(scan, node):
                 self._separate_terms(index, node)
-            elif node.args:
+            elif node.args and not is_count(scan, node):
                 self._edges += [(index, arg, source) for arg, source in sources_of(scan, node)]
         for carry in scan.carries:
             self._edges.append((carry, scan.next_value(carry), np.arange(self._labels[carry].size)))

@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._backends.triton import library
 from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
-from anyorder._backends.triton.lanes import is_large_reduction
-from anyorder._ir.ops import Node, Op, Shape
-from anyorder._ir.scan import Input, Result, Role, Scan, split_total, sums_of_outers
+from anyorder._backends.triton.lanes import is_left_to_pytorch
+from anyorder._ir.ops import Node, Op
+from anyorder._ir.scan import Input, Role, Scan
+from anyorder._ir.signatures import TERMS
 from anyorder._transforms.analysis import closure, downstream
+from anyorder._transforms.parts import cut_out
 from anyorder._transforms.schedule import Phase, Schedule
 
 MakeRunner = Callable[[Scan, Target], Runner]
@@ -20,7 +23,7 @@ MakeRunner = Callable[[Scan, Target], Runner]
 
 def needs_library(scan: Scan, node: Node) -> bool:
     """Outside a loop that is one kernel, PyTorch runs such an op."""
-    return node.op is Op.MATMUL or is_large_reduction(scan, node)
+    return node.op is Op.MATMUL or is_left_to_pytorch(scan, node)
 
 
 class Stage(NamedTuple):
@@ -39,16 +42,19 @@ class Plan:
         self._scan = scan = schedule.scan
         self._target = target
         self._stages: list[Stage] = []
-        self._ports = [*scan.inputs, *(Input(role, scan.nodes[node].shape) for role, node in scan.results)]
+        self._ports = list(scan.inputs)
         # The tensor that holds each node at every step. An initial carry does not.
         self._stored = {index: index for index in range(len(scan.inputs)) if index not in scan.carries}
         self._unwritten: dict[int, list[int]] = {}
+        # For each total: the terms that PyTorch sums as it computes them, and those that are values.
         self._terms: dict[int, tuple[list[int], list[int]]] = {}
-        for tensor, (role, node) in enumerate(scan.results, len(scan.inputs)):
+        for role, terms in scan.results:
+            tensor = self._buffer(role, terms[0])
             if role is Role.SEQUENCE:
-                self._unwritten.setdefault(node, []).append(tensor)
+                self._unwritten.setdefault(terms[0], []).append(tensor)
             elif role is not Role.CARRY:
-                self._terms[tensor] = split_total(scan.nodes, node)
+                summing = [term for term in terms if scan.nodes[term].op in TERMS]
+                self._terms[tensor] = summing, [term for term in terms if term not in summing]
         self._library = {
             index
             for index, node in enumerate(scan.nodes)
@@ -62,8 +68,10 @@ class Plan:
         for stage in self._stages:
             for tensor in stage.writes:
                 if tensor not in tensors:
-                    role, shape = self._ports[tensor]
-                    tensors[tensor] = results[0].new_empty(sizes.leading_axes(role) + shape)
+                    role, shape, dtype = self._ports[tensor]
+                    tensors[tensor] = results[0].new_empty(
+                        sizes.leading_axes(role) + shape, dtype=TORCH_DTYPES[dtype]
+                    )
             stage.run(sizes, [tensors[i] for i in stage.reads], [tensors[i] for i in stage.writes])
             for tensor in stage.reads:
                 if self._last_use[tensor] is stage:
@@ -72,9 +80,8 @@ class Plan:
     def _add_stages(self, phases: Sequence[Phase], make_loop: MakeRunner) -> None:
         scan = self._scan
         early = {index for index, phase in enumerate(phases) if phase is Phase.BEFORE}
-        late = downstream(scan, self._library - early) - sums_of_outers(scan.nodes)
-        late = {index for index in late if scan.nodes[index].op is not Op.OUTER}
-        factors = {arg for outers, _ in self._terms.values() for i in outers for arg in scan.nodes[i].args}
+        late = {i for i in downstream(scan, self._library - early) if scan.nodes[i].op not in TERMS}
+        factors = {arg for summing, _ in self._terms.values() for i in summing for arg in scan.nodes[i].args}
         summed = {term for _, others in self._terms.values() for term in others}
         needed = {*self._unwritten, *factors, *(arg for index in late for arg in scan.nodes[index].args)}
 
@@ -83,18 +90,18 @@ class Plan:
         if scan.carries:
             partial_sums = self._add_loop(needed - early - late, summed - needed - early - late, make_loop)
         self._add_parallel((set(self._unwritten) | factors | summed) & late)
-        for tensor, (outers, others) in self._terms.items():
+        for tensor, (summing, others) in self._terms.items():
             ready = [partial_sums[term] for term in others if term in partial_sums]
-            rest = [arg for index in outers for arg in scan.nodes[index].args]
+            rest = [arg for index in summing for arg in scan.nodes[index].args]
             rest += [term for term in others if term not in partial_sums]
-            run = functools.partial(library.add_up, [scan.nodes[index] for index in outers], len(ready))
+            run = functools.partial(library.add_up, [scan.nodes[index] for index in summing], len(ready))
             self._stages.append(Stage(run, ready + [self._stored[index] for index in rest], [tensor]))
 
     def _add_loop(self, kept: set[int], summed: set[int], make_loop: MakeRunner) -> dict[int, int]:
         """Returns the tensor that holds each summed node's total over time."""
         scan = self._scan
         known = self._stored | {carry: carry for carry in scan.carries}
-        partial_sums = {index: self._buffer(Role.ROW, scan.nodes[index].shape) for index in sorted(summed)}
+        partial_sums = {index: self._buffer(Role.ROW, index) for index in sorted(summed)}
         writes = [(scan.next_value(carry), len(scan.inputs) + at) for carry, at in scan.carries.items()]
         stage = self._stage(make_loop, known, [*writes, *partial_sums.items(), *self._destinations(kept)])
         self.loop = stage.run
@@ -137,7 +144,7 @@ class Plan:
 
     def _add_library_call(self, index: int) -> None:
         node = self._scan.nodes[index]
-        tensor, *copies = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, node.shape)]
+        tensor, *copies = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, index)]
         if copies:
             self._unwritten[index] = copies
         self._stored[index] = tensor
@@ -148,32 +155,22 @@ class Plan:
         """Each node with each tensor that it is about to be written to: its results, or else a new buffer."""
         writes = []
         for index in sorted(indices):
-            shape = self._scan.nodes[index].shape
-            tensors = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, shape)]
+            tensors = self._unwritten.pop(index, None) or [self._buffer(Role.SEQUENCE, index)]
             self._stored.setdefault(index, tensors[0])
             writes += [(index, tensor) for tensor in tensors]
         return writes
 
-    def _buffer(self, role: Role, shape: Shape) -> int:
-        self._ports.append(Input(role, shape))
+    def _buffer(self, role: Role, index: int) -> int:
+        """Numbers a new tensor with a node's shape and dtype."""
+        node = self._scan.nodes[index]
+        self._ports.append(Input(role, node.shape, node.dtype))
         return len(self._ports) - 1
 
-    def _stage(
-        self,
-        make: MakeRunner,
-        known: Mapping[int, int],
-        writes: Sequence[tuple[int, int]],
-    ) -> Stage:
-        """The part of the body between the `known` nodes and those to write, as a scan of its own."""
-        scan = self._scan
-        carries = [index for index in scan.carries if known.get(index) == index]
-        used = closure([*carries, *dict(writes)], lambda i: () if i in known else scan.nodes[i].args)
-        reads = sorted(used & set(known))
-        place = {index: position for position, index in enumerate(reads + sorted(used - set(known)))}
-        nodes = [Node(Op.INPUT, (), scan.nodes[index].shape, (place[index],)) for index in reads]
-        for index in list(place)[len(reads) :]:
-            nodes.append(scan.nodes[index]._replace(args=tuple(place[arg] for arg in scan.nodes[index].args)))
-        inputs = tuple(self._ports[known[index]] for index in reads)
-        results = tuple(Result(self._ports[tensor].role, place[index]) for index, tensor in writes)
-        part = Scan(tuple(nodes), inputs, results, scan.reverse and bool(carries))
+    def _stage(self, make: MakeRunner, known: Mapping[int, int], writes: Sequence[tuple[int, int]]) -> Stage:
+        """Runs the part of the body between the `known` nodes and those to write."""
+        part, reads = cut_out(
+            self._scan,
+            {index: self._ports[tensor].role for index, tensor in known.items()},
+            [(self._ports[tensor].role, index) for index, tensor in writes],
+        )
         return Stage(make(part, self._target), [known[i] for i in reads], [tensor for _, tensor in writes])

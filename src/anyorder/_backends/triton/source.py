@@ -9,27 +9,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
+from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._backends.triton.expressions import (
+    COMBINED_BY,
     COMBINERS,
-    ELEMENTWISE_SOURCE,
-    REDUCTION_RULES,
+    POINTER_TYPES,
+    TYPES,
     constant_source,
+    elementwise_source,
+    neutral_term,
 )
-from anyorder._backends.triton.lanes import Elements, index_formula, terms_of
-from anyorder._backends.triton.tiles import Read, Tile, Tiles
+from anyorder._backends.triton.lanes import Elements, index_formula, is_count, terms_of
+from anyorder._backends.triton.tiles import Read, Tile, Tiles, without_repeats
 from anyorder._backends.triton.tiling import Tiling, choose_tiling
-from anyorder._ir.ops import REDUCTIONS, Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
+from anyorder._ir.signatures import ELEMENTWISE, REDUCTIONS
 
 KERNEL_NAME = "anyorder_scan"
-_TYPES = {torch.float32: ("tl.float32", "*fp32"), torch.float64: ("tl.float64", "*fp64")}
-
-
-class Precision(NamedTuple):
-    dtype: torch.dtype
-    tf32: bool = False
 
 
 class Source(NamedTuple):
@@ -41,16 +38,15 @@ class Source(NamedTuple):
     matrix_bytes: int
 
 
-def generate(scan: Scan, precision: Precision, gated: bool = False) -> Source:
-    """A `gated` kernel takes one more tensor, and does nothing if its one element is zero."""
-    return _Printer(scan, precision).source(gated)
+def generate(scan: Scan, tf32: bool, gated: bool = False) -> Source:
+    """A `gated` kernel takes one more tensor, and does nothing if its one element is false."""
+    return _Printer(scan, tf32).source(gated)
 
 
 class _Printer:
-    def __init__(self, scan: Scan, precision: Precision) -> None:
+    def __init__(self, scan: Scan, tf32: bool) -> None:
         self._scan = scan
-        self._precision = precision
-        self._dtype, self._pointer_type = _TYPES[precision.dtype]
+        self._tf32 = tf32
         self._tiles = Tiles(scan)
         self._tiling = choose_tiling(scan, max(len(tile.elements) for tile in self._tiles.reads))
         self._before: list[str] = []
@@ -70,8 +66,9 @@ class _Printer:
         self._advance_state()
 
         signature = [(size, "i64") for size in ("steps", "span", "chunks", "batch")]
-        for tensor in range(len(scan.inputs) + len(scan.results) + gated):
-            signature.append((f"p{tensor}", self._pointer_type))
+        dtypes = [*(port.dtype for port in scan.inputs), *scan.result_dtypes, *[DType.BOOL] * gated]
+        for tensor, dtype in enumerate(dtypes):
+            signature.append((f"p{tensor}", POINTER_TYPES[dtype]))
             signature += [(f"p{tensor}_{axis}", "i64") for axis in ("group", "time", "batch")]
         lines = [*self._locate_program(signature[-4][0] if gated else None), *self._before]
         step = [
@@ -98,7 +95,7 @@ class _Printer:
             "member = row - chunk * batch",
         ]
         if gate:
-            lines += [f"is_open = (tl.load({gate}) != 0).to(tl.int64)", "rows *= is_open", "span *= is_open"]
+            lines += [f"is_open = tl.load({gate}).to(tl.int64)", "rows *= is_open", "span *= is_open"]
         return [*lines, "present = row < rows"]
 
     def _let(self, expression: str, varies: bool = False) -> str:
@@ -111,7 +108,7 @@ class _Printer:
         return self._variables[expression]
 
     def _apply(self, template: str, *args: str) -> str:
-        return self._let(template.format(*args, dtype=self._dtype), not self._varying.isdisjoint(args))
+        return self._let(template.format(*args), not self._varying.isdisjoint(args))
 
     def _lanes(self, length: int, across: bool = True) -> tuple[str, str]:
         """The number of each lane, and whether it is within the segment."""
@@ -140,7 +137,7 @@ class _Printer:
     def _load(self, operand: int, elements: Elements) -> str:
         role = self._scan.inputs[operand].role
         pointers, mask = self._place(operand, role, elements)
-        return self._let(f"tl.load({pointers}, mask={mask}, other=0.0)", role is Role.SEQUENCE)
+        return self._let(f"tl.load({pointers}, mask={mask}, other=0)", role is Role.SEQUENCE)
 
     def _compute(self, tile: Tile, reads: Sequence[Read]) -> str:
         node = self._scan.nodes[tile.node]
@@ -151,32 +148,36 @@ class _Printer:
                 self._varying.add(value)
             return value
         if node.op is Op.CONST:
-            return self._let(constant_source(float(node.attrs[0]), self._dtype))
+            return self._let(constant_source(node.number, node.dtype))
+        if is_count(self._scan, node):
+            places, width = tile.elements % node.shape[-1], node.shape[-1]
+            counts, _ = self._offsets(without_repeats(width - places if node.attrs[0] else places + 1))
+            return self._apply(elementwise_source(Op.CAST, node.dtype), counts)
         if node.op is Op.MATMUL:
-            return self._fold(Op.ADD, [self._product(tile, read) for read in reads])
+            return self._fold(Op.ADD, node.dtype, [self._product(tile, read) for read in reads])
         if node.op in REDUCTIONS:
             for position, read in enumerate(reads):
                 if read.places is not None:
-                    args[position] = self._reduce(node.op, args[position], len(read.places))
-            return self._fold(REDUCTION_RULES[node.op][0], args)
-        return self._apply(ELEMENTWISE_SOURCE[node.op], *args) if node.op in ELEMENTWISE_SOURCE else args[0]
+                    args[position] = self._reduce(node.op, node.dtype, args[position], len(read.places))
+            return self._fold(COMBINED_BY[node.op], node.dtype, args)
+        if node.op in ELEMENTWISE:
+            return self._apply(elementwise_source(node.op, node.dtype), *args)
+        return args[0]
 
-    def _fold(self, op: Op, terms: Sequence[str]) -> str:
-        return functools.reduce(functools.partial(self._apply, ELEMENTWISE_SOURCE[op]), terms)
+    def _fold(self, op: Op, dtype: DType, terms: Sequence[str]) -> str:
+        return functools.reduce(functools.partial(self._apply, elementwise_source(op, dtype)), terms)
 
-    def _padded(self, value: str, length: int, fill: float) -> str:
-        """The whole tile, with `fill` on the spare lanes, which may hold anything."""
-        within, padding = self._lanes(length)[1], self._let(constant_source(fill, self._dtype))
+    def _padded(self, op: Op, dtype: DType, value: str, length: int) -> str:
+        """The whole tile, ready for a reduction. Until now its spare lanes may have held anything."""
+        within, padding = self._lanes(length)[1], self._let(constant_source(neutral_term(op, dtype), dtype))
         shape = (self._tiling.rows, self._tiling.width(length))
         return self._apply(f"tl.broadcast_to(tl.where({within}, {{0}}, {padding}), {shape})", value)
 
-    def _reduce(self, op: Op, value: str, length: int) -> str:
+    def _reduce(self, op: Op, dtype: DType, value: str, length: int) -> str:
         if length == 1:
             return value
-        combine, neutral = REDUCTION_RULES[op]
-        return self._apply(
-            f"tl.reduce({{0}}, 1, {combine.value})[:, None]", self._padded(value, length, neutral)
-        )
+        template = f"tl.reduce({{0}}, 1, {COMBINED_BY[op].value})[:, None]"
+        return self._apply(template, self._padded(op, dtype, value, length))
 
     def _product(self, tile: Tile, read: Read) -> str:
         """One segment of a vector, times the block of the matrix that leads from it to `tile`."""
@@ -190,20 +191,20 @@ class _Printer:
         rows = places * place_stride + head * depth * width
         columns = tile.elements % width * column_stride
         if len(rows) == 1 or len(columns) == 1:
-            products = self._fold(Op.MUL, [vector, self._load(matrix, rows + columns)])
-            return self._reduce(Op.SUM, products, len(rows))
+            products = self._fold(Op.MUL, node.dtype, [vector, self._load(matrix, rows + columns)])
+            return self._reduce(Op.SUM, node.dtype, products, len(rows))
 
         pointers, in_width = self._place(matrix, Role.INVARIANT, columns)
         offsets, in_depth = self._offsets(rows, across=False)
         block = self._let(f"tl.load({pointers} + {offsets}, mask={in_width} & {in_depth}, other=0.0)")
         area = self._tiling.width(len(rows)) * self._tiling.width(len(columns))
-        self._matrices[block] = area * self._precision.dtype.itemsize
-        mode = "tf32" if self._precision.tf32 else "ieee"
-        dot = f"tl.dot({{0}}, {block}, input_precision='{mode}', out_dtype={{dtype}})"
-        return self._apply(dot, self._padded(vector, len(rows), 0.0))
+        self._matrices[block] = area * TORCH_DTYPES[node.dtype].itemsize
+        mode = "tf32" if self._tf32 and node.dtype is DType.FLOAT32 else "ieee"
+        dot = f"tl.dot({{0}}, {block}, input_precision='{mode}', out_dtype={TYPES[node.dtype]})"
+        return self._apply(dot, self._padded(Op.SUM, node.dtype, vector, len(rows)))
 
     def _store_result(self, position: int) -> None:
-        role = self._scan.results[position].role
+        role, dtype = self._scan.results[position].role, self._scan.result_dtypes[position]
         for number, tile in enumerate(self._tiles.results[position]):
             value = self._names[tile]
             if role is Role.ROW:
@@ -211,7 +212,7 @@ class _Printer:
                     f"total{position}_{number}",
                     (self._tiling.rows, self._tiling.width(len(tile.elements))),
                 )
-                self._before.append(f"{total} = tl.full({shape}, 0.0, {self._dtype})")
+                self._before.append(f"{total} = tl.full({shape}, 0.0, {TYPES[dtype]})")
                 self._step.append(f"{total} += tl.where(active, {value}, 0.0)")
                 value = total
             pointers, mask = self._place(len(self._scan.inputs) + position, role, tile.elements)

@@ -1,6 +1,5 @@
 """A loop that does not fit in one program: library products and fused kernels at each step."""
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
@@ -12,7 +11,10 @@ from torch import Tensor
 from anyorder._backends.triton.fused import Sizes, Target, with_dense_rows
 from anyorder._backends.triton.plan import Plan
 from anyorder._backends.triton.toolchain import Work
-from anyorder._ir.scan import Input, Result, Role, Scan
+from anyorder._ir.ops import Op
+from anyorder._ir.scan import Role, Scan
+from anyorder._ir.signatures import ON_MATRICES
+from anyorder._transforms.parts import one_step
 from anyorder._transforms.schedule import schedule
 
 # The steps in one CUDA graph, longest first. Any T is made of these and at most three steps launched singly.
@@ -21,6 +23,8 @@ WINDOWS = (16, 4)
 _MAX_RECORDINGS = 3 * len(WINDOWS)
 # A step that moves more than this takes longer than its launches do, and its buffers would be large.
 _MAX_RECORDED_STEP_BYTES = 16 * 2**20
+# PyTorch picks among several libraries for these, and does not promise that a CUDA graph can hold the call.
+_NOT_RECORDABLE = ON_MATRICES - {Op.BMM}
 
 
 class _Recording(NamedTuple):
@@ -35,9 +39,8 @@ class Stepwise:
     def __init__(self, scan: Scan, target: Target) -> None:
         self._scan = scan
         self._toolchain = target.toolchain
-        inputs = tuple(Input(Role.ROW if role is Role.CARRY else role, shape) for role, shape in scan.inputs)
-        results = tuple(Result(Role.SEQUENCE, node) for _, node in scan.results)
-        self._step = Plan(schedule(dataclasses.replace(scan, inputs=inputs, results=results)), target)
+        self._step = Plan(schedule(one_step(scan)), target)
+        self._can_record = _NOT_RECORDABLE.isdisjoint(node.op for node in scan.nodes)
         self._recordings: dict[tuple[int, Sizes], _Recording] = {}
         self._lock = threading.Lock()
 
@@ -57,7 +60,7 @@ class Stepwise:
         scan, queue = self._scan, self._toolchain.queue()
         step_bytes = sum(tensor.nbytes // tensor.shape[1] for tensor in results)
         done = 0
-        if queue is not None and step_bytes <= _MAX_RECORDED_STEP_BYTES:
+        if self._can_record and queue is not None and step_bytes <= _MAX_RECORDED_STEP_BYTES:
             for length in WINDOWS:
                 for repeat in range((sizes.steps - done) // length):
                     window = self._window(sizes, done, length, operands, results)
@@ -78,7 +81,7 @@ class Stepwise:
         return (
             [
                 x.narrow(1, start, length) if role is Role.SEQUENCE else x
-                for (role, _), x in zip(scan.inputs, operands, strict=True)
+                for (role, _, _), x in zip(scan.inputs, operands, strict=True)
             ],
             [
                 x if role is Role.CARRY else x.narrow(1, start, length)
@@ -87,14 +90,14 @@ class Stepwise:
         )
 
     def _run_steps(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        scan, one_step = self._scan, sizes._replace(steps=1)
+        scan, single = self._scan, sizes._replace(steps=1)
         operands = list(map(with_dense_rows, operands))
         for done in range(sizes.steps):
             reads, writes = self._window(sizes, done, 1, operands, results)
             # A step still reads the old state while it writes the new one, so the two never share memory.
             for carry, position in scan.carries.items():
                 operands[carry] = writes[position] = torch.empty_like(results[position])
-            self._step(one_step, reads, writes)
+            self._step(single, reads, writes)
         for carry, position in scan.carries.items():
             results[position].copy_(operands[carry])
 
@@ -105,7 +108,9 @@ class Stepwise:
         self._recordings[queue, sizes] = recording
         if len(self._recordings) > _MAX_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        for (role, _), buffer, operand in zip(self._scan.inputs, recording.operands, operands, strict=True):
+        for (role, _, _), buffer, operand in zip(
+            self._scan.inputs, recording.operands, operands, strict=True
+        ):
             if is_first or role in (Role.SEQUENCE, Role.CARRY):
                 buffer.copy_(operand)
         recording.replay()

@@ -9,7 +9,8 @@ from anyorder._backends.triton.lanes import (
     Elements,
     Partition,
     crosses_lanes,
-    is_large_reduction,
+    is_count,
+    is_left_to_pytorch,
     sources_of,
     terms_of,
 )
@@ -38,9 +39,13 @@ class Read(NamedTuple):
     places: Elements | None = None
 
 
+def without_repeats(elements: Elements) -> Elements:
+    """What is the same on every lane needs only one."""
+    return elements[:1] if (elements == elements[0]).all() else elements
+
+
 def _tile(node: int, elements: Elements) -> Tile:
-    repeats_one = (elements == elements[0]).all()
-    return Tile(node, (elements[:1] if repeats_one else elements).tobytes())
+    return Tile(node, without_repeats(elements).tobytes())
 
 
 class Tiles:
@@ -53,8 +58,8 @@ class Tiles:
     """
 
     def __init__(self, scan: Scan) -> None:
-        if any(is_large_reduction(scan, node) for node in scan.nodes):
-            raise DoesNotFit("the step has a sum or maximum that does not fit in registers")
+        if any(is_left_to_pytorch(scan, node) for node in scan.nodes):
+            raise DoesNotFit("the step has an op that does not fit in registers")
         self._scan = scan
         self._partition = partition = Partition(scan)
         self.state = {
@@ -64,7 +69,7 @@ class Tiles:
         }
         # A final carry is stored from the tiles that hold the state.
         carry_at = {position: carry for carry, position in scan.carries.items()}
-        stored = [carry_at.get(position, node) for position, (_, node) in enumerate(scan.results)]
+        stored = [carry_at.get(position, result.node) for position, result in enumerate(scan.results)]
         self.results = [[_tile(node, segment) for segment in partition.segments(node)] for node in stored]
 
         reads: dict[Tile, list[Read]] = {}
@@ -82,7 +87,7 @@ class Tiles:
         scan, node, elements = self._scan, self._scan.nodes[tile.node], tile.elements
         if tile.node in scan.carries and tile not in self.state:
             raise DoesNotFit("the step moves its state between lanes")
-        if not node.args:
+        if not node.args or is_count(scan, node):
             return []
         if not crosses_lanes(scan, node):
             sources = [(arg, source[elements]) for arg, source in sources_of(scan, node)]

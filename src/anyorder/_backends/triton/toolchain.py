@@ -147,7 +147,7 @@ class _HostLibdevice:
     """The interpreter has no libdevice, so PyTorch's functions of the same names stand in."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = getattr(torch, name)
+        function = torch.reciprocal if name == "rcp_rn" else getattr(torch, name.removesuffix("_rn"))
 
         def call(*args: Any) -> Any:
             data = function(*[torch.from_numpy(arg.handle.data.copy()) for arg in args]).numpy()

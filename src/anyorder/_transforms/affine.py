@@ -6,7 +6,7 @@ The derivatives of such a scan are of the same kind, with several carries and a 
 from typing import NamedTuple
 
 from anyorder._ir.graph import Graph, Value
-from anyorder._ir.ops import Node, Op
+from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure, downstream, upstream
 
@@ -46,7 +46,7 @@ def find_chunking(scan: Scan) -> Chunking | None:
         varying = {position for position, arg in enumerate(node.args) if arg in fed}
         if not any(varying <= allowed for allowed in _LINEAR_IN.get(node.op, [])):
             return None
-    if len(scan.carries) > _MAX_CARRIES:
+    if len(scan.carries) > _MAX_CARRIES or any(scan.nodes[i].dtype is DType.BOOL for i in scan.carries):
         return None
     entries = [
         (row, column)
@@ -61,10 +61,9 @@ def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -
     graph = Graph()
     values = dict(enumerate(graph.input(*port) for port in scan.inputs))
     matrix = {(row, column): graph.input(*scan.inputs[row]) for row, column in entries}
-    for index in sorted(
-        closure(map(scan.next_value, scan.carries), lambda i: scan.nodes[i].args) - set(values)
-    ):
-        values[index] = graph.copy(scan.nodes[index], [values[arg] for arg in scan.nodes[index].args])
+    graph.replay(
+        scan.nodes, values, closure(map(scan.next_value, scan.carries), lambda i: scan.nodes[i].args)
+    )
     results = [values[scan.next_value(carry)] for carry in scan.carries]
 
     for column in scan.carries:
@@ -73,14 +72,14 @@ def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -
         for index in recurrent:
             if any(arg in slopes for arg in scan.nodes[index].args):
                 slopes[index] = _linear_part(graph, scan.nodes[index], values, slopes)
-        results += [slopes.get(scan.next_value(row), graph.const(0, scan.nodes[row].shape)) for row in rows]
+        results += [slopes.get(scan.next_value(row), values[row].full(0)) for row in rows]
     return graph.finish([(Role.CARRY, value) for value in results], reverse=scan.reverse)
 
 
 def _linear_part(graph: Graph, node: Node, values: dict[int, Value], slopes: dict[int, Value]) -> Value:
     """Of the arguments that the state does not reach, factors and conditions stay, and terms become zero."""
     linear = next(group for group in _LINEAR_IN[node.op] if any(node.args[at] in slopes for at in group))
-    zero = graph.const(0, node.shape)
+    zero = graph.const(0, node.shape, node.dtype)
     return graph.copy(
         node, [slopes.get(arg, zero) if at in linear else values[arg] for at, arg in enumerate(node.args)]
     )
@@ -90,7 +89,7 @@ def _link(scan: Scan, entries: list[tuple[int, int]]) -> Scan:
     graph = Graph()
 
     def port(role: Role, carry: int) -> Value:
-        return graph.input(role, scan.nodes[carry].shape)
+        return graph.input(role, scan.nodes[carry].shape, scan.nodes[carry].dtype)
 
     state = {carry: port(Role.CARRY, carry) for carry in scan.carries}
     following = {carry: port(Role.SEQUENCE, carry) for carry in scan.carries}
