@@ -29,6 +29,10 @@ class Fit(NamedTuple):
     high: mpf
 
 
+def scaled_erfc(x: mpf) -> mpf:
+    return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x)
+
+
 def fits(bits: int) -> dict[str, Fit]:
     half_ln2, quarter_pi = SLACK * mp.ln2 / 2, SLACK * mp.pi / 4
     return {
@@ -80,6 +84,20 @@ def fits(bits: int) -> dict[str, Fit]:
             lambda t: mp.erfc(1 + t) / mp.erf(1 + t),
             mpf(0),
             mpf({32: 3, 64: 5}[bits]),
+        ),
+        "ERFC": Fit(
+            "(1 + 2x) exp(x²) erfc(x) = 1 + P((x − 3) / (x + 3)), from x = 0 until erfc rounds to 0",
+            lambda q: scaled_erfc(3 * (1 + q) / (1 - q)) - 1,
+            lambda q: 1 / scaled_erfc(3 * (1 + q) / (1 - q)),
+            mpf(-1),
+            1 - 6 / mpf({32: 13.1, 64: 30.3}[bits]),
+        ),
+        "ATAN": Fit(
+            "atan(x) = x + x³ P(x²), for |x| ≤ 1",
+            lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+            lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+            mpf(0),
+            mpf(1),
         ),
     }
 

@@ -31,9 +31,13 @@ SPECS = {
     Op.SIN: (2.5, mpmath.sin, torch.sin),
     Op.COS: (2.5, mpmath.cos, torch.cos),
     Op.ERF: (2, mpmath.erf, torch.erf),
+    Op.ERFC: (4, mpmath.erfc, torch.erfc),
+    Op.ATAN: (2.5, mpmath.atan, torch.atan),
     Op.FLOOR: (0, mpmath.floor, torch.floor),
     Op.POW: (1, mpmath.power, torch.pow),
+    Op.FMOD: (0, math.fmod, torch.fmod),
 }
+BINARY = (Op.POW, Op.FMOD)
 
 every_op = pytest.mark.parametrize("op", FUNCTIONS, ids=lambda op: op.value)
 every_dtype = pytest.mark.parametrize("dtype", SCALARS)
@@ -44,7 +48,7 @@ def write_module(target, type):
     """One function for each op, which maps it over arrays."""
     module = Module()
     for op, emit in FUNCTIONS.items():
-        function = module.function(f"map_{op.value}", [INT, *[POINTER] * (3 if op is Op.POW else 2)])
+        function = module.function(f"map_{op.value}", [INT, *[POINTER] * (3 if op in BINARY else 2)])
         size, out, *arrays = function.parameters
         with function.loop(0, size, type.lanes * type.bits // 8) as offset:
             (out + offset).store(emit(target, *[(array + offset).load(type) for array in arrays]))
@@ -101,6 +105,12 @@ def samples(op, dtype, count):
         x = x[x != 1]
         y = (rng.uniform(lowest - 2, highest + 2, len(x)) / np.log(x.astype(np.float64))).astype(dtype)
         return np.concatenate([x, -x[::4]]), np.concatenate([y, np.round(y[::4])])
+    if op is Op.FMOD:
+        y = np.concatenate([any_size, rng.normal(0, 1, count)]).astype(dtype)
+        y = y[np.abs(y) < info.max / 2.0**61]
+        multiples = y * np.round(2 ** rng.uniform(0, 60, len(y))) * rng.choice([-1, 1], len(y))
+        x = np.concatenate([with_neighbours(multiples, dtype), rng.permutation(y)])
+        return x, np.tile(y, 4)
     parts = [
         any_size,
         rng.uniform(0, 1.2, count),
@@ -114,7 +124,7 @@ def samples(op, dtype, count):
         parts += [with_neighbours([info.tiny, 0.5**0.5, 1, 2**0.5], dtype), 1 - parts[-1]]
     else:
         edges = [1, highest, -lowest, -math.log(info.tiny), *(np.arange(1, 60) * math.log(2) / 4)]
-        parts += [with_neighbours(edges, dtype), rng.uniform(0, 2 - lowest, count)]
+        parts += [with_neighbours(edges, dtype), rng.uniform(0, 2 - lowest, count), rng.uniform(0, 28, count)]
     x = np.concatenate(parts).astype(dtype)
     x = np.concatenate([x, -x])
     return (x[x > {Op.LOG: 0, Op.LOG1P: -1}.get(op, -np.inf)],)
@@ -129,7 +139,8 @@ def truth(op, dtype):
         exact = in_torch(*[torch.from_numpy(arg).double() for arg in args]).numpy()
     else:
         args = samples(op, dtype, 600)
-        limit = 1e3 if op in (Op.EXP, Op.EXPM1, Op.TANH, Op.SIGMOID, Op.ERF) else np.inf  # Spares mpmath.
+        # The limit spares mpmath.
+        limit = 1e3 if op in (Op.EXP, Op.EXPM1, Op.TANH, Op.SIGMOID, Op.ERF, Op.ERFC) else np.inf
         with mpmath.workprec(90):
             exact = np.array([in_mpmath(*point) for point in np.clip(args, -limit, limit).T.tolist()])
     with np.errstate(over="ignore", invalid="ignore"):
@@ -191,7 +202,7 @@ def assert_same_with_signs(got, expected):
 
 @every_target
 @every_dtype
-@pytest.mark.parametrize("op", [op for op in FUNCTIONS if op is not Op.POW], ids=lambda op: op.value)
+@pytest.mark.parametrize("op", [op for op in FUNCTIONS if op not in BINARY], ids=lambda op: op.value)
 def test_special_values(op, dtype, bits):
     info = np.finfo(dtype)
     x = np.array([0, np.inf, np.nan, 1, 2, info.max, info.tiny, info.tiny / 64], dtype)
@@ -203,13 +214,14 @@ def test_special_values(op, dtype, bits):
 
 @every_target
 @every_dtype
-def test_special_cases_of_pow(dtype, bits):
+@pytest.mark.parametrize(("op", "in_numpy"), [(Op.POW, np.power), (Op.FMOD, np.fmod)])
+def test_special_pairs(op, in_numpy, dtype, bits):
     info = np.finfo(dtype)
     sizes = [0, info.smallest_subnormal, 0.5, 1, 2, 2.5, 3, 2**23 + 1, 2**24, info.max, np.inf, np.nan]
     x, y = np.array(list(itertools.product([*sizes, *np.negative(sizes)], repeat=2)), dtype).T
     with np.errstate(all="ignore"):
-        expected = np.power(x.astype(np.longdouble), y.astype(np.longdouble)).astype(dtype)
-    assert_same_with_signs(run(Op.POW, [x, y], bits), expected)
+        expected = in_numpy(x.astype(np.longdouble), y.astype(np.longdouble)).astype(dtype)
+    assert_same_with_signs(run(op, [x, y], bits), expected)
 
 
 @every_target
@@ -219,6 +231,8 @@ def test_values_that_users_expect_to_be_exact(dtype, bits):
     cases += [
         (Op.TANH, 25, 1),
         (Op.ERF, 7, 1),
+        (Op.ERFC, 0, 1),
+        (Op.ERFC, -7, 2),
         (Op.EXPM1, -50, -1),
         (Op.POW, -3, 3, -27),
         (Op.POW, 4, 0.5, 2),

@@ -24,13 +24,12 @@ import anyorder
 from anyorder._backends.cpu import launcher, memory
 from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.frame import Reading
-from anyorder._backends.cpu.llvm import DOUBLE, FLOAT
 from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.runtime import Runtime, runtime_module
 from anyorder._backends.cpu.target import Target, host
-from anyorder._backends.cpu.tiles import Tile
 from anyorder._bridge.choice import choose
 from anyorder._bridge.launch import launch
+from anyorder._ir.ops import DType
 from anyorder._transforms.schedule import schedule
 
 
@@ -57,8 +56,7 @@ def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
     monkeypatch.setenv("ANYORDER_VECTOR_BITS", str(bits))
     for make in (gated, normalised, shuffled, addressed):
         assert_matches_loop(make(), "cpu", dtype, order=2 if make is gated else 1)
-    tile = choose(gated().scan(), dtype, torch.device("cpu"), "cpu").kernel._tile
-    assert tile.lanes * dtype.itemsize * 8 == bits
+    assert choose(gated().scan(), torch.device("cpu"), "cpu").kernel._target.vector_bits == bits
 
 
 @pytest.mark.parametrize(
@@ -71,11 +69,10 @@ def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
     ids=lambda value: getattr(value, "triple", ""),
 )
 def test_other_systems_compile(target, magic):
-    for scalar, bodies in ((FLOAT, BODIES), (DOUBLE, [gated])):
-        tile = Tile.of(target, scalar)
-        programs = [lower(schedule(make().scan(masked=True)), tile) for make in bodies]
-        modules = [kernel_module(program, target, tile, Runtime(8, 16, 24)) for program in programs]
-        for module in (runtime_module(target, tile), *modules):
+    for dtype, bodies in ((DType.FLOAT32, BODIES), (DType.FLOAT64, [gated])):
+        programs = [lower(schedule(make().scan(masked=True, dtype=dtype)), target) for make in bodies]
+        modules = [kernel_module(program, target, lambda _: Runtime(8, 16, 24)) for program in programs]
+        for module in (runtime_module(target, dtype), *modules):
             assert target.emit_object(module).startswith(magic)
 
 
@@ -133,7 +130,7 @@ def decay():
     def build(rate, h):
         return h * rate, h * rate
 
-    return Body([(ROW, (3,)), (CARRY, (3,))], [CARRY, SEQUENCE], build, build).scan()
+    return Body([(ROW, (3,)), (CARRY, (3,))], [CARRY, SEQUENCE], build, build).scan(dtype=torch.float32)
 
 
 @pytest.mark.skipif(not host().is_x86, reason="only x86 is slow on subnormal numbers")

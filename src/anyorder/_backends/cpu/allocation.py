@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from anyorder._backends.cpu.program import Buffer, Program, Space, round_up
-from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
+from anyorder._backends.cpu.program import Buffer, Program, Space
+from anyorder._backends.cpu.tiles import CACHE_LINE, round_up
 from anyorder._transforms.schedule import Phase
 
 
-def allocate(program: Program, tile: Tile) -> Program:
+def allocate(program: Program) -> Program:
     """Each buffer goes to the smallest space that keeps it for as long as it is used."""
     users: dict[Buffer, set[int]] = defaultdict(set)
     in_products: set[Buffer] = set()
@@ -22,10 +22,7 @@ def allocate(program: Program, tile: Tile) -> Program:
             buffer.space = Space.STEP if within_step else Space.BLOCK
 
     buffers = [*program.carries.values(), *users, *(matrix.packed for matrix in program.matrices)]
-    buffers += [
-        part for total in program.totals for part in (total.outers, total.recent, total.earlier) if part
-    ]
-    line = CACHE_LINE // tile.itemsize
+    buffers += [part for total in program.totals for part in total.buffers]
     sizes = program.sizes = dict.fromkeys(
         (Space.SCRATCH, Space.STEP, Space.BLOCK, Space.TOTAL, Space.PACKED), 0
     )
@@ -34,8 +31,8 @@ def allocate(program: Program, tile: Tile) -> Program:
             buffer.start = program.carries[buffer.start].start
         elif buffer.space is not Space.TENSOR:
             buffer.start = sizes[buffer.space]
-            sizes[buffer.space] += round_up(buffer.size, line)
+            sizes[buffer.space] += round_up(buffer.bytes, CACHE_LINE)
     for space in (Space.STEP, Space.BLOCK):
         # Rows that lie an odd number of lines apart fall in different sets of the cache.
-        sizes[space] = (sizes[space] // line | 1) * line if sizes[space] else 0
+        sizes[space] = (sizes[space] // CACHE_LINE | 1) * CACHE_LINE if sizes[space] else 0
     return program

@@ -4,57 +4,90 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from anyorder._backends.cpu.elementary import FUNCTIONS
-from anyorder._backends.cpu.llvm import INT32, Function, Operand, Register, Type
+from anyorder._backends.cpu.llvm import BOOL, BYTE, INT32, Function, Operand, Register, Type
 from anyorder._backends.cpu.target import Target
-from anyorder._ir.ops import Node, Op
-
-IDENTITY = {Op.ADD: 0.0, Op.MAXIMUM: -math.inf}
-
-_COMPARISONS: dict[Op, Callable[[Register, Register], Register]] = {
-    Op.LT: Register.__lt__,
-    Op.LE: Register.__le__,
-    Op.EQ: Register.equals,
-    Op.NE: Register.differs,
-}
+from anyorder._backends.cpu.tiles import STORED
+from anyorder._ir.ops import DType, Node, Op
 
 INSTRUCTIONS: dict[Op, Callable[..., Register]] = {
     Op.NEG: Register.__neg__,
-    Op.ABS: lambda x: x.intrinsic("fabs"),
+    Op.ABS: lambda x: x.intrinsic("fabs") if x.type.is_float else (x < 0).select(-x, x),
     Op.SIGN: lambda x: (x > 0).select(x.like(1), (x < 0).select(x.like(-1), 0)),
     Op.SQRT: lambda x: x.intrinsic("sqrt"),
     Op.ADD: Register.__add__,
     Op.SUB: Register.__sub__,
     Op.MUL: Register.__mul__,
     Op.DIV: Register.__truediv__,
+    Op.QUOTIENT: lambda a, b: b.equals(-1).select(-a, a.binary("sdiv", _safe_divisor(b))),
+    Op.FMOD: lambda a, b: a.binary("srem", _safe_divisor(b)),  # Of integers.
     Op.MAXIMUM: lambda a, b: b.differs(b).select(b, a.at_least(b)),
     Op.MINIMUM: lambda a, b: b.differs(b).select(b, a.at_most(b)),
+    Op.AND: Register.__and__,
+    Op.OR: Register.__or__,
+    Op.XOR: Register.__xor__,
+    Op.LT: Register.__lt__,
+    Op.LE: Register.__le__,
+    Op.EQ: Register.equals,
+    Op.NE: Register.differs,
+    Op.WHERE: Register.select,
 }
+
+
+def identity(combine: Op, type: Type) -> float:
+    """Of ADD or MAXIMUM."""
+    return 0 if combine is Op.ADD else -math.inf if type.is_float else -(1 << 63)
 
 
 def compute(
     function: Function,
     target: Target,
-    type: Type,
+    lanes: int,
     nodes: Sequence[Node],
     indices: Iterable[int],
     values: dict[int, Register],
 ) -> None:
     """Adds elementwise nodes and constants to `values`, which holds the arguments of the first."""
-    truths: dict[int, Register] = {}
     for index in indices:
         node = nodes[index]
         args = [values[arg] for arg in node.args]
+        type = (BOOL if node.dtype is DType.BOOL else STORED[node.dtype]).times(lanes)
         if node.op is Op.CONST:
-            values[index] = function.const(float(node.attrs[0]), type)
-        elif node.op in _COMPARISONS:
-            truths[index] = _COMPARISONS[node.op](*args)
-            values[index] = truths[index].select(function.const(1, type), 0)
-        elif node.op is Op.WHERE:
-            values[index] = (truths.get(node.args[0]) or args[0].differs(0)).select(args[1], args[2])
-        elif node.op in INSTRUCTIONS:
-            values[index] = INSTRUCTIONS[node.op](*args)
-        else:
+            values[index] = function.const(node.number, type)
+        elif node.op is Op.CAST:
+            values[index] = _cast(args[0], type)
+        elif node.op in FUNCTIONS and type.is_float:
             values[index] = FUNCTIONS[node.op](target, *args)
+        else:
+            values[index] = INSTRUCTIONS[node.op](*args)
+
+
+def _safe_divisor(divisor: Register) -> Register:
+    """The processor traps on zero, and on the least integer over -1."""
+    return (divisor.equals(0) | divisor.equals(-1)).select(divisor.like(1), divisor)
+
+
+def _cast(x: Register, type: Type) -> Register:
+    if type.scalar == BOOL.scalar:
+        return x.differs(0)
+    if x.type.scalar == BOOL.scalar:
+        return x.select(x.function.const(1, type), 0)
+    if not type.is_float:
+        return x.cast("fptosi", type.scalar).opaque()
+    instruction = "sitofp" if not x.type.is_float else "fpext" if type.bits > x.type.bits else "fptrunc"
+    return x.cast(instruction, type.scalar)
+
+
+def from_memory(value: Register) -> Register:
+    return value.differs(0) if value.type.scalar == BYTE.scalar else value
+
+
+def to_memory(value: Register) -> Register:
+    return value.cast("zext", BYTE.scalar) if value.type.scalar == BOOL.scalar else value
+
+
+def clamped(index: Register, size: int) -> Register:
+    """The nearest index in range, whatever the number is: padding may hold anything."""
+    return index.at_least(0).at_most(size - 1)
 
 
 def lanes_for(count: int) -> int:
@@ -68,7 +101,7 @@ def first_lanes(function: Function, count: int, lanes: int) -> Register:
 
 def load(pointer: Register, type: Type, count: int, stride: Operand) -> Register:
     """Reads `count` numbers, `stride` bytes apart, into the first lanes. It touches no other memory."""
-    function, itemsize = pointer.function, type.bits // 8
+    function, itemsize = pointer.function, type.itemsize
     if stride == 0:
         return pointer.load(type.times(1)).splat(type.lanes)
     if stride != itemsize:
@@ -84,7 +117,7 @@ def load(pointer: Register, type: Type, count: int, stride: Operand) -> Register
 def store(pointer: Register, value: Register, count: int, stride: Operand) -> None:
     """Writes the first `count` lanes, `stride` bytes apart. It touches no other memory."""
     function, type = pointer.function, value.type
-    if stride != type.bits // 8:
+    if stride != type.itemsize:
         for lane in range(count):
             (pointer + stride * lane).store(value.lane(lane))
     elif count == type.lanes:
@@ -93,7 +126,7 @@ def store(pointer: Register, value: Register, count: int, stride: Operand) -> No
         args = [
             value,
             pointer,
-            function.const(type.bits // 8, INT32),
+            function.const(type.itemsize, INT32),
             first_lanes(function, count, type.lanes),
         ]
         function.call(f"llvm.masked.store.{type.suffix}.p0", args)
@@ -121,17 +154,21 @@ def fill(pointer: Register, vector: Type, size: int, number: float) -> None:
 
 def copy(destination: Register, source: Register, vector: Type, size: int) -> None:
     _write_all(
-        destination, vector, size, lambda at, type, count: load(source + at, type, count, type.bits // 8)
+        destination, vector, size, lambda at, type, count: load(source + at, type, count, type.itemsize)
     )
 
 
+def add_to(destination: Register, source: Register, vector: Type, size: int) -> None:
+    def total(at: Register, type: Type, count: int) -> Register:
+        first, second = (load(start + at, type, count, type.itemsize) for start in (destination, source))
+        return first + second
+
+    _write_all(destination, vector, size, total)
+
+
 def _write_all(
-    pointer: Register, vector: Type, size: int, value: Callable[[Operand, Type, int], Register]
+    pointer: Register, vector: Type, size: int, value: Callable[[Register, Type, int], Register]
 ) -> None:
-    itemsize, tail = vector.bits // 8, size % vector.lanes
-    end = (size - tail) * itemsize
-    if end:
-        with pointer.function.loop(0, end, vector.lanes * itemsize) as at:
-            (pointer + at).store(value(at, vector, vector.lanes))
-    if tail:
-        store(pointer + end, value(end, vector.times(lanes_for(tail)), tail), tail, itemsize)
+    for start, count in pointer.function.runs(size, vector.lanes):
+        at = start * vector.itemsize
+        store(pointer + at, value(at, vector.times(lanes_for(count)), count), count, vector.itemsize)

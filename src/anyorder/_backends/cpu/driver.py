@@ -5,24 +5,23 @@ import math
 from anyorder._backends.cpu.frame import Frame, Reading
 from anyorder._backends.cpu.llvm import POINTER, Module, Register
 from anyorder._backends.cpu.places import GroupTask
-from anyorder._backends.cpu.program import Program, round_up
+from anyorder._backends.cpu.program import Program
 from anyorder._backends.cpu.rows import emit_rows
-from anyorder._backends.cpu.runtime import Runtime, call_add_up
+from anyorder._backends.cpu.runtime import Runtimes, call_add_up
 from anyorder._backends.cpu.split import Split
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import fork, pack_context, share, task_function
-from anyorder._backends.cpu.tiles import Tile
 
 
-def kernel_module(program: Program, target: Target, tile: Tile, runtime: Runtime) -> Module:
+def kernel_module(program: Program, target: Target, runtimes: Runtimes) -> Module:
     module = Module()
     passes = [("rows", "row_tasks")]
-    emit_rows(GroupTask(task_function(module, "rows"), program, tile, runtime), target)
+    emit_rows(GroupTask(task_function(module, "rows"), program, target, runtimes))
     if program.matrices:
-        _emit_packing(GroupTask(task_function(module, "packing"), program, tile, runtime))
+        _emit_packing(GroupTask(task_function(module, "packing"), program, target, runtimes))
         passes.insert(0, ("packing", "weight_tasks"))
     if program.totals:
-        _emit_totals(GroupTask(task_function(module, "totals"), program, tile, runtime))
+        _emit_totals(GroupTask(task_function(module, "totals"), program, target, runtimes))
         passes.append(("totals", "weight_tasks"))
 
     groups = task_function(module, "groups")
@@ -54,10 +53,10 @@ def _emit_packing(task: GroupTask) -> None:
         is_due = is_new & task.reading(matrix).equals(Reading.PACKED)
         with function.when(is_due), function.loop(0, matrix.heads) as head:
             source, *steps = task.unpacked(matrix, head)
-            panel_width = task.tile.panel_width(matrix.width)
+            panel_width = task.tile(matrix.packed).panel_width(matrix.width)
             panels = _share_of_weights(task, -(-matrix.width // panel_width))
             function.call(
-                function.at(task.runtime.pack),
+                function.at(task.runtimes(matrix.packed.dtype).pack),
                 [task.packed(matrix, head), source, matrix.depth, matrix.width, *steps, panel_width, *panels],
             )
 
@@ -66,21 +65,21 @@ def _emit_totals(task: GroupTask) -> None:
     """Adds the row tasks' sums in a fixed order, so that results repeat bitwise."""
     for total in task.program.totals:
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
-        for part, padded_width in ((total.outers, round_up(width, task.tile.lanes)), (total.earlier, width)):
-            if part is None:
-                continue
-            done = int(part is total.outers and padded_width == width)  # The first task wrote to the result.
+        # Each part, its pitch, and how many tasks have already written it to the result.
+        parts = [(total.sums.buffer, total.sums.pitch, int(total.sums.is_shared))] if total.sums else []
+        parts += [(total.earlier, width, 0)] if total.earlier else []
+        for number, (part, pitch, done) in enumerate(parts):
             copies = task.frame.size("row_tasks") - done
             with task.function.when(copies > 0):
                 call_add_up(
                     task.function,
-                    task.runtime,
+                    task.runtimes(part.dtype),
                     task.result(total.result),
                     task.total(part, done),
                     width,
-                    accumulate=bool(done) or (part is total.earlier and total.outers is not None),
+                    accumulate=bool(done or number),
                     rows=_share_of_weights(task, rows),
-                    row_step=padded_width * task.tile.itemsize,
+                    row_step=pitch * part.scalar.itemsize,
                     copies=copies,
                     copy_step=task.frame.size("task_bytes"),
                 )

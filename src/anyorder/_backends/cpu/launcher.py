@@ -6,7 +6,6 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from anyorder._backends.cpu import memory
@@ -15,11 +14,11 @@ from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.program import Program, Space, dense_strides
 from anyorder._backends.cpu.scalar_scan import ScalarSplit
 from anyorder._backends.cpu.split import Split, is_long, split_launch, with_reading
-from anyorder._backends.cpu.target import MachineCode
+from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.threads import thread_count
-from anyorder._backends.cpu.tiles import Tile
-from anyorder._backends.kernel import Extent
-from anyorder._ir.ops import Shape
+from anyorder._backends.cpu.tiles import STORED
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
+from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Role, Scan
 
 _RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
@@ -36,14 +35,12 @@ class _Plan(NamedTuple):
 class CpuKernel:
     """`program` is None for the kernel of a scalar scan."""
 
-    def __init__(
-        self, scan: Scan, program: Program | None, code: MachineCode, tile: Tile, dtype: torch.dtype
-    ) -> None:
-        self._scan, self._program, self._code, self._tile, self._dtype = scan, program, code, tile, dtype
+    def __init__(self, scan: Scan, program: Program | None, code: MachineCode, target: Target) -> None:
+        self._scan, self._program, self._code, self._target = scan, program, code, target
         self._run = _RUN(code.address("run"))
         self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
         largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
-        self._zeros = ctypes.create_string_buffer(largest_carry * tile.itemsize)
+        self._zeros = ctypes.create_string_buffer(largest_carry * 8)
         # By sizes and strides: a plan, or the operands that must be copied first.
         self._plans: dict[object, _Plan | list[int]] = {}
         # Packing takes any strides. Loops need each value dense.
@@ -108,11 +105,11 @@ class CpuKernel:
         layouts = [
             Layout()
             if operand is None
-            else self._layout(role, operand.stride(), extent, index in self._matrices)
-            for index, ((role, _), operand) in enumerate(zip(scan.inputs, operands, strict=True))
+            else self._layout(role, dtype, operand.stride(), extent, index in self._matrices)
+            for index, ((role, _, dtype), operand) in enumerate(zip(scan.inputs, operands, strict=True))
         ]
         sequences = [
-            layout for layout, (role, _) in zip(layouts, scan.inputs, strict=True) if role is Role.SEQUENCE
+            layout for layout, port in zip(layouts, scan.inputs, strict=True) if port.role is Role.SEQUENCE
         ]
         if self._program is None:
             full = next((layout for layout in sequences if layout.step and layout.row), Layout())
@@ -125,24 +122,25 @@ class CpuKernel:
                     for (shape, strides), (role, _) in zip(results, scan.results, strict=True)
                 ]
             adjacent = not time_is_innermost and all(
-                layout.row == self._tile.itemsize for layout in sequences
+                layout.row == STORED[scan.nodes[0].dtype].itemsize for layout in sequences
             )
             head: tuple[int, ...] = ScalarSplit.of(scan, extent, threads, adjacent)
             workspace_bytes = 0
         else:
-            head = split = split_launch(self._program, self._tile, extent, threads)
+            head = split = split_launch(self._program, self._target, extent, threads)
             workspace_bytes = split.group_tasks * split.group_bytes
             for matrix in self._program.matrices:
-                layouts[matrix.operand] = with_reading(layouts[matrix.operand], matrix, self._tile, extent)
-        for (role, _), (_, strides) in zip(scan.results, results, strict=True):
-            layouts.append(self._layout(role, strides, extent, False))
+                layouts[matrix.operand] = with_reading(layouts[matrix.operand], matrix, self._target, extent)
+        allocators = []
+        for (role, _), dtype, (shape, strides) in zip(scan.results, scan.result_dtypes, results, strict=True):
+            layouts.append(self._layout(role, dtype, strides, extent, False))
+            allocators.append(memory.allocator(shape, strides, TORCH_DTYPES[dtype]))
         numbers = [*head, *(number for layout in layouts for number in layout)]
-        allocators = [memory.allocator(shape, strides, self._dtype) for shape, strides in results]
-        takes_long = self._program is not None and is_long(self._program, self._tile, extent)
+        takes_long = self._program is not None and is_long(self._program, self._target, extent)
         return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, allocators, takes_long)
 
-    def _layout(self, role: Role, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
-        steps = [stride * self._tile.itemsize for stride in strides]
+    def _layout(self, role: Role, dtype: DType, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
+        steps = [stride * STORED[dtype].itemsize for stride in strides]
         group = 0 if extent.groups is None else steps.pop(0)
         if is_matrix:
             return Layout(0, group, steps[-2], steps[-1], steps[0])

@@ -4,12 +4,13 @@ from collections import Counter
 
 from anyorder._backends.cpu.elementary import FUNCTIONS
 from anyorder._backends.kernel import Unsupported
-from anyorder._ir.ops import PRODUCTS, Op
+from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import ON_MATRICES
 
 # LLVM's time grows faster than the number of each of these, which expand into branches or long polynomials.
 MOST_OF_A_KIND = {
-    "matrix products": (PRODUCTS, 800),
+    "matrix products": ({Op.MATMUL, Op.OUTER, *ON_MATRICES}, 800),
     "sines and cosines": ({Op.SIN, Op.COS}, 128),
     "functions such as exp and tanh": (FUNCTIONS.keys(), 1_500),
 }

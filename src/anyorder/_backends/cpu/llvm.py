@@ -25,6 +25,10 @@ class Type(NamedTuple):
         return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
 
     @property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+    @property
     def suffix(self) -> str:
         """The type as the name of an intrinsic spells it."""
         return (
@@ -39,7 +43,7 @@ class Type(NamedTuple):
 
 
 BOOL, INT32, INT, POINTER, VOID = Type("i1"), Type("i32"), Type("i64"), Type("ptr"), Type("void")
-FLOAT, DOUBLE = Type("float"), Type("double")
+BYTE, FLOAT, DOUBLE = Type("i8"), Type("float"), Type("double")
 
 
 class Register:
@@ -153,7 +157,7 @@ class Register:
         return self.function.emit(target, f"{instruction} {self} to {target}")
 
     def opaque(self) -> Register:
-        """The same value, of which LLVM's loop passes know nothing."""
+        """The same value, of which LLVM's loop passes know nothing. Poison becomes some fixed value."""
         return self.function.emit(self.type, f"freeze {self}")
 
     def intrinsic(self, name: str, *others: Operand) -> Register:
@@ -183,6 +187,15 @@ class Register:
             return self
         vector = self.function.vector([self], lanes)
         return vector.shuffle(vector, [0] * lanes)
+
+    def widened(self, lanes: int) -> Register:
+        """The same lanes, followed by zeros."""
+        own = self.type.lanes
+        if own == lanes:
+            return self
+        if own == 1:
+            return self.function.vector([self], lanes)
+        return self.shuffle(self.like(0), [min(lane, own) for lane in range(lanes)])
 
     def load(self, type: Type = INT) -> Register:
         return self.function.emit(type, f"load {type}, {self}, align {max(type.bits // 8, 1)}")
@@ -295,6 +308,15 @@ class Function:
         following = index + step
         counter.set(following)
         self.do(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
+
+    def runs(self, size: int, most: int) -> Iterator[tuple[Register, int]]:
+        """The start and the length of a run: once within a loop over the full runs, and once for the rest."""
+        whole = size - size % most
+        if whole:
+            with self.loop(0, whole, most) as start:
+                yield start, most
+        if whole < size:
+            yield self.const(whole), size - whole
 
     def _fresh_name(self) -> str:
         self._names += 1

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anyorder._backends.cpu import arithmetic
-from anyorder._backends.cpu.arithmetic import IDENTITY, INSTRUCTIONS, across_lanes, first_lanes, lanes_for
+from anyorder._backends.cpu.arithmetic import INSTRUCTIONS, across_lanes, first_lanes, identity, lanes_for
+from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.llvm import Function, Operand, Register, Variable
-from anyorder._backends.cpu.program import Buffer, Loop, Space, Store, View, round_up
+from anyorder._backends.cpu.program import Loop, Space, View
 from anyorder._backends.cpu.target import Target
-from anyorder._backends.cpu.tiles import Tile
-from anyorder._ir.ops import Node
+from anyorder._backends.cpu.tiles import CACHE_LINE, Tile, round_up
+from anyorder._ir.ops import DType, Node
 
 
 class _Axis(NamedTuple):
@@ -18,42 +19,39 @@ class _Axis(NamedTuple):
     strides: tuple[int, ...]  # One for each of the loop's views.
 
 
-class LoopEmitter:
-    def __init__(
-        self,
-        function: Function,
-        target: Target,
-        tile: Tile,
-        nodes: Sequence[Node],
-        address: Callable[[Buffer], Register],
-    ) -> None:
-        self.function, self.target, self.tile, self.nodes, self.address = (
-            function,
-            target,
-            tile,
-            nodes,
-            address,
-        )
+def lanes_of(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
+    """The narrowest numbers of a loop fill a vector. LLVM gives wider ones two."""
+    dtypes = {nodes[index].dtype for index in (*loop.loads, *loop.computes)} - {DType.BOOL} or {DType.BOOL}
+    return max(Tile.of(target, dtype).lanes for dtype in dtypes)
 
-    def emit(self, loop: Loop) -> None:
-        views, itemsize = loop.views, self.tile.itemsize
-        for store in loop.stores:
+
+class LoopEmitter:
+    def __init__(self, function: Function, target: Target, nodes: Sequence[Node], loop: Loop) -> None:
+        self.function, self.target, self.nodes, self.loop = function, target, nodes, loop
+        self.lanes = lanes_of(loop, nodes, target)
+
+    def emit(self, address: Callable[[View], Register]) -> None:
+        views = self.loop.views
+        for store in self.loop.stores:
             if store.combine is not None and store.reset:
-                buffer = store.target.buffer
-                arithmetic.fill(self.address(buffer), self.tile.vector, buffer.size, IDENTITY[store.combine])
-        pointers = [self.address(view.buffer) + view.offset * itemsize for view in views]
-        *outer_axes, inner = self._order_axes(loop)
+                size, vector = (
+                    store.target.buffer.size,
+                    Tile.of(self.target, store.target.buffer.dtype).vector,
+                )
+                arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
+        pointers = list(map(address, views))
+        *outer_axes, inner = self._order_axes()
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
                 index = nest.enter_context(self.function.loop(0, axis.size))
                 pointers = [
-                    pointer + index * (stride * itemsize) if stride else pointer
-                    for pointer, stride in zip(pointers, axis.strides, strict=True)
+                    pointer + index * (stride * view.itemsize) if stride else pointer
+                    for view, pointer, stride in zip(views, pointers, axis.strides, strict=True)
                 ]
-            self._innermost(loop, inner, pointers, is_whole_loop=not outer_axes)
+            self._innermost(inner, pointers, is_whole_loop=not outer_axes)
 
-    def _order_axes(self, loop: Loop) -> list[_Axis]:
-        views = loop.views
+    def _order_axes(self) -> list[_Axis]:
+        loop, views = self.loop, self.loop.views
         axes: list[_Axis] = []
         for position, size in enumerate(loop.shape):
             if size > 1:
@@ -63,7 +61,7 @@ class LoopEmitter:
                 axes.append(axis)
 
         def cost_per_element(axis: _Axis) -> float:
-            vectors = -(-axis.size // self.tile.lanes)
+            vectors = -(-axis.size // self.lanes)
             one_by_one = sum(stride > 1 for stride in axis.strides) * axis.size
             across = 6 * axis.strides[len(loop.loads) :].count(0)
             return (vectors * (len(loop.computes) + len(views)) + one_by_one + across) / axis.size
@@ -73,9 +71,9 @@ class LoopEmitter:
         # With summed axes outermost, neighbouring passes do not wait for each other.
         return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
 
-    def _innermost(self, loop: Loop, axis: _Axis, pointers: list[Register], is_whole_loop: bool) -> None:
-        tile, first_store = self.tile, len(loop.loads)
-        tail = axis.size % tile.lanes
+    def _innermost(self, axis: _Axis, pointers: list[Register], is_whole_loop: bool) -> None:
+        loop, lanes, first_store = self.loop, self.lanes, len(self.loop.loads)
+        tail = axis.size % lanes
         whole = axis.size - tail
         # Stores that combine along this axis collect in a register.
         collecting = {
@@ -83,63 +81,62 @@ class LoopEmitter:
             for number, store in enumerate(loop.stores)
             if store.combine is not None and axis.strides[first_store + number] == 0
         }
+        scalars = [store.target.buffer.scalar for store in loop.stores]
         partials: dict[int, list[Register]] = {number: [] for number in collecting}
         if whole:
             running = {
-                n: Variable(self.function.const(IDENTITY[op], tile.vector)) for n, op in collecting.items()
+                n: Variable(self.function.const(identity(op, scalars[n]), scalars[n].times(lanes)))
+                for n, op in collecting.items()
             }
-            with self.function.loop(0, whole, tile.lanes) as start:
-                for number, value in self._vector(loop, axis, pointers, start, tile.lanes, False).items():
+            with self.function.loop(0, whole, lanes) as start:
+                for number, value in self._vector(axis, pointers, start, lanes, False).items():
                     running[number].set(INSTRUCTIONS[collecting[number]](running[number].get(), value))
             for number, variable in running.items():
                 partials[number].append(variable.get())
         if tail:
-            for number, value in self._vector(loop, axis, pointers, whole, tail, is_whole_loop).items():
+            for number, value in self._vector(axis, pointers, whole, tail, is_whole_loop).items():
                 if tail < value.type.lanes:
                     mask = first_lanes(self.function, tail, value.type.lanes)
-                    value = mask.select(value, IDENTITY[collecting[number]])
+                    value = mask.select(value, identity(collecting[number], value.type))
                 partials[number].append(value)
         for number, combine in collecting.items():
             pointer = pointers[first_store + number]
-            total = pointer.load(tile.scalar)
+            total = pointer.load(scalars[number])
             for partial in partials[number]:
                 total = INSTRUCTIONS[combine](total, across_lanes(partial, combine))
             pointer.store(total)
 
     def _vector(
-        self, loop: Loop, axis: _Axis, pointers: list[Register], start: Operand, count: int, is_last: bool
+        self, axis: _Axis, pointers: list[Register], start: Operand, count: int, is_last: bool
     ) -> dict[int, Register]:
         """The body for `count` elements. Returns the values of the stores that collect, by their number."""
-        type, itemsize = self.tile.scalar.times(lanes_for(count)), self.tile.itemsize
-        places = iter(zip(pointers, axis.strides, strict=True))
-
-        def read(view: View, pointer: Register, stride: int) -> Register:
-            # The workspace ends in a spare vector, so reading past a value there is safe, and needs no mask.
-            padded = stride == 1 and view.buffer.space is not Space.TENSOR
-            return arithmetic.load(pointer, type, type.lanes if padded else count, stride * itemsize)
-
-        def write(store: Store, pointer: Register, stride: int, value: Register) -> None:
-            if store.combine is not None:
-                value = INSTRUCTIONS[store.combine](read(store.target, pointer, stride), value)
-            padded = (
-                is_last and stride == 1 and self._ends_in_padding(store.target, axis.size, type.lanes - count)
-            )
-            arithmetic.store(pointer, value, type.lanes if padded else count, stride * itemsize)
-
-        values = {}
-        for (index, view), (pointer, stride) in zip(loop.loads.items(), places, strict=False):
-            values[index] = read(view, pointer + start * (stride * itemsize), stride)
-        arithmetic.compute(self.function, self.target, type, self.nodes, loop.computes, values)
+        loop, lanes = self.loop, lanes_for(count)
+        lines = (
+            Array(pointer, view._replace(shape=(axis.size,), strides=(stride,)))
+            for view, pointer, stride in zip(loop.views, pointers, axis.strides, strict=True)
+        )
+        values = {
+            index: arithmetic.from_memory(line.read(start, count))
+            for index, line in zip(loop.loads, lines, strict=False)
+        }
+        arithmetic.compute(self.function, self.target, lanes, self.nodes, loop.computes, values)
         collected = {}
-        for number, (store, (pointer, stride)) in enumerate(zip(loop.stores, places, strict=True)):
-            if stride == 0:
-                collected[number] = values[store.node]
-            else:
-                write(store, pointer + start * (stride * itemsize), stride, values[store.node])
+        for number, (store, line) in enumerate(zip(loop.stores, lines, strict=True)):
+            value = arithmetic.to_memory(values[store.node])
+            if line.view.strides == (0,):
+                collected[number] = value
+                continue
+            if store.combine is not None:
+                value = INSTRUCTIONS[store.combine](line.read(start, count), value)
+            line.write(
+                start, lanes if is_last and _ends_in_padding(line.view, lanes - count) else count, value
+            )
         return collected
 
-    def _ends_in_padding(self, view: View, size: int, spill: int) -> bool:
-        """An unmasked store is quicker to read back, and is safe if what spills over belongs to nothing."""
-        buffer = view.buffer
-        fits = buffer.size + spill <= round_up(buffer.size, self.tile.lanes)
-        return buffer.space is not Space.TENSOR and view.offset + size == buffer.size and fits
+
+def _ends_in_padding(line: View, spill: int) -> bool:
+    """An unmasked store is quicker to read back, and is safe if what spills over belongs to nothing."""
+    buffer = line.buffer
+    fits = buffer.bytes + spill * line.itemsize <= round_up(buffer.bytes, CACHE_LINE)
+    is_last = line.strides == (1,) and line.offset + line.shape[0] == buffer.size
+    return buffer.space is not Space.TENSOR and is_last and fits

@@ -9,24 +9,29 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from anyorder._backends.cpu.allocation import allocate
+from anyorder._backends.cpu.linear_algebra import working_shape
 from anyorder._backends.cpu.program import (
     Buffer,
-    LastAxisOp,
     Loop,
     MatMul,
     Matrix,
     Outer,
     Program,
+    Put,
+    Routine,
     Space,
     Stage,
     Store,
+    Sums,
     Total,
     View,
-    round_up,
 )
-from anyorder._backends.cpu.tiles import Tile
-from anyorder._ir.ops import ALONG_LAST_AXIS, ELEMENTWISE, REDUCTIONS, VIEWS, Node, Op, Shape
-from anyorder._ir.scan import Role, split_total
+from anyorder._backends.cpu.row_products import is_worth_copying
+from anyorder._backends.cpu.target import Target
+from anyorder._backends.cpu.tiles import Tile, round_up
+from anyorder._ir.ops import Node, Op, Shape
+from anyorder._ir.scan import Role
+from anyorder._ir.signatures import ELEMENTWISE, ON_MATRICES, REDUCTIONS, TERMS, VIEWS
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.schedule import Phase, Schedule
 
@@ -45,12 +50,12 @@ class Moment(NamedTuple):
 _START, _END = Moment(Phase.BEFORE), Moment(Phase.AFTER, 1 << 30)
 
 
-def lower(schedule: Schedule, tile: Tile) -> Program:
+def lower(schedule: Schedule, target: Target) -> Program:
     """Work that could be done early would have to store its intermediate values for the loop.
 
     So a first pass finds the loop's busiest stage, and a second moves to it all the work that can wait.
     """
-    draft = _Lowering(schedule, tile, {})
+    draft = _Lowering(schedule, target, {})
     program = draft.program()
     computes: Counter[Moment] = Counter()
     for (when, _), loop in draft.loops.items():
@@ -62,22 +67,20 @@ def lower(schedule: Schedule, tile: Tile) -> Program:
     nodes = schedule.scan.nodes
     products = [i for i, node in enumerate(nodes) if node.op is Op.MATMUL and draft.ready[i] <= busiest]
     urgent = closure(products, lambda index: nodes[index].args)
-    return _Lowering(schedule, tile, {i: busiest for i in range(len(nodes)) if i not in urgent}).program()
+    return _Lowering(schedule, target, {i: busiest for i in range(len(nodes)) if i not in urgent}).program()
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule, tile: Tile, not_before: dict[int, Moment]) -> None:
+    def __init__(self, schedule: Schedule, target: Target, not_before: dict[int, Moment]) -> None:
         self.not_before = not_before
-        self.scan, self.phases, self.tile = schedule.scan, schedule.phases, tile
+        self.scan, self.phases, self.target = schedule.scan, schedule.phases, target
         self.nodes = self.scan.nodes
         self.ready: dict[int, Moment] = {}  # When a loop can first use each node.
-        self.memory: dict[
-            int, View
-        ] = {}  # The nodes that no loop computes: inputs, views, products and so on.
+        self.memory: dict[int, View] = {}  # The nodes that no loop computes, such as inputs and views.
         self.copies: dict[int, tuple[View, Moment]] = {}  # Dense copies, and when they are written.
         self.loops: dict[tuple[Moment, Shape], Loop] = {}
-        self.last_axis_ops: dict[Moment, list[LastAxisOp]] = defaultdict(list)
-        self.products: dict[Moment, list[MatMul | Outer]] = defaultdict(list)
+        self.routines: dict[Moment, list[Routine]] = defaultdict(list)
+        self.products: dict[Moment, list[MatMul | Outer | Put]] = defaultdict(list)
         self.matrices: dict[tuple[int, bool], Matrix] = {}
         self.carries: dict[int, Buffer] = {}
         # Stores that may happen at any time in a range, and so can join a loop that exists anyway.
@@ -93,12 +96,12 @@ class _Lowering:
             self._store(min(existing, default=earliest), store)
         self._fill_loops()
         matrices, present = list(self.matrices.values()), [total for total in totals if total]
-        return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}), self.tile)
+        return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}))
 
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
         latest = max(latest, self.not_before.get(index, _START))
-        if node.op in ELEMENTWISE or node.op in (Op.CONST, Op.OUTER):
+        if node.op in ELEMENTWISE or node.op in TERMS or node.op is Op.CONST:
             return latest
         if node.op is Op.INPUT:
             return self._place_input(index, node)
@@ -106,16 +109,14 @@ class _Lowering:
             return self._place_view(index, node)
         if node.op is Op.MATMUL:
             return self._place_matmul(index, node)
-        target = self.memory[index] = _new_view(node.shape)
+        if node.op not in REDUCTIONS and node.op is not Op.JOIN:
+            return self._place_routine(index, node)
+        target = self.memory[index] = _new_view(node)
         if node.op in REDUCTIONS:
             spread = target.broadcast(self.nodes[node.args[0]].shape)
             self._store(
                 latest, Store(node.args[0], spread, Op.ADD if node.op is Op.SUM else Op.MAXIMUM, True)
             )
-        elif node.op in ALONG_LAST_AXIS:
-            args, moments = zip(*map(self._dense, node.args), strict=True)
-            latest = max(moments)
-            self.last_axis_ops[latest].append(LastAxisOp(index, list(args), target))
         else:
             (axis,), start = node.attrs, 0
             for piece in node.args:
@@ -127,15 +128,15 @@ class _Lowering:
     def _place_input(self, index: int, node: Node) -> Moment:
         size = math.prod(node.shape)
         if index not in self.scan.carries:
-            self.memory[index] = View.dense(Buffer(size, Space.TENSOR, index), node.shape)
+            self.memory[index] = View.dense(Buffer(size, node.dtype, Space.TENSOR, index), node.shape)
             return _START
-        self.carries[index] = Buffer(size, Space.BLOCK)
+        self.carries[index] = Buffer(size, node.dtype, Space.BLOCK)
         self.memory[index] = View.dense(self.carries[index], node.shape)
         return Moment(Phase.LOOP)
 
     def _place_view(self, index: int, node: Node) -> Moment:
         (arg,) = node.args
-        source, ready = (self.memory[arg], self.ready[arg]) if arg in self.memory else self._dense(arg)
+        source, ready = self._stored(arg)
         if node.op is Op.BROADCAST:
             view = source.broadcast(node.shape)
         elif node.op is Op.TRANSPOSE:
@@ -151,20 +152,40 @@ class _Lowering:
         self.memory[index] = view
         return ready
 
+    def _place_routine(self, index: int, node: Node) -> Moment:
+        tile, scratch = Tile.of(self.target, node.dtype), []
+        placed = list(map(self._stored if node.op in ON_MATRICES else self._dense, node.args))
+        if node.op is Op.BMM:
+            if is_worth_copying(placed[0][0], placed[1][0], tile):
+                placed[1] = self._dense(node.args[1])
+        elif node.op in ON_MATRICES:
+            scratch = [
+                _new_view(node._replace(shape=working_shape(self.nodes[a].shape, tile))) for a in node.args
+            ]
+        when = max(ready for _, ready in placed)
+        self.memory[index] = _new_view(node)
+        self.routines[when].append(Routine(index, [view for view, _ in placed], self.memory[index], scratch))
+        return when.next_level()
+
     def _place_matmul(self, index: int, node: Node) -> Moment:
         (arg, operand), transposed = node.args, bool(node.attrs[0])
         x, ready = self._dense(arg, in_workspace=True)
         depth, width = x.shape[-1], node.shape[-1]
+        tile = Tile.of(self.target, node.dtype)
         if (operand, transposed) not in self.matrices:
             heads = math.prod(self.nodes[operand].shape[:-2])
-            packed = Buffer(heads * self.tile.packed_size(depth, width), Space.PACKED)
+            packed = Buffer(heads * tile.packed_size(depth, width), node.dtype, Space.PACKED)
             self.matrices[operand, transposed] = Matrix(operand, transposed, heads, depth, width, packed)
         # A product writes whole vectors, so the last row of its result spills over.
-        size = math.prod(node.shape) - width + round_up(width, self.tile.lanes)
-        target = self.memory[index] = View.dense(Buffer(size), node.shape)
+        size = math.prod(node.shape) - width + round_up(width, tile.lanes)
+        target = self.memory[index] = View.dense(Buffer(size, node.dtype), node.shape)
         when = max(ready._replace(level=0), Moment(self.phases[index]))
         self.products[when].append(MatMul(x, self.matrices[operand, transposed], target))
         return when._replace(stage=when.stage + 1)
+
+    def _stored(self, index: int) -> tuple[View, Moment]:
+        """The node in memory with any strides, and when it can first be read."""
+        return (self.memory[index], self.ready[index]) if index in self.memory else self._dense(index)
 
     def _dense(self, index: int, in_workspace: bool = False) -> tuple[View, Moment]:
         """The node as a dense array, and when that can first be read."""
@@ -172,7 +193,7 @@ class _Lowering:
         if view and view.is_dense and not (in_workspace and view.buffer.space is Space.TENSOR):
             return view, self.ready[index]
         if index not in self.copies:
-            self.copies[index] = _new_view(self.nodes[index].shape), self.ready[index]
+            self.copies[index] = _new_view(self.nodes[index]), self.ready[index]
             self._store(self.ready[index], Store(index, self.copies[index][0]))
         view, written = self.copies[index]
         return view, written.next_level()
@@ -182,37 +203,45 @@ class _Lowering:
         self.loops.setdefault((when, shape), Loop(shape)).stores.append(store)
 
     def _add_result(self, position: int) -> Total | None:
-        role, index = self.scan.results[position]
-        shape, ready = self.nodes[index].shape, self.ready[index]
-        size = math.prod(shape)
+        role, (index, *_) = self.scan.results[position]
         if role is Role.INVARIANT:
-            return self._add_total(position, index)
+            return self._add_total(position)
+        shape, dtype, ready = self.nodes[index].shape, self.nodes[index].dtype, self.ready[index]
+        size = math.prod(shape)
         if role is Role.CARRY:
             (carry,) = (carry for carry, result in self.scan.carries.items() if result == position)
-            store = Store(index, View.dense(Buffer(size, Space.NEXT, carry), shape))
+            store = Store(index, View.dense(Buffer(size, dtype, Space.NEXT, carry), shape))
             self.movable.append((max(ready, Moment(Phase.LOOP)), Moment(Phase.AFTER), store))
         else:
-            target = View.dense(Buffer(size, Space.TENSOR, len(self.scan.inputs) + position), shape)
+            target = View.dense(Buffer(size, dtype, Space.TENSOR, len(self.scan.inputs) + position), shape)
             self.movable.append((ready, _END, Store(index, target, Op.ADD if role is Role.ROW else None)))
         return None
 
-    def _add_total(self, position: int, index: int) -> Total:
-        shape = self.nodes[index].shape
-        outers, others = split_total(self.nodes, index)
-        padded = recent = earlier = None
-        for number, outer in enumerate(outers):
-            padded = padded or Buffer(
-                math.prod(shape[:-1]) * round_up(shape[-1], self.tile.lanes), Space.TOTAL
-            )
-            (left, _), (right, _) = (self._dense(arg, True) for arg in self.nodes[outer].args)
-            self.products[_END].append(
-                Outer(left, right, math.prod(shape[:-2]), padded, position, number == 0)
-            )
-        if others:
-            recent, earlier = Buffer(math.prod(shape), Space.TOTAL), Buffer(math.prod(shape), Space.TOTAL)
+    def _add_total(self, position: int) -> Total:
+        terms = self.scan.results[position].terms
+        shape, dtype = self.nodes[terms[0]].shape, self.nodes[terms[0]].dtype
+        special = [self.nodes[term] for term in terms if self.nodes[term].op in TERMS]
+        plain = [term for term in terms if self.nodes[term].op not in TERMS]
+        recent = earlier = None
+        if plain:
+            recent, earlier = (Buffer(math.prod(shape), dtype, Space.TOTAL) for _ in range(2))
             target = View.dense(recent, shape)
-            self.movable += [(self.ready[other], _END, Store(other, target, Op.ADD)) for other in others]
-        return Total(position, shape, padded, recent, earlier)
+            self.movable += [(self.ready[term], _END, Store(term, target, Op.ADD)) for term in plain]
+        return Total(position, shape, self._add_sums(position, special) if special else None, recent, earlier)
+
+    def _add_sums(self, position: int, terms: list[Node]) -> Sums:
+        (*rows, width), dtype, ops = terms[0].shape, terms[0].dtype, {term.op for term in terms}
+        pitch = round_up(width, Tile.of(self.target, dtype).lanes) if Op.OUTER in ops else width
+        buffer = Buffer(math.prod(rows) * pitch, dtype, Space.TOTAL)
+        sums = Sums(buffer, position, pitch, is_shared=pitch == width, is_cleared=Op.PUT in ops)
+        for number, term in enumerate(terms):
+            (left, _), (right, _) = (self._dense(arg, in_workspace=True) for arg in term.args)
+            self.products[_END].append(
+                Put(left, right, sums)
+                if term.op is Op.PUT
+                else Outer(left, right, math.prod(rows[:-1]), sums, number == 0 and not sums.is_cleared)
+            )
+        return sums
 
     def _fill_loops(self) -> None:
         """The first loop that needs an elementwise node computes it. Later loops load it."""
@@ -231,7 +260,7 @@ class _Lowering:
                     pending.extend(self.nodes[index].args)
                 elif home is not loop:
                     if index not in kept:
-                        kept[index] = _new_view(loop.shape)
+                        kept[index] = _new_view(self.nodes[index])
                         home.stores.append(Store(index, kept[index]))
                     loop.loads[index] = kept[index]
             loop.computes.sort()
@@ -240,10 +269,10 @@ class _Lowering:
                     kept.setdefault(store.node, store.target)
 
     def _stages(self) -> list[Stage]:
-        row_work: list[tuple[Moment, Loop | LastAxisOp]] = [
+        row_work: list[tuple[Moment, Loop | Routine]] = [
             (when, loop) for (when, _), loop in self.loops.items()
         ]
-        row_work += [(when, op) for when, ops in self.last_axis_ops.items() for op in ops]
+        row_work += [(when, op) for when, ops in self.routines.items() for op in ops]
         moments = {when._replace(level=0) for when, _ in row_work} | set(self.products)
         stages = {when: Stage(when.phase, [], self.products[when]) for when in sorted(moments)}
         for when, work in sorted(row_work, key=lambda item: item[0]):
@@ -251,5 +280,5 @@ class _Lowering:
         return list(stages.values())
 
 
-def _new_view(shape: Shape) -> View:
-    return View.dense(Buffer(math.prod(shape)), shape)
+def _new_view(node: Node) -> View:
+    return View.dense(Buffer(math.prod(node.shape), node.dtype), node.shape)

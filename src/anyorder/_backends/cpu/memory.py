@@ -24,6 +24,8 @@ _MOST_POOLED_BYTES = 128 << 20
 _MOST_WORKSPACE_BYTES = 128 << 20
 
 _NUMPY_TYPES: dict[torch.dtype, "np.dtype[Any]"] = {
+    torch.bool: np.dtype(np.bool_),
+    torch.int64: np.dtype(np.int64),
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }

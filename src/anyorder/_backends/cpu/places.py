@@ -2,9 +2,10 @@
 
 from anyorder._backends.cpu.frame import Frame
 from anyorder._backends.cpu.llvm import POINTER, Function, Operand, Register
-from anyorder._backends.cpu.program import Buffer, Matrix, Program, Space
-from anyorder._backends.cpu.runtime import Runtime
+from anyorder._backends.cpu.program import Buffer, Matrix, Program, Space, Sums
+from anyorder._backends.cpu.runtime import Runtimes
 from anyorder._backends.cpu.split import Split
+from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._ir.scan import Role
 
@@ -12,17 +13,24 @@ from anyorder._ir.scan import Role
 class GroupTask:
     """A task within one group. Its workspace holds the packed matrices, then each row task's own part."""
 
-    def __init__(self, function: Function, program: Program, tile: Tile, runtime: Runtime) -> None:
-        self.function, self.program, self.tile, self.runtime = function, program, tile, runtime
+    def __init__(self, function: Function, program: Program, target: Target, runtimes: Runtimes) -> None:
+        self.function, self.program, self.target, self.runtimes = function, program, target, runtimes
         self.begin, self.end, context = function.parameters
         self.frame = Frame(context, Split._fields)
         self.workspace = (context + 16).load(POINTER)
         self.group, self.earlier_groups = (context + 24).load(), (context + 32).load()
-        self.bytes = {space: size * tile.itemsize for space, size in program.sizes.items()}
+        self.bytes = program.sizes
+
+    def tile(self, buffer: Buffer) -> Tile:
+        return Tile.of(self.target, buffer.dtype)
 
     def total(self, buffer: Buffer, row_task: Operand) -> Register:
         """A row task's own part starts with its totals."""
-        return self.own_part(row_task) + buffer.start * self.tile.itemsize
+        return self.own_part(row_task) + buffer.start
+
+    def sums(self, sums: Sums, row_task: Register) -> Register:
+        own = self.total(sums.buffer, row_task)
+        return row_task.equals(0).select(self.result(sums.result), own) if sums.is_shared else own
 
     def own_part(self, row_task: Operand) -> Register:
         return self.workspace + (self.frame.size("task_bytes") * row_task + self.bytes[Space.PACKED])
@@ -31,8 +39,9 @@ class GroupTask:
         return self.frame.start(len(self.program.scan.inputs) + position, self.group)
 
     def packed(self, matrix: Matrix, head: Register) -> Register:
-        size = self.tile.packed_size(matrix.depth, matrix.width)
-        return self.workspace + (head * size + matrix.packed.start) * self.tile.itemsize
+        tile = self.tile(matrix.packed)
+        size = tile.packed_size(matrix.depth, matrix.width) * tile.itemsize
+        return self.workspace + (head * size + matrix.packed.start)
 
     def unpacked(self, matrix: Matrix, head: Register) -> tuple[Register, Register, Register]:
         """The matrix as the caller has it: its start, and its steps along the depth and along the width."""
@@ -70,7 +79,7 @@ class Chunk:
         return pointer if role is Role.INVARIANT else pointer + frame.stride(tensor, "row") * row
 
     def in_workspace(self, buffer: Buffer, step: Operand, row: Operand) -> Register:
-        return self.record(buffer.space, step, row) + buffer.start * self.task.tile.itemsize
+        return self.record(buffer.space, step, row) + buffer.start
 
     def record(self, space: Space, step: Operand, row: Operand) -> Register:
         """Where one row's buffers of a space start."""

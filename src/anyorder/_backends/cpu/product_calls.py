@@ -1,22 +1,26 @@
-"""Emits a kernel's calls of the shared matrix product."""
+"""Emits a kernel's work on many rows at once: calls of the shared matrix product, and PUT."""
 
 import math
 
+from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.frame import Reading
 from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.places import Chunk
 from anyorder._backends.cpu.products import Product
-from anyorder._backends.cpu.program import MatMul, Outer, View, round_up
+from anyorder._backends.cpu.program import MatMul, Outer, Put, View
 from anyorder._backends.cpu.split import WORTH_A_THREAD
 from anyorder._backends.cpu.threads import fork, pack_context
 
 
 def emit_product(
-    chunk: Chunk, work: MatMul | Outer, step: Operand, rows: Register, has_totals: Register
+    chunk: Chunk, work: MatMul | Outer | Put, step: Operand, rows: Register, has_totals: Register
 ) -> None:
     """Covers `rows` rows of the block from the given step on. Each line of a value takes one call."""
+    if isinstance(work, Put):
+        _emit_put(chunk, work, rows)
+        return
     task = chunk.task
-    function, tile = task.function, task.tile
+    function, tile = task.function, task.tile(work.views[0].buffer)
     lines = math.prod(work.views[0].shape[:-1])
     with function.loop(0, lines) as line:
 
@@ -38,7 +42,21 @@ def emit_product(
         tasks = task.frame.size("feature_tasks").at_most(parts).at_most(worthwhile).at_least(1)
         flush = (tasks > 1).select(int(not task.program.scan.keep_subnormals), 0)
         context = pack_context(function, product._replace(tasks=tasks, flush=flush))
-        fork(function, function.at(task.runtime.product), tasks, context)
+        fork(function, function.at(task.runtimes(work.views[0].buffer.dtype).product), tasks, context)
+
+
+def _emit_put(chunk: Chunk, work: Put, rows: Register) -> None:
+    task, (x, places, sums) = chunk.task, work
+    function, width, table = task.function, x.shape[-1], task.sums(sums, chunk.row_task)
+    with function.loop(0, rows) as row, function.loop(0, math.prod(places.shape)) as line:
+
+        def locate(view: View, size: int) -> Register:
+            start = row * task.bytes[view.buffer.space] + (line * size + view.offset) * view.itemsize
+            return chunk.in_workspace(view.buffer, 0, 0) + start
+
+        place = arithmetic.clamped(locate(places, 1).load(), sums.buffer.size // sums.pitch)
+        target = table + place * (sums.pitch * x.itemsize)
+        arithmetic.add_to(target, locate(x, width), task.tile(x.buffer).vector, width)
 
 
 def _matmul(
@@ -49,7 +67,7 @@ def _matmul(
     x: tuple[Register, int],
     target: tuple[Register, int],
 ) -> Product:
-    task, tile, matrix = chunk.task, chunk.task.tile, work.matrix
+    task, tile, matrix = chunk.task, chunk.task.tile(work.x.buffer), work.matrix
     start, depth_step, width_step = task.unpacked(matrix, head)
     is_packed = task.reading(matrix).equals(Reading.PACKED)
     panel_row = tile.panel_width(matrix.width) * tile.itemsize
@@ -77,12 +95,9 @@ def _outer(
     left: tuple[Register, int],
     right: tuple[Register, int],
 ) -> Product:
-    task, tile = chunk.task, chunk.task.tile
+    task, tile = chunk.task, chunk.task.tile(work.left.buffer)
     height, width = work.left.shape[-1], work.right.shape[-1]
-    row_bytes = round_up(width, tile.lanes) * tile.itemsize
-    total = task.total(work.total, chunk.row_task)
-    if width % tile.lanes == 0:  # With no padding, the first task can sum into the result itself.
-        total = chunk.row_task.equals(0).select(task.result(work.result), total)
+    row_bytes = work.sums.pitch * tile.itemsize
     return Product(
         rows=height,
         vectors=-(-width // tile.lanes),
@@ -93,7 +108,7 @@ def _outer(
         b=right[0],
         b_depth_step=right[1],
         b_panel_step=tile.columns * tile.itemsize,
-        c=total + head * (height * row_bytes),
+        c=task.sums(work.sums, chunk.row_task) + head * (height * row_bytes),
         c_row_step=row_bytes,
         split_rows=1,
     )

@@ -7,12 +7,10 @@ from anyorder._backends.cpu.arithmetic import transposed
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, share, task_function
-from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
+from anyorder._backends.cpu.tiles import CACHE_LINE, IN_FLIGHT, Tile
 
 # The part of a panel that the tiles of one pass share, with the rows that they read, stays in the L2 cache.
 DEPTH_BLOCK = 512
-# Multiply-adds that a core keeps in flight: two units, four cycles each.
-_IN_FLIGHT = 8
 
 
 class Product(NamedTuple):
@@ -126,7 +124,7 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
     width = tile.lanes * tile.itemsize
     cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
     # A small tile keeps several sets of sums, or each multiply-add would wait for the one before.
-    sets = min(4, max(1, _IN_FLIGHT // len(cells)))
+    sets = min(4, max(1, IN_FLIGHT // len(cells)))
     sums = [{cell: Variable(function.const(0, tile.vector)) for cell in cells} for _ in range(sets)]
     row_offsets = [a_row * row for row in range(rows)]
     next_a, next_b = Variable(a), Variable(b)

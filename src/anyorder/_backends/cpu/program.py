@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from anyorder._ir.ops import Op, Shape
+from anyorder._backends.cpu.llvm import Type
+from anyorder._backends.cpu.tiles import STORED
+from anyorder._ir.ops import DType, Op, Shape
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import Phase
 
@@ -24,9 +26,19 @@ class Space(Enum):
 
 @dataclass(eq=False)
 class Buffer:
-    size: int  # In elements, as are all sizes and offsets in a program.
+    size: int  # In elements, as are the strides and offsets of views.
+    dtype: DType
     space: Space = Space.SCRATCH
-    start: int = 0  # Within its space. For a tensor, its position among the operands and then the results.
+    # In bytes, within its space. For a tensor, its position among the operands and then the results.
+    start: int = 0
+
+    @property
+    def scalar(self) -> Type:
+        return STORED[self.dtype]
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.scalar.itemsize
 
 
 class View(NamedTuple):
@@ -38,6 +50,10 @@ class View(NamedTuple):
     @classmethod
     def dense(cls, buffer: Buffer, shape: Shape, offset: int = 0) -> View:
         return cls(buffer, shape, dense_strides(shape), offset)
+
+    @property
+    def itemsize(self) -> int:
+        return self.buffer.scalar.itemsize
 
     @property
     def is_dense(self) -> bool:
@@ -92,16 +108,17 @@ class Loop:
         return [*self.loads.values(), *(store.target for store in self.stores)]
 
 
-class LastAxisOp(NamedTuple):
-    """A sort, gather, scatter or recurrence. Its views are dense."""
+class Routine(NamedTuple):
+    """An op on one row's lines or matrices, which has code of its own. Its target is dense."""
 
     node: int
     args: list[View]
     target: View
+    scratch: list[View]
 
     @property
     def views(self) -> list[View]:
-        return [*self.args, self.target]
+        return [*self.args, self.target, *self.scratch]
 
 
 class Matrix(NamedTuple):
@@ -125,17 +142,36 @@ class MatMul(NamedTuple):
         return [self.x, self.target]
 
 
+class Sums(NamedTuple):
+    """Where one task adds up the OUTER and PUT terms of a total."""
+
+    buffer: Buffer
+    result: int
+    pitch: int  # From row to row. Products need rows that are padded to whole vectors.
+    is_shared: bool  # With no padding, the first task can sum into the result itself.
+    is_cleared: bool  # Otherwise the first product overwrites it in the first block.
+
+
 class Outer(NamedTuple):
     left: View
     right: View
     heads: int
-    total: Buffer  # Its rows are padded to whole vectors.
-    result: int
-    is_first: bool  # The first product into a total overwrites it in the first block.
+    sums: Sums
+    is_first: bool
 
     @property
     def views(self) -> list[View]:
         return [self.left, self.right]
+
+
+class Put(NamedTuple):
+    x: View
+    places: View
+    sums: Sums
+
+    @property
+    def views(self) -> list[View]:
+        return [self.x, self.places]
 
 
 @dataclass
@@ -143,8 +179,8 @@ class Stage:
     """Work on one row at a time, then products over all the rows at once."""
 
     phase: Phase
-    row_work: list[Loop | LastAxisOp] = field(default_factory=list)
-    products: list[MatMul | Outer] = field(default_factory=list)
+    row_work: list[Loop | Routine] = field(default_factory=list)
+    products: list[MatMul | Outer | Put] = field(default_factory=list)
 
 
 class Total(NamedTuple):
@@ -152,9 +188,13 @@ class Total(NamedTuple):
 
     result: int
     shape: Shape
-    outers: Buffer | None
+    sums: Sums | None
     recent: Buffer | None
     earlier: Buffer | None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [part for part in (self.sums.buffer if self.sums else None, self.recent, self.earlier) if part]
 
 
 @dataclass
@@ -164,12 +204,8 @@ class Program:
     carries: dict[int, Buffer]
     matrices: list[Matrix]
     totals: list[Total]
-    sizes: dict[Space, int]  # Of one copy of each space of the workspace.
+    sizes: dict[Space, int]  # In bytes, of one copy of each space of the workspace.
 
 
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -6,22 +6,22 @@ from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.places import Chunk, GroupTask
 from anyorder._backends.cpu.product_calls import emit_product
-from anyorder._backends.cpu.program import Buffer, Space, Stage, round_up
+from anyorder._backends.cpu.program import Buffer, Space, Stage
 from anyorder._backends.cpu.row_work import Base, emit_row_work
-from anyorder._backends.cpu.runtime import call_add_up
-from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, share
 from anyorder._ir.scan import Role
 from anyorder._transforms.schedule import Phase
 
 
-def emit_rows(task: GroupTask, target: Target) -> None:
+def emit_rows(task: GroupTask) -> None:
     function, frame = task.function, task.frame
     flush = function.const(task.program.scan.keep_subnormals).equals(0)
-    with flushing_subnormals(function, target, flush), function.loop(task.begin, task.end) as row_task:
+    with flushing_subnormals(function, task.target, flush), function.loop(task.begin, task.end) as row_task:
         for total in task.program.totals:
             for buffer in filter(None, (total.recent, total.earlier)):
-                _clear_total(task, buffer, row_task)
+                _clear(task, task.total(buffer, row_task), buffer)
+            if total.sums and total.sums.is_cleared:
+                _clear(task, task.sums(total.sums, row_task), total.sums.buffer)
         first, last = (
             share(frame.size("batch"), n, frame.size("row_tasks")) for n in (row_task, row_task + 1)
         )
@@ -32,39 +32,40 @@ def emit_rows(task: GroupTask, target: Target) -> None:
                 function.loop(0, frame.size("steps"), frame.size("block_steps")) as time,
                 function.when(frame.size("is_cancelled").equals(0)),
             ):
-                _Block(chunk, target, time, has_totals=(row - first) | time).emit()
+                _Block(chunk, time, has_totals=(row - first) | time).emit()
             _emit_end(chunk)
 
 
-def _clear_total(task: GroupTask, buffer: Buffer, row_task: Register) -> None:
-    arithmetic.fill(task.total(buffer, row_task), task.tile.vector, round_up(buffer.size, task.tile.lanes), 0)
+def _clear(task: GroupTask, pointer: Register, like: Buffer) -> None:
+    arithmetic.fill(pointer, task.tile(like).vector, like.size, 0)
+
+
+def _copy(task: GroupTask, destination: Register, source: Register, like: Buffer) -> None:
+    arithmetic.copy(destination, source, task.tile(like).vector, like.size)
 
 
 def _emit_start(chunk: Chunk) -> None:
-    program, vector = chunk.task.program, chunk.task.tile.vector
-    with chunk.task.function.loop(0, chunk.rows) as row:
-        for carry, buffer in program.carries.items():
-            arithmetic.copy(
-                chunk.in_workspace(buffer, 0, row), chunk.in_tensor(carry, 0, row), vector, buffer.size
-            )
-        for tensor, (role, node) in enumerate(program.scan.results, len(program.scan.inputs)):
-            if role is Role.ROW:
-                arithmetic.fill(
-                    chunk.in_tensor(tensor, 0, row), vector, math.prod(program.scan.nodes[node].shape), 0
-                )
+    task, scan = chunk.task, chunk.task.program.scan
+    with task.function.loop(0, chunk.rows) as row:
+        for carry, buffer in task.program.carries.items():
+            _copy(task, chunk.in_workspace(buffer, 0, row), chunk.in_tensor(carry, 0, row), buffer)
+        for tensor, result in enumerate(scan.results, len(scan.inputs)):
+            if result.role is Role.ROW:
+                node = scan.nodes[result.node]
+                _clear(task, chunk.in_tensor(tensor, 0, row), Buffer(math.prod(node.shape), node.dtype))
 
 
 def _emit_end(chunk: Chunk) -> None:
-    program, vector = chunk.task.program, chunk.task.tile.vector
-    with chunk.task.function.loop(0, chunk.rows) as row:
-        for carry, buffer in program.carries.items():
-            final = chunk.in_tensor(len(program.scan.inputs) + program.scan.carries[carry], 0, row)
-            arithmetic.copy(final, chunk.in_workspace(buffer, 0, row), vector, buffer.size)
+    task, scan = chunk.task, chunk.task.program.scan
+    with task.function.loop(0, chunk.rows) as row:
+        for carry, buffer in task.program.carries.items():
+            final = chunk.in_tensor(len(scan.inputs) + scan.carries[carry], 0, row)
+            _copy(task, final, chunk.in_workspace(buffer, 0, row), buffer)
 
 
 class _Block:
-    def __init__(self, chunk: Chunk, target: Target, time: Register, has_totals: Register) -> None:
-        self.chunk, self.target, self.time, self.has_totals = chunk, target, time, has_totals
+    def __init__(self, chunk: Chunk, time: Register, has_totals: Register) -> None:
+        self.chunk, self.time, self.has_totals = chunk, time, has_totals
         self.task, self.function = chunk.task, chunk.task.function
         self.steps = (self.task.frame.size("steps") - time).at_most(self.task.frame.size("block_steps"))
 
@@ -86,12 +87,12 @@ class _Block:
         with function.loop(0, chunk.rows) as row:
             for buffer in task.program.carries.values():
                 first, last = chunk.in_workspace(buffer, 0, row), chunk.in_workspace(buffer, self.steps, row)
-                arithmetic.copy(first, last, task.tile.vector, buffer.size)
+                _copy(task, first, last, buffer)
         for total in task.program.totals:
             if total.recent and total.earlier:
                 earlier, recent = (task.total(part, chunk.row_task) for part in (total.earlier, total.recent))
-                call_add_up(function, task.runtime, earlier, recent, total.recent.size, accumulate=True)
-                _clear_total(task, total.recent, chunk.row_task)
+                arithmetic.add_to(earlier, recent, task.tile(total.recent).vector, total.recent.size)
+                _clear(task, recent, total.recent)
 
     def _for_all_steps(self, stage: Stage) -> None:
         if stage.row_work:
@@ -114,4 +115,4 @@ class _Block:
             def start_of(base: Base) -> Register:
                 return records[base] if isinstance(base, Space) else self.chunk.in_tensor(base, time, row)
 
-            emit_row_work(self.task, self.target, stage.row_work, start_of)
+            emit_row_work(self.task, stage.row_work, start_of)

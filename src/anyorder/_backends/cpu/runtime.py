@@ -1,7 +1,7 @@
 """The routines that all kernels of one dtype share: the product, packing a matrix, and adding up totals."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anyorder._backends.cpu.arithmetic import transposed
@@ -9,6 +9,7 @@ from anyorder._backends.cpu.llvm import INT, POINTER, Function, Module, Operand,
 from anyorder._backends.cpu.products import define_product
 from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
+from anyorder._ir.ops import DType
 
 
 class Runtime(NamedTuple):
@@ -19,8 +20,11 @@ class Runtime(NamedTuple):
     add_up: int
 
 
-def runtime_module(target: Target, tile: Tile) -> Module:
-    module = Module()
+Runtimes = Callable[[DType], Runtime]
+
+
+def runtime_module(target: Target, dtype: DType) -> Module:
+    module, tile = Module(), Tile.of(target, dtype)
     define_product(module, target, tile)
     _define_pack(module, tile)
     _define_add_up(module, tile)
@@ -32,8 +36,8 @@ _loaded: list[MachineCode] = []
 
 
 @functools.cache
-def load_runtime(target: Target, tile: Tile) -> Runtime:
-    code = MachineCode(target, runtime_module(target, tile))
+def load_runtime(target: Target, dtype: DType) -> Runtime:
+    code = MachineCode(target, runtime_module(target, dtype))
     _loaded.append(code)
     return Runtime(*map(code.address, Runtime._fields))
 
@@ -81,10 +85,10 @@ def call_add_up(
     width: int,
     *,
     accumulate: bool,
-    rows: Sequence[Operand] = (0, 1),
-    row_step: int = 0,
-    copies: Operand = 1,
-    copy_step: Operand = 0,
+    rows: Sequence[Operand],
+    row_step: int,
+    copies: Operand,
+    copy_step: Operand,
 ) -> None:
     """Sums `copies` padded matrices, in order, into a range of rows of a dense one."""
     function.call(

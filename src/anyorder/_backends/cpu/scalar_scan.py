@@ -13,10 +13,12 @@ from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, fork, pack_context, share, task_function
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent
+from anyorder._ir.ops import DType
 from anyorder._ir.scan import Role, Scan
 
 # Rows that lie apart in memory are still taken several at a time, so that their chains of arithmetic overlap.
 _ROWS_APART = 4
+_ONE_FLOAT_TYPE = ({((), DType.FLOAT32)}, {((), DType.FLOAT64)})
 
 
 class ScalarSplit(NamedTuple):
@@ -34,13 +36,12 @@ class ScalarSplit(NamedTuple):
 
 
 def is_scalar_scan(scan: Scan) -> bool:
-    return all(not node.shape for node in scan.nodes) and all(
-        r.role is not Role.INVARIANT for r in scan.results
-    )
+    has_totals = any(result.role is Role.INVARIANT for result in scan.results)
+    return not has_totals and {(node.shape, node.dtype) for node in scan.nodes} in _ONE_FLOAT_TYPE
 
 
-def scalar_module(scan: Scan, target: Target, tile: Tile) -> Module:
-    module = Module()
+def scalar_module(scan: Scan, target: Target) -> Module:
+    module, tile = Module(), Tile.of(target, scan.nodes[0].dtype)
     task = task_function(module, "rows")
     begin, end, context = task.parameters
     frame = Frame(context, ScalarSplit._fields)
@@ -98,8 +99,8 @@ def _emit_rows(
                 values[i] = arithmetic.load(starts[i] + time * steps[i], type, lanes, gaps[i])
             elif roles[i] is Role.CARRY:
                 values[i] = running[inputs + scan.carries[i]].get()
-        arithmetic.compute(function, target, type, scan.nodes, range(inputs, len(scan.nodes)), values)
-        for i, (role, node) in enumerate(scan.results, inputs):
+        arithmetic.compute(function, target, lanes, scan.nodes, range(inputs, len(scan.nodes)), values)
+        for i, (role, (node,)) in enumerate(scan.results, inputs):
             if role is Role.SEQUENCE:
                 arithmetic.store(starts[i] + time * steps[i], values[node], lanes, gaps[i])
             else:

@@ -7,10 +7,12 @@ import math
 from typing import NamedTuple
 
 from anyorder._backends.cpu.frame import Layout, Reading
-from anyorder._backends.cpu.program import Loop, Matrix, Program, Space
+from anyorder._backends.cpu.loops import lanes_of
+from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Space
+from anyorder._backends.cpu.routines import routine_cost
+from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
 from anyorder._backends.kernel import Extent
-from anyorder._ir.ops import Op
 from anyorder._transforms.schedule import Phase
 
 # The cost of handing work to other threads and waiting for them.
@@ -45,14 +47,14 @@ class Split(NamedTuple):
     is_cancelled: int = 0  # Set while the kernel runs, which then skips its remaining blocks of time.
 
 
-def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> Split:
+def split_launch(program: Program, target: Target, extent: Extent, threads: int) -> Split:
     steps, batch, groups = extent.steps, extent.batch, extent.groups or 1
-    sizes = {space: size * tile.itemsize for space, size in program.sizes.items()}
+    sizes = program.sizes
     weight_bytes = sizes[Space.PACKED] + sizes[Space.TOTAL]
 
     def cost(tasks: tuple[int, int, int]) -> int:
         group_tasks, row_tasks, feature_tasks = tasks
-        one_group = _cost_of_rows(program, tile, steps, -(-batch // row_tasks), feature_tasks)
+        one_group = _cost_of_rows(program, target, steps, -(-batch // row_tasks), feature_tasks)
         # Row tasks fetch the packed weights from one another's caches, and then one another's totals.
         one_group += weight_bytes // CACHE_LINE * (16 if row_tasks > 1 else 4) // feature_tasks
         one_group += WORTH_A_THREAD * (row_tasks > 1 or feature_tasks > 1)
@@ -77,25 +79,27 @@ def split_launch(program: Program, tile: Tile, extent: Extent, threads: int) -> 
     return Split(steps, batch, groups, *tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
 
 
-def is_long(program: Program, tile: Tile, extent: Extent) -> bool:
+def is_long(program: Program, target: Target, extent: Extent) -> bool:
     return (
-        _cost_of_rows(program, tile, extent.steps, extent.batch, 1) * (extent.groups or 1) > _ABOUT_A_SECOND
+        _cost_of_rows(program, target, extent.steps, extent.batch, 1) * (extent.groups or 1) > _ABOUT_A_SECOND
     )
 
 
-def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_tasks: int) -> int:
-    cost = 0
+def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
+    cost, nodes = 0, program.scan.nodes
     for stage in program.stages:
         for work in stage.row_work:
             if isinstance(work, Loop):
-                vectors = -(-math.prod(work.shape) // tile.lanes)
+                vectors = -(-math.prod(work.shape) // lanes_of(work, nodes, target))
                 cost += steps * rows * vectors * 2 * (len(work.computes) + len(work.views))
             else:
-                shape = max(view.shape for view in work.views)
-                is_sort = program.scan.nodes[work.node].op is Op.ARGSORT
-                cost += steps * rows * math.prod(shape) * 4 * (1 + is_sort * shape[-1] // tile.lanes)
+                cost += steps * rows * routine_cost(nodes[work.node], work, target)
         for product in stage.products:
             first, second = product.views
+            tile = Tile.of(target, first.buffer.dtype)
+            if isinstance(product, Put):
+                cost += steps * rows * 4 * -(-math.prod(first.shape) // tile.lanes)
+                continue
             depth, width = math.prod(first.shape), second.shape[-1]
             calls, call_rows = (steps, rows) if stage.phase is Phase.LOOP else (1, steps * rows)
             one_row = depth * -(-width // tile.lanes)
@@ -109,11 +113,11 @@ def _cost_of_rows(program: Program, tile: Tile, steps: int, rows: int, feature_t
     return cost
 
 
-def with_reading(layout: Layout, matrix: Matrix, tile: Tile, extent: Extent) -> Layout:
+def with_reading(layout: Layout, matrix: Matrix, target: Target, extent: Extent) -> Layout:
     """Says in a matrix's layout whether this launch packs it."""
     rows = extent.steps * extent.batch * (1 if layout.group else extent.groups or 1)
     depth_step, width_step = (layout.row, layout.step) if matrix.transposed else (layout.step, layout.row)
-    reading = Reading.PACKED
+    tile, reading = Tile.of(target, matrix.packed.dtype), Reading.PACKED
     if matrix.width % tile.lanes == 0:
         if width_step == tile.itemsize and rows <= _MOST_ROWS_IN_PLACE:
             reading = Reading.IN_PLACE

@@ -38,6 +38,10 @@ class Target:
     def has_avx512(self) -> bool:
         return self.is_x86 and self.vector_bits == 512
 
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or self.vector_bits > 128
+
     def emit_object(self, module: Module) -> bytes:
         """Works for any target, not only this machine."""
         _initialize()

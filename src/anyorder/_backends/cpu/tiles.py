@@ -1,12 +1,16 @@
-"""The register tile of the matrix product, for each kind of processor."""
+"""The register tile of the matrix product, for each kind of processor and each dtype."""
 
 from typing import NamedTuple
 
-from anyorder._backends.cpu.llvm import Type
-from anyorder._backends.cpu.program import round_up
+from anyorder._backends.cpu.llvm import BYTE, DOUBLE, FLOAT, INT, Type
 from anyorder._backends.cpu.target import Target
+from anyorder._ir.ops import DType
 
 CACHE_LINE = 64
+# Multiply-adds that a core keeps in flight: two units, four cycles each.
+IN_FLIGHT = 8
+# How each dtype lies in memory. In a register, a boolean is one bit.
+STORED = {DType.BOOL: BYTE, DType.INT64: INT, DType.FLOAT32: FLOAT, DType.FLOAT64: DOUBLE}
 
 # (rows, vectors), by the number of vector registers. A tile holds rows × vectors sums, one register for each
 # vector of weights, and a broadcast.
@@ -19,8 +23,10 @@ class Tile(NamedTuple):
     vectors: int
 
     @classmethod
-    def of(cls, target: Target, scalar: Type) -> "Tile":
-        return cls(scalar.times(target.vector_bits // scalar.bits), *_SHAPES[target.registers])
+    def of(cls, target: Target, dtype: DType) -> "Tile":
+        """Booleans take as many lanes as the floats whose comparisons they mostly are."""
+        scalar = STORED[dtype]
+        return cls(scalar.times(target.vector_bits // max(scalar.bits, 32)), *_SHAPES[target.registers])
 
     @property
     def lanes(self) -> int:
@@ -44,3 +50,7 @@ class Tile(NamedTuple):
 
     def packed_size(self, depth: int, width: int) -> int:
         return depth * round_up(width, self.panel_width(width))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

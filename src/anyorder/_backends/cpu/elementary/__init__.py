@@ -7,9 +7,10 @@ infinities and signed zeros are treated as in C.
 
 from collections.abc import Callable
 
-from anyorder._backends.cpu.elementary.exponential import erf, exp, expm1, sigmoid, tanh
+from anyorder._backends.cpu.elementary.exponential import erf, erfc, exp, expm1, sigmoid, tanh
 from anyorder._backends.cpu.elementary.logarithm import log, log1p, power
-from anyorder._backends.cpu.elementary.trigonometric import cos, sin
+from anyorder._backends.cpu.elementary.remainder import fmod
+from anyorder._backends.cpu.elementary.trigonometric import atan, cos, sin
 from anyorder._backends.cpu.llvm import Register
 from anyorder._ir.ops import Op
 
@@ -22,7 +23,10 @@ FUNCTIONS: dict[Op, Callable[..., Register]] = {
     Op.SIGMOID: sigmoid,
     Op.SIN: sin,
     Op.COS: cos,
+    Op.ATAN: atan,
     Op.ERF: erf,
+    Op.ERFC: erfc,
     Op.FLOOR: lambda target, x: x.intrinsic("floor"),
     Op.POW: power,
+    Op.FMOD: fmod,
 }

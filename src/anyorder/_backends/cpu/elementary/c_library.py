@@ -1,6 +1,6 @@
 """Calls to the C library, one lane at a time, for the few cases that vector arithmetic does not cover."""
 
-from anyorder._backends.cpu.llvm import INT, POINTER, Module, Register, Type
+from anyorder._backends.cpu.llvm import INT, POINTER, Module, Register, Type, Variable
 
 
 def call_per_lane(name: str, *args: Register, attributes: str = "") -> Register:
@@ -15,6 +15,16 @@ def call_per_lane(name: str, *args: Register, attributes: str = "") -> Register:
         slot.store(arg)
     function.call(wrapper, [type.lanes, *slots])
     return slots[0].load(type)
+
+
+def with_library_lanes(chosen: Register, value: Register, name: str, *args: Register) -> Register:
+    """Only the chosen lanes change, so that no result depends on its neighbours."""
+    function, mask_type = value.function, Type(f"i{value.type.lanes}")
+    mask = function.emit(mask_type, f"bitcast {chosen} to {mask_type}")
+    result = Variable(value)
+    with function.when(mask.differs(0)):
+        result.set(chosen.select(call_per_lane(name, *args, attributes="cold"), value))
+    return result.get()
 
 
 def _define_loop(module: Module, name: str, symbol: str, scalar: Type, arity: int, attributes: str) -> None:

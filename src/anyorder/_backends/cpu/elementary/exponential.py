@@ -2,13 +2,15 @@
 
 import math
 
-from anyorder._backends.cpu.elementary.coefficients import COTH, ERF, EXP, LN2_PIECES, LOG_ERFC
+from anyorder._backends.cpu.elementary.coefficients import COTH, ERF, ERFC, EXP, LN2_PIECES, LOG_ERFC
 from anyorder._backends.cpu.elementary.floats import (
     add_multiple,
     format_of,
+    from_bits,
     nearest_whole,
     polynomial,
     power_of_two,
+    to_bits,
 )
 from anyorder._backends.cpu.llvm import INT32, Register, Type
 from anyorder._backends.cpu.target import Target
@@ -18,6 +20,7 @@ _LN2 = math.log(2)
 _EXP_IS_ZERO = {32: -104.0, 64: -746.0}
 _EXP_IS_INFINITE = {32: 89.0, 64: 710.0}
 _ERF_IS_ONE = {32: 4.0, 64: 6.0}
+_ERFC_IS_ZERO = {32: 10.1, 64: 27.3}
 _DWARFS_ONE = 40.0  # exp(40) + 1 rounds to exp(40) in either type.
 
 
@@ -26,12 +29,7 @@ def exp(target: Target, x: Register) -> Register:
     bits = x.type.bits
     x = x.at_least(_EXP_IS_ZERO[bits]).at_most(_EXP_IS_INFINITE[bits])
     n, twice_biased = nearest_whole(x, 1 / _LN2, 2 * format_of(x).bias)
-    mantissa = _exp_of_remainder(x, n)
-    if target.has_avx512 and bits * x.type.lanes == 512:
-        return _scalef(mantissa, n)
-    # 2ⁿ may be out of range though the result is not, so it is applied in two halves.
-    half = twice_biased.binary("lshr", 1)
-    return mantissa * power_of_two(half) * power_of_two(twice_biased - half)
+    return _scaled(target, _exp_of_remainder(x, n), n, twice_biased)
 
 
 def expm1(target: Target, x: Register) -> Register:
@@ -82,11 +80,36 @@ def tanh(target: Target, x: Register) -> Register:
 def erf(target: Target, x: Register) -> Register:
     """An odd polynomial for |x| < 1, and 1 − exp(a polynomial) beyond. Within 2 ulp everywhere."""
     bits, size = x.type.bits, x.intrinsic("fabs")
-    near = x * (polynomial(x * x, ERF[bits]) + 1)  # In x + x P, flushing could drop the second term.
     log_erfc = polynomial(size.at_most(_ERF_IS_ONE[bits]) - 1, LOG_ERFC[bits])
     n, biased = nearest_whole(log_erfc, 1 / _LN2, format_of(x).bias)
     far = (-power_of_two(biased)).multiply_add(_exp_of_remainder(log_erfc, n), 1)
-    return (size < 1).select(near, far.intrinsic("copysign", x))
+    return (size < 1).select(_erf_near_zero(x), far.intrinsic("copysign", x))
+
+
+def erfc(target: Target, x: Register) -> Register:
+    """exp(−x²) times a polynomial in (|x| − 3) / (|x| + 3), over 1 + 2|x|. Within 4 ulp, in the tail too."""
+    bits, layout = x.type.bits, format_of(x)
+    size = x.intrinsic("fabs").at_most(_ERFC_IS_ZERO[bits])
+    # exp would magnify the rounding of x², so x is cut into a head whose square is exact, and the rest.
+    head = from_bits(to_bits(size) & -(1 << layout.fraction_bits // 2 + 1))
+    n, twice_biased = nearest_whole(size * size, -1 / _LN2, 2 * layout.bias)
+    r = (head - size).multiply_add(head + size, add_multiple(-(head * head), n, LN2_PIECES[bits], -1))
+    bell = polynomial(r, (1, 1, *EXP[bits]))
+    mantissa = bell.multiply_add(polynomial((size - 3) / (size + 3), ERFC[bits]), bell)
+    tail = _scaled(target, mantissa / size.multiply_add(2, 1), n, twice_biased)
+    return (size < 0.5).select(1 - _erf_near_zero(x), (x < 0).select(2 - tail, tail))
+
+
+def _erf_near_zero(x: Register) -> Register:
+    return x * (polynomial(x * x, ERF[x.type.bits]) + 1)  # In x + x P, flushing could drop the second term.
+
+
+def _scaled(target: Target, x: Register, n: Register, twice_biased: Register) -> Register:
+    """x · 2ⁿ. The power may be out of range though the result is not, so it is applied in two halves."""
+    if target.has_avx512 and x.type.bits * x.type.lanes == 512:
+        return _scalef(x, n)
+    half = twice_biased.binary("lshr", 1)
+    return x * power_of_two(half) * power_of_two(twice_biased - half)
 
 
 def _exp_of_remainder(x: Register, n: Register) -> Register:

@@ -1,9 +1,9 @@
-"""sin and cos, through the reduction x = n π/2 + r, with n whole and |r| ≤ π/4."""
+"""sin and cos, through the reduction x = n π/2 + r, with n whole and |r| ≤ π/4, and atan."""
 
 import math
 
-from anyorder._backends.cpu.elementary.c_library import call_per_lane
-from anyorder._backends.cpu.elementary.coefficients import COS, HALF_PI_PIECES, SIN
+from anyorder._backends.cpu.elementary.c_library import with_library_lanes
+from anyorder._backends.cpu.elementary.coefficients import ATAN, COS, HALF_PI_PIECES, SIN
 from anyorder._backends.cpu.elementary.floats import (
     add_multiple,
     from_bits,
@@ -11,7 +11,7 @@ from anyorder._backends.cpu.elementary.floats import (
     polynomial,
     to_bits,
 )
-from anyorder._backends.cpu.llvm import Register, Type, Variable
+from anyorder._backends.cpu.llvm import Register
 from anyorder._backends.cpu.target import Target
 
 _REDUCIBLE = 1e8  # n is then under 2²⁶, as the pieces of π/2 require.
@@ -25,6 +25,15 @@ def sin(target: Target, x: Register) -> Register:
 def cos(target: Target, x: Register) -> Register:
     """The sine a quarter turn later, and the C library beyond 10⁸. Within 2.5 ulp, near its zeros too."""
     return _with_huge_lanes("cos", x, _shifted_sine(x, quarter_turns=1))
+
+
+def atan(target: Target, x: Register) -> Register:
+    """An odd polynomial for |x| ≤ 1, and π/2 − atan(1 / x) beyond. Within 2.5 ulp everywhere."""
+    size = x.intrinsic("fabs")
+    r = (size > 1).select(1 / size, size)
+    square = r * r
+    near = (r * square).multiply_add(polynomial(square, ATAN[x.type.bits]), r)
+    return (size > 1).select(math.pi / 2 - near, near).intrinsic("copysign", x)
 
 
 def _shifted_sine(x: Register, quarter_turns: int) -> Register:
@@ -45,11 +54,4 @@ def _shifted_sine(x: Register, quarter_turns: int) -> Register:
 
 
 def _with_huge_lanes(name: str, x: Register, value: Register) -> Register:
-    """Only the huge lanes change, so that no result depends on its neighbours."""
-    is_huge = x.intrinsic("fabs") > _REDUCIBLE
-    mask_type = Type(f"i{x.type.lanes}")
-    mask = x.function.emit(mask_type, f"bitcast {is_huge} to {mask_type}")
-    result = Variable(value)
-    with x.function.when(mask.differs(0)):
-        result.set(is_huge.select(call_per_lane(name, x, attributes="cold"), value))
-    return result.get()
+    return with_library_lanes(x.intrinsic("fabs") > _REDUCIBLE, value, name, x)
