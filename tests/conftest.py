@@ -2,17 +2,33 @@
 
 import gc
 import os
+from unittest import mock
 
 import pytest
 import torch
 from support.strictness import no_unseen_fallback  # noqa: F401
 
 from anyorder._bridge.choice import choose
+from anyorder._ir.graph import Graph
+from anyorder._ir.verify import verify
 
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_passes():
+    """Every pass ends in `Graph.finish`."""
+    finish = Graph.finish
+
+    def verified(*args, **kwargs):
+        scan = finish(*args, **kwargs)
+        return verify(scan) if scan.results else scan  # An empty derivative is never launched.
+
+    with mock.patch.object(Graph, "finish", verified):
+        yield
 
 
 @pytest.fixture(scope="session")

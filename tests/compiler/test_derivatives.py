@@ -1,6 +1,16 @@
 import pytest
 import torch
-from support.bodies import BODIES, CARRY, SEQUENCE, Body, assert_matches_loop, gated, normalised
+from support.bodies import (
+    ALL_BODIES,
+    BODIES,
+    CARRY,
+    SEQUENCE,
+    Body,
+    assert_matches_loop,
+    gated,
+    normalised,
+    spiking,
+)
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
 import anyorder
@@ -17,7 +27,7 @@ LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0]], dtype=torch.bo
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("make", BODIES)
+@pytest.mark.parametrize("make", ALL_BODIES)
 def test_two_orders_match_the_loop(make, backend):
     assert_matches_loop(make(), backend, torch.float32)
     assert_matches_loop(make(), backend, torch.float64, reverse=True, live=LIVE)
@@ -28,17 +38,77 @@ def test_fourth_order_matches_the_loop(backend):
     assert_matches_loop(gated(3, 2), backend, torch.float64, steps=3, batch=2, order=4)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+@pytest.mark.parametrize("make", ALL_BODIES)
+def test_third_order_matches_the_loop(make, backend):
+    assert_matches_loop(make(), backend, torch.float64, steps=2, batch=2, order=3, live=LIVE[1:3, :2])
+
+
+def of_floats(run, operands, *sizes, **options):
+    """The float results as a function of the float operands, and those operands."""
+
+    def function(*floats):
+        given = iter(floats)
+        results = run([next(given) if x.is_floating_point() else x for x in operands], *sizes, **options)
+        return tuple(y for y in results if y.is_floating_point())
+
+    return function, tuple(x for x in operands if x.is_floating_point())
+
+
+def assert_close_to_the_narrowest(got, expected):
+    """float64 results are only as good as any float32 that went into them."""
+    is_narrow = any(y.dtype is torch.float32 for y in expected)
+    torch.testing.assert_close(got, expected, **({"rtol": 1e-4, "atol": 1e-3} if is_narrow else {}))
+
+
+@pytest.mark.parametrize(
+    ("backend", "order"), [("eager", 3), ("cpu", 1), pytest.param("cpu", 3, marks=pytest.mark.full_length)]
+)
 @pytest.mark.parametrize("make", BODIES)
-def test_forward_mode_matches_the_loop(make, backend):
+def test_forward_mode_matches_the_loop(make, backend, order):
     body = make()
-    operands = tuple(body.operands(4, 3))
-    tangents = tuple(x.flip(-1) if x.dim() else x for x in operands)
+
+    def pushed(function):
+        def with_tangents(*xs):
+            values, tangents = torch.func.jvp(function, xs, tuple(x.detach().cos() for x in xs))
+            return values + tangents
+
+        return with_tangents
+
+    def through(run):
+        function, floats = of_floats(run, body.operands(2, 3), 2, 3, live=LIVE[1:3])
+        for _ in range(order):
+            function = pushed(function)
+        return function(*floats)
+
     with anyorder.backend(backend):
-        got = torch.func.jvp(lambda *xs: body.fused(xs, 4, 3, live=LIVE), operands, tangents)
-    torch.testing.assert_close(
-        got, torch.func.jvp(lambda *xs: body.loop(xs, 4, 3, live=LIVE), operands, tangents)
-    )
+        got = through(body.fused)
+    assert_close_to_the_narrowest(got, through(body.loop))
+
+
+def test_a_backward_of_its_own_gives_no_forward_mode():
+    function, floats = of_floats(spiking().fused, spiking().operands(2, 2), 2, 2)
+    with anyorder.backend("eager"), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, floats, floats)
+
+
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+@pytest.mark.parametrize("make", ALL_BODIES)
+def test_groups_have_their_own_operands_and_gradients(make, backend):
+    body = make()
+    operands = body.operands(4, 3)
+    others = [x.flip(-1) if x.dim() else x * 2 for x in operands]
+
+    def with_gradients(run, *xs):
+        function, floats = of_floats(run, xs, 4, 3, live=LIVE)
+        results, pull_back = torch.func.vjp(function, *floats)
+        return results + pull_back(tuple(y.cos() for y in results))
+
+    with anyorder.backend(backend):
+        stacked = map(torch.stack, zip(operands, others, strict=True))
+        got = vmap(lambda *xs: with_gradients(body.fused, *xs))(*stacked)
+    each = [with_gradients(body.loop, *xs) for xs in (operands, others)]
+    assert_close_to_the_narrowest(got, tuple(map(torch.stack, zip(*each, strict=True))))
 
 
 def mapped(f):

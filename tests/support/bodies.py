@@ -8,8 +8,9 @@ import anyorder
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge.launch import launch
 from anyorder._ir.graph import Graph
-from anyorder._ir.ops import DType, Op
+from anyorder._ir.ops import DType, Form, Op
 from anyorder._ir.scan import Role
+from anyorder._transforms.vjp import gradients
 
 WEIGHT, ROW, CARRY, SEQUENCE = Role.INVARIANT, Role.ROW, Role.CARRY, Role.SEQUENCE
 KINDS = {dtype: kind for kind, dtype in TORCH_DTYPES.items()}
@@ -237,4 +238,186 @@ def stateless(width=19):
     return Body([(WEIGHT, (width, width)), (ROW, (width,))], [ROW], build, lambda w, x: ((x @ w + x).tanh(),))
 
 
+def counted(width=19):
+    """Integers and booleans as carries, sequences and results, with all their ops."""
+
+    def build(h, count, flag, x, token, mark):
+        divisor = mark.where(token + 1, -token - 2)
+        count = (count * 3 - token + (x * 4).cast(DType.INT64)).apply(Op.FMOD, 23) ^ (token | 8)
+        ratio = (-count).apply(Op.QUOTIENT, divisor) + abs(count - 9).apply(Op.SIGN) + (count & 5)
+        ratio = ratio.apply(Op.MAXIMUM, -3).apply(Op.MINIMUM, count.apply(Op.FMOD, divisor) + 4)
+        flag = (flag ^ mark) | (~token.cast(DType.BOOL) & (x > 0)) | x.apply(Op.FLOOR).cast(DType.BOOL)
+        flag = flag & count.differs(token) & (ratio <= 4) & ~(count.equals(3) & (ratio < 0))
+        h = flag.where(h.apply(Op.ATAN), (h + x).apply(Op.ERFC)) + 0.1 * ratio.cast(h.dtype) * x
+        h = (h * 3).apply(Op.FMOD, x * x + 0.7) + mark.cast(h.dtype) * 0.2
+        ranks = (ratio + flag.cast(DType.INT64)).argsort()
+        total = count.recur(token).apply(Op.FMOD, 7).scatter(token, 5).sum([0]) + ratio.max([0])
+        return h, count, flag, h.gather(ranks), total, flag.gather(ranks)
+
+    def step(h, count, flag, x, token, mark):
+        divisor = torch.where(mark, token + 1, -token - 2)
+        count = (count * 3 - token + (x * 4).long()).fmod(23) ^ (token | 8)
+        ratio = (-count).div(divisor, rounding_mode="trunc") + (count - 9).abs().sign() + (count & 5)
+        ratio = ratio.clamp(min=-3).minimum(count.fmod(divisor) + 4)
+        flag = (flag ^ mark) | (~token.bool() & (x > 0)) | x.floor().bool()
+        flag = flag & (count != token) & (ratio <= 4) & ~((count == 3) & (ratio < 0))
+        h = torch.where(flag, h.atan(), (h + x).erfc()) + 0.1 * ratio.to(h.dtype) * x
+        h = (h * 3).fmod(x * x + 0.7) + mark.to(h.dtype) * 0.2
+        ranks = (ratio + flag).argsort(stable=True)
+        running = [token[0]]
+        for i in range(1, width):
+            running.append(count[i] * running[-1] + token[i])
+        total = torch.stack(running).fmod(7).sum(0, keepdim=True) + ratio.max()
+        return h, count, flag, h[ranks], total, flag[ranks]
+
+    kinds = [(), (DType.INT64,), (DType.BOOL,)]
+    ports = [(role, (width,), *kind) for role in (CARRY, SEQUENCE) for kind in kinds]
+    return Body(ports, [CARRY] * 3 + [SEQUENCE] * 3, build, step)
+
+
+def two_precisions(width=19):
+    """Products, carries and totals in both floats, and each dtype cast to each."""
+    single, double = DType.FLOAT32, DType.FLOAT64
+
+    def build(narrow, wide, h, total, x):
+        h = (h.matmul(narrow) + (x + total).cast(single)).apply(Op.TANH)
+        total = (total.matmul(wide, True) * 0.5 + h.cast(double) * x).apply(Op.SIN)
+        sources = [h * 3, total * 3, (x * 3).cast(DType.INT64), x > 0]
+        casts = [h.graph.join([source.cast(kind) for source in sources], 0) for kind in DType]
+        return h, total, h * h, total * total, *casts
+
+    def step(narrow, wide, h, total, x):
+        h = (h @ narrow + (x + total).float()).tanh()
+        total = (wide @ total * 0.5 + h.double() * x).sin()
+        sources = [h * 3, total * 3, (x * 3).long(), x > 0]
+        casts = [torch.cat([source.to(TORCH_DTYPES[kind]) for source in sources]) for kind in DType]
+        return h, total, h * h, total * total, *casts
+
+    ports = [
+        (role, (width,) * rank, kind) for role, rank in ((WEIGHT, 2), (CARRY, 1)) for kind in (single, double)
+    ]
+    results = [CARRY, CARRY, WEIGHT, ROW, *[SEQUENCE] * len(DType)]
+    return Body([*ports, (SEQUENCE, (width,), double)], results, build, step)
+
+
+def looked_up(width=19):
+    """Rows of tables, by tokens that are given and by one that is fed back, and a total of rows."""
+
+    def build(table, successors, h, last, tokens):
+        last = successors.take(last).gather(h.slice(0, 0, 3).argsort().slice(0, 2, 3)).reshape(())
+        h = (h * table.take(last) + table.take(tokens).sum([0]).reshape((width,))).apply(Op.TANH)
+        return h, last, h, [(h * h).put(last, 5), table.take(tokens).apply(Op.SIN).put(4 - tokens, 5)]
+
+    def step(table, successors, h, last, tokens):
+        last = successors[last, h[:3].argmax()]
+        h = (h * table[last] + table[tokens].sum(0)).tanh()
+        total = torch.zeros_like(table).index_add(0, last[None], (h * h)[None])
+        return h, last, h, total.index_add(0, 4 - tokens, table[tokens].sin())
+
+    tables = [(WEIGHT, (5, width)), (WEIGHT, (5, 3), DType.INT64)]
+    ports = [*tables, (CARRY, (width,)), (CARRY, (), DType.INT64), (SEQUENCE, (3,), DType.INT64)]
+    return Body(ports, [CARRY, CARRY, SEQUENCE, WEIGHT], build, step)
+
+
+def attending(heads=2, keys=5, values=19):
+    """Products of matrices that belong to a row: a delta rule for each head."""
+
+    def build(context, memory, key, value):
+        error = (value - key @ memory) * 0.3
+        memory = memory * 0.9 + key.mT @ error
+        return memory, (context @ memory.mT).apply(Op.TANH)
+
+    def step(context, memory, key, value):
+        memory = memory * 0.9 + key.mT @ ((value - key @ memory) * 0.3)
+        return memory, (context @ memory.mT).tanh()
+
+    given = [(SEQUENCE, (heads, 3, keys)), (SEQUENCE, (heads, 3, values))]
+    ports = [(ROW, (heads, 1, values)), (CARRY, (heads, keys, values)), *given]
+    return Body(ports, [CARRY, SEQUENCE], build, step)
+
+
+def solving(size=4):
+    """Solves of each form, Cholesky and determinants, on two matrices at once."""
+    shape = (2, size, size)
+
+    def build(state, x, target):
+        ones = x.graph.const(1, (size,), x.dtype)
+        count = ones.recur(ones)
+        rows = count.reshape((size, 1))
+        # Its large elements are off the diagonal, so it needs pivoting.
+        general = (rows + count).equals(size + 1).cast(x.dtype) * x.slice(1, 0, 1).apply(Op.SIGN) * 3
+        general = general + (state + x).apply(Op.TANH) * 0.5
+        factor = x.graph.add(Op.CHOLESKY, [state @ state.mT + rows.equals(count).cast(x.dtype)])
+        solved = factor.mT.solve(factor.solve(general.solve(target), Form.LOWER), Form.UPPER)
+        determinant = [x.graph.add(op, [general]) for op in (Op.LOGDET, Op.DETSIGN)]
+        return (solved @ target.mT + factor).apply(Op.SIN), solved, determinant[0] * determinant[1]
+
+    def step(state, x, target):
+        eye = torch.eye(size, dtype=x.dtype)
+        general = eye.flip(0) * x[:, :1].sign() * 3 + (state + x).tanh() * 0.5
+        factor = torch.linalg.cholesky(state @ state.mT + eye)
+        solved = (state @ state.mT + eye).inverse() @ general.inverse() @ target
+        # PyTorch's own determinant has a wrong second derivative in forward mode.
+        size_of_det = torch.linalg.cholesky(general @ general.mT).diagonal(0, 1, 2).log().sum(1)
+        signed = size_of_det * general.detach().det().sign()
+        return (solved @ target.mT + factor).sin(), solved, signed[:, None, None]
+
+    ports = [(CARRY, shape), (SEQUENCE, shape), (SEQUENCE, (2, size, 3))]
+    return Body(ports, [CARRY, SEQUENCE, SEQUENCE], build, step)
+
+
+def descending(width=19):
+    """A gradient taken inside the step, by a value that equals another which is held fixed."""
+
+    def build(w, h, x):
+        own = h.graph.add(Op.ALIAS, [h], (0,))
+        energy = ((own.matmul(w) + x).apply(Op.TANH) * h * own.slice(0, 1, 2)).sum([0])
+        (slope,) = gradients([(energy, energy.full(1))], [own])
+        return h - 0.1 * slope, energy
+
+    def step(w, h, x):
+        slope, energy = torch.func.grad_and_value(lambda own: ((own @ w + x).tanh() * h * own[1]).sum())(h)
+        return h - 0.1 * slope, energy[None]
+
+    ports = [(WEIGHT, (width, width)), (CARRY, (width,)), (SEQUENCE, (width,))]
+    return Body(ports, [CARRY, SEQUENCE], build, step)
+
+
+def spiking(width=19):
+    """A step function with its own backward, which reads the result and is not linear. No forward mode."""
+
+    class Spike(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(v, x):
+            return (v > x).to(v.dtype)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(output, *inputs)
+
+        @staticmethod
+        def backward(ctx, g):
+            spike, v, x = ctx.saved_tensors
+            return g / (1 + (v - x) * (v - x)), g.sin() * (spike - 2)
+
+    def build(w, v, x):
+        inner = Graph()
+        g, spike, a, b = (inner.input(ROW, v.shape, v.dtype) for _ in range(4))
+        backward = inner.finish([(ROW, g / (1 + (a - b) * (a - b))), (ROW, g.apply(Op.SIN) * (spike - 2))])
+        spike = v.graph.add(Op.CUSTOM, [(v > x).cast(v.dtype), v, x], (backward, 2))
+        return v * 0.8 + spike.matmul(w) + x, spike
+
+    def step(w, v, x):
+        spike = Spike.apply(v, x)
+        return v * 0.8 + spike @ w + x, spike
+
+    ports = [(WEIGHT, (width, width)), (CARRY, (width,)), (SEQUENCE, (width,))]
+    return Body(ports, [CARRY, SEQUENCE], build, step)
+
+
 BODIES = [gated, normalised, shuffled, addressed, scalar, stateless]
+BODIES += [counted, two_precisions, looked_up, attending, solving, descending]
+# `BODIES` have both modes.
+ALL_BODIES = [*BODIES, spiking]

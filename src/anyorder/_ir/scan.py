@@ -45,7 +45,7 @@ class Input(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A total over time and batch may have several terms, of one shape and dtype. Any other result has one."""
+    """A total over time and batch may have several terms, of one shape and dtype. Others have one."""
 
     role: Role
     terms: tuple[int, ...]

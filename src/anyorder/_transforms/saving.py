@@ -9,14 +9,15 @@ import dataclasses
 import math
 from collections import defaultdict, deque
 
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Result, Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.vjp import backward_body
 
 _START, _END = -1, -2
-_COSTLY = ON_MATRICES | {Op.MATMUL}
+# A backward of its own need not be linear, so all of a CUSTOM's cotangent must meet in one copy of it.
+_NEVER_REPEATED = ON_MATRICES | {Op.MATMUL, Op.CUSTOM}
 
 
 def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
@@ -26,16 +27,15 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
     at_hand = {index for index, (role, _) in work.given.items() if role is not Role.CARRY}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
-        return () if index in at_hand or scan.nodes[index].op in _COSTLY else scan.nodes[index].args
+        return () if index in at_hand or scan.nodes[index].op in _NEVER_REPEATED else scan.nodes[index].args
 
     # Node i is the edge from vertex 2i to vertex 2i + 1, and cutting that edge saves the node.
     capacity: dict[int, dict[int, float]] = defaultdict(dict)
     candidates = sorted(closure(read, recomputed_from) - at_hand)
     for index in candidates:
         node = scan.nodes[index]
-        # A maximum is compared with its argument for equality, so both must come from the same computation.
-        capacity[2 * index][2 * index + 1] = math.inf if node.op is Op.MAX else math.prod(node.shape)
-        if node.op is Op.INPUT or node.op in _COSTLY:
+        capacity[2 * index][2 * index + 1] = _cost_of_saving(node)
+        if node.op is Op.INPUT or node.op in _NEVER_REPEATED:
             capacity[_START][2 * index] = math.inf
         for arg in recomputed_from(index):
             capacity[2 * arg + 1][2 * index] = math.inf
@@ -45,6 +45,15 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
     beyond = _end_side_of_minimum_cut(capacity)
     saved = [Result(Role.SEQUENCE, (i,)) for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond]
     return dataclasses.replace(scan, results=(*scan.results, *saved)) if saved else scan
+
+
+def _cost_of_saving(node: Node) -> float:
+    """A maximum is compared with its argument for equality, so both must come from the same computation.
+
+    A comparison, once saved, would cut the gradient's graph where PyTorch's goes on and gives zeros.
+    """
+    is_comparison = node.dtype is DType.BOOL and node.op is not Op.INPUT
+    return math.inf if node.op is Op.MAX or is_comparison else math.prod(node.shape)
 
 
 def _end_side_of_minimum_cut(capacity: dict[int, dict[int, float]]) -> set[int]:

@@ -19,7 +19,7 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`scan` has the original's inputs and results, no op that only shapes derivatives, and padding as WHERE ops.
+    """`scan` has the original's ports, no op that only shapes derivatives, and padding as WHERE ops.
 
     A backend may move elementwise work to whichever phase saves memory traffic.
     """
