@@ -25,7 +25,8 @@ def verified_passes():
 
     def verified(*args, **kwargs):
         scan = finish(*args, **kwargs)
-        return verify(scan) if scan.results else scan  # An empty derivative is never launched.
+        # An empty derivative is never launched, and a part that only writes constants has no input.
+        return verify(scan) if scan.results and scan.inputs else scan
 
     with mock.patch.object(Graph, "finish", verified):
         yield

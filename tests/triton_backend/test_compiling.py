@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, derivatives, gated, stateless
+from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, derivatives, gated, stateless, two_precisions
 from support.layer_loops import make_layer
 
 import anyorder
@@ -90,6 +90,7 @@ KINDS = {
         lambda: layer_scans("sLSTM", 64, 0, num_heads=2) + layer_scans("LayerNormLSTM", 24, 0),
         {"Fused"},
     ),
+    "both floats": (lambda: [two_precisions().scan(masked=True)], {"Fused"}),
     "stepwise": (lambda: layer_scans("LSTM", 500, 1), {"Stepwise", "Rotated"}),
 }
 

@@ -2,13 +2,24 @@
 
 import pytest
 import torch
-from support.bodies import CARRY, KINDS, ROW, SEQUENCE, WEIGHT, Body, assert_matches_loop
+from support.bodies import (
+    CARRY,
+    KINDS,
+    ROW,
+    SEQUENCE,
+    WEIGHT,
+    Body,
+    assert_matches_loop,
+    attending,
+    solving,
+    two_precisions,
+)
 
 import anyorder
 from anyorder._backends.kernel import Extent
 from anyorder._backends.triton.kernel import TritonKernel
 from anyorder._backends.triton.toolchain import toolchain_for
-from anyorder._ir.ops import DType, Form, Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.signatures import ELEMENTWISE, SIGNATURES
 from anyorder._transforms.schedule import schedule
 
@@ -41,7 +52,7 @@ def mixed(width=5):
     return Body(ports, [CARRY] * 4 + [SEQUENCE] * 2, build, step)
 
 
-def counted():
+def averaged():
     """An affine state beside an integer count of steps."""
 
     def build(mean, count, x):
@@ -66,29 +77,13 @@ def embedded(from_state):
     return Body(ports, [CARRY, CARRY, SEQUENCE], build, step)
 
 
-def attending(slots, width):
+def reading(slots, width):
     def build(memory, h):
         h = ((h @ memory.mT).apply(Op.SIGMOID) @ memory).apply(Op.TANH)
         return h, h
 
     ports = [(ROW, (slots, width)), (CARRY, (1, width))]
     return Body(ports, [CARRY, SEQUENCE], build, lambda m, h: (((h @ m.mT).sigmoid() @ m).tanh(),) * 2)
-
-
-def factorised(size=3):
-    def build(h, x):
-        ones = h.graph.const(1, (size,), h.dtype)
-        place = ones.recur(ones)
-        a = h @ h.mT + place.reshape((size, 1)).equals(place).cast(h.dtype)
-        h = a.solve(x) + h.graph.add(Op.CHOLESKY, [a]).solve(x, Form.LOWER)
-        return h, h.graph.add(Op.LOGDET, [a]) * h.graph.add(Op.DETSIGN, [x])
-
-    def step(h, x):
-        a = h @ h.mT + torch.eye(size)
-        h = torch.linalg.solve(a, x) + torch.linalg.solve_triangular(torch.linalg.cholesky(a), x, upper=False)
-        return h, (a.logdet() * x.det().sign().detach()).view(1, 1)
-
-    return Body([(CARRY, (size, size)), (SEQUENCE, (size, size))], [CARRY, SEQUENCE], build, step)
 
 
 def guarded_loop(body, device, steps=3):
@@ -111,7 +106,7 @@ def test_every_dtype_in_a_wide_step(device, small_chip):
 
 
 def test_an_integer_count_runs_in_chunks(short_chunks, without_repair, launches):
-    assert_matches_loop(counted(), "triton", torch.float64, steps=11, batch=2, order=0)
+    assert_matches_loop(averaged(), "triton", torch.float64, steps=11, batch=2, order=0)
     assert launches.count(3) == 2
 
 
@@ -119,11 +114,11 @@ def test_an_integer_count_runs_in_chunks(short_chunks, without_repair, launches)
     ("body", "loop"),
     [
         pytest.param(mixed(), "Fused", id="mixed"),
-        pytest.param(attending(3, 20), "Fused", id="short sums, and few sums"),
-        pytest.param(attending(9, 11), "Stepwise", id="many long sums"),
+        pytest.param(reading(3, 20), "Fused", id="short sums, and few sums"),
+        pytest.param(reading(9, 11), "Stepwise", id="many long sums"),
         pytest.param(embedded(from_state=False), "Fused", id="given tokens"),
         pytest.param(embedded(from_state=True), "Stepwise", id="chosen tokens"),
-        pytest.param(factorised(), "Rotated", id="linear algebra"),
+        pytest.param(solving(), "Rotated", id="linear algebra"),
     ],
 )
 def test_only_what_no_kernel_holds_breaks_the_loop(body, loop, device):
@@ -132,8 +127,24 @@ def test_only_what_no_kernel_holds_breaks_the_loop(body, loop, device):
 
 @pytest.mark.parametrize(
     "body",
-    [attending(3, 20), attending(9, 11), embedded(False), embedded(True), factorised()],
-    ids=["small products", "large products", "given tokens", "chosen tokens", "linear algebra"],
+    [
+        reading(3, 20),
+        reading(9, 11),
+        embedded(False),
+        embedded(True),
+        solving(),
+        attending(),
+        two_precisions(),
+    ],
+    ids=[
+        "small products",
+        "large products",
+        "given tokens",
+        "chosen tokens",
+        "linear algebra",
+        "heads",
+        "both floats",
+    ],
 )
 def test_products_lookups_and_linear_algebra_to_second_order(body):
     assert_matches_loop(body, "triton", torch.float64, *LIVE.shape, live=LIVE)
@@ -141,7 +152,7 @@ def test_products_lookups_and_linear_algebra_to_second_order(body):
 
 def test_linear_algebra_is_never_recorded_in_a_graph(device, monkeypatch):
     monkeypatch.delattr(type(toolchain_for(device)), "record")
-    assert_matches_loop(factorised(), "triton", torch.float32, steps=4, batch=1, order=0)
+    assert_matches_loop(solving(), "triton", torch.float32, steps=4, batch=1, order=0)
 
 
 def test_counts_along_either_axis_and_from_either_end():
