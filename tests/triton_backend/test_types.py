@@ -14,6 +14,7 @@ from support.bodies import (
     solving,
     two_precisions,
 )
+from support.machine import FULL_LENGTH
 
 import anyorder
 from anyorder._backends.kernel import Extent
@@ -146,13 +147,18 @@ def test_only_what_no_kernel_holds_breaks_the_loop(body, loop, device):
         "both floats",
     ],
 )
-def test_products_lookups_and_linear_algebra_to_second_order(body):
-    assert_matches_loop(body, "triton", torch.float64, *LIVE.shape, live=LIVE)
+def test_products_lookups_and_linear_algebra_with_their_derivatives(body):
+    assert_matches_loop(body, "triton", torch.float64, *LIVE.shape, order=2 if FULL_LENGTH else 1, live=LIVE)
 
 
 def test_linear_algebra_is_never_recorded_in_a_graph(device, monkeypatch):
     monkeypatch.delattr(type(toolchain_for(device)), "record")
     assert_matches_loop(solving(), "triton", torch.float32, steps=4, batch=1, order=0)
+
+
+def test_a_kernel_that_reads_nothing():
+    body = Body([(SEQUENCE, (2,))], [SEQUENCE], lambda x: [x.full(3)], lambda x: [torch.full_like(x, 3)])
+    assert_matches_loop(body, "triton", torch.float32, order=0)
 
 
 def test_counts_along_either_axis_and_from_either_end():
