@@ -1,0 +1,11 @@
+"""The allow-list: all that a step may run natively, and stand-ins for what would otherwise run user code."""
+
+from anyorder._frontend.purity.allowed import (  # noqa: F401
+    arrays,
+    containers,
+    iterators,
+    objects,
+    scalars,
+    tensors,
+    wrappers,
+)

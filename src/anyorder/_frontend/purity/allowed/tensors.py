@@ -1,0 +1,161 @@
+"""PyTorch: what goes to `__torch_function__`, queries, modes, and short cuts through `nn.Module`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.modules import module as modules
+
+from anyorder._frontend.purity.attributes import get_attribute, no_attribute, set_on_instance
+from anyorder._frontend.purity.calls import apply, call_torch, program_of
+from anyorder._frontend.purity.errors import throw, unknown_call
+from anyorder._frontend.purity.frames import interpret
+from anyorder._frontend.purity.iteration import items_of
+from anyorder._frontend.purity.rules import (
+    METHODS,
+    PYTHON_FUNCTIONS,
+    Args,
+    Kwargs,
+    allow,
+    allow_from,
+    allow_methods,
+    changing,
+    computing,
+    stands_for,
+    unchecked,
+)
+
+if TYPE_CHECKING:
+    from anyorder._frontend.purity.watcher import Watcher
+
+_C: Any = torch._C
+# These have effects, and do not go to `__torch_function__`.
+_UNSEEN = ("from_file", "frombuffer", "_cufft", "_functionalize", "_enable_", "_disable_", "_sync", "_freeze")
+_QUERIES = """
+    is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled is_autocast_cpu_enabled
+    get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled
+    is_anomaly_enabled _is_any_autocast_enabled _is_autocast_available get_num_threads _is_tracing
+    _get_tracing_state _get_default_device _are_functorch_transforms_active _is_torch_function_enabled
+    _is_torch_function_mode_enabled _is_fwd_grad_enabled _len_torch_dispatch_stack
+    _get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabled _get_privateuse1_backend_name
+    _log_api_usage_once _infer_size finfo iinfo device _set_grad_enabled
+"""
+
+
+def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise unknown_call(function)
+
+
+for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft):
+    for _name in dir(_namespace):
+        if not _name.startswith(("__", *_UNSEEN)):
+            # The public name can be another object than the one in the namespace.
+            _functions = getattr(_namespace, _name), vars(torch).get(_name)
+            allow(call_torch, *(each for each in _functions if type(each) is type(len)))
+METHODS[_C.TensorBase, None] = call_torch
+allow_methods((_C.TensorBase,), "set_ as_subclass _fix_weakref _clear_non_serializable_cached_data", _refuse)
+PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = PYTHON_FUNCTIONS[
+    "torch._ops", "OpOverloadPacket.__call__"
+] = lambda watcher, _, args, kwargs: call_torch(watcher, args[0], args[1:], kwargs)
+PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it finds.
+allow_from(_C, _QUERIES, computing)
+allow_from(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic", unchecked)
+PYTHON_FUNCTIONS["torch.cuda", "is_available"] = PYTHON_FUNCTIONS["torch", "get_default_device"] = unchecked
+# They call nothing but methods of their tensors, and fill caches that change no result.
+for _name in ("rearrange", "reduce", "repeat", "einsum", "parse_shape"):
+    PYTHON_FUNCTIONS["einops.einops", _name] = call_torch
+PYTHON_FUNCTIONS["einops.packing", "pack"] = PYTHON_FUNCTIONS["einops.packing", "unpack"] = call_torch
+PYTHON_FUNCTIONS["einops._torch_specific", "apply_for_scriptable_torch"] = unchecked
+
+
+@stands_for(torch.Size)
+def _size(watcher: Watcher, sizes: Any = (), /) -> Any:
+    return computing(watcher, torch.Size, (items_of(watcher, sizes),), {})
+
+
+def _holds_traced(watcher: Watcher, value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any(_holds_traced(watcher, item) for item in value)
+    return watcher.host.is_traced(value)
+
+
+def _legacy_constructor(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The host does not see these, so they may only make constants."""
+    if _holds_traced(watcher, (*args, *kwargs.values())):
+        raise unknown_call(cls)
+    return call_torch(watcher, cls, args, kwargs)
+
+
+allow_from(torch, "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor", _legacy_constructor)
+
+
+def _enter_autocast(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = unchecked(watcher, method, args, kwargs)
+    watcher.contexts.append(args[0])
+    return result
+
+
+def _exit_autocast(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not watcher.contexts or watcher.contexts[-1] is not args[0]:
+        raise unknown_call(method)
+    watcher.contexts.pop()
+    return unchecked(watcher, method, args, kwargs)
+
+
+PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__init__"] = changing(unchecked)
+PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__enter__"] = _enter_autocast
+PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__exit__"] = _exit_autocast
+
+
+def _call_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if _does_more_than_forward(watcher, args[0]):
+        return interpret(watcher, method, program_of(method), args, kwargs)
+    return apply(watcher, get_attribute(watcher, args[0], "forward"), args[1:], kwargs)
+
+
+def _does_more_than_forward(watcher: Watcher, module: Any) -> Any:
+    state, members = object.__getattribute__(module, "__dict__"), watcher.classes[type(module)]
+    return (
+        state.get("_forward_hooks", True)
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+        or state.get("_compiled_call_impl", members["_compiled_call_impl"]) is not None
+        or "_call_impl" in state
+        or getattr(members["_call_impl"], "__globals__", None) is not modules.__dict__
+        or _C._get_tracing_state()
+    )
+
+
+def _registered(module: Any, name: str) -> Any:
+    """The table of parameters, buffers or children that has this name, if any."""
+    state = object.__getattribute__(module, "__dict__")
+    for kind in ("_parameters", "_buffers", "_modules"):
+        if name in state.get(kind, ()):
+            return state[kind]
+    return None
+
+
+def _get_registered(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    table = _registered(*args)
+    return throw(no_attribute(*args)) if table is None else table[args[1]]
+
+
+def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    module, name, value = args
+    if watcher.owns(module):
+        return interpret(watcher, method, program_of(method), args, kwargs)
+    registers = isinstance(value, (torch.nn.Parameter, torch.nn.Buffer, torch.nn.Module))
+    if registers or _registered(module, name) is not None:
+        raise watcher.stores.refusal_to_set(module, name)
+    return set_on_instance(watcher, module, name, value)
+
+
+PYTHON_FUNCTIONS[modules.__name__, "Module._wrapped_call_impl"] = _call_module
+PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = _get_registered
+PYTHON_FUNCTIONS[modules.__name__, "Module.__setattr__"] = _set_on_module

@@ -1,0 +1,39 @@
+"""Looks up what a class defines without running any of it."""
+
+from typing import Any
+
+MISSING: Any = object()
+
+_OURS = ("anyorder._functional", "anyorder._frontend", "anyorder._bridge")
+
+
+def is_ours(module: object) -> bool:
+    """Whether the module of that name runs unwatched."""
+    return isinstance(module, str) and module.startswith(_OURS)
+
+
+class Members(dict[str, Any]):
+    """A class's attributes by name, unbound, or MISSING."""
+
+    __slots__ = ("bases",)
+    bases: tuple[type, ...]
+
+    def __missing__(self, name: str) -> Any:
+        for base in self.bases:
+            defined = base.__dict__
+            if name in defined:
+                self[name] = member = defined[name]
+                return member
+        self[name] = MISSING
+        return MISSING
+
+
+class Classes(dict[type, Members]):
+    """Good for one run only: a step cannot patch a class, but anyone can between two runs."""
+
+    __slots__ = ()
+
+    def __missing__(self, cls: type) -> Members:
+        self[cls] = members = Members()
+        members.bases = cls.__mro__
+        return members
