@@ -194,6 +194,23 @@ def test_pooled_memory_is_reused_only_after_its_last_view_is_gone():
     assert allocate().data_ptr() == address
 
 
+def test_pooled_memory_is_not_reused_while_its_storage_or_an_array_holds_it():
+    allocate = memory.allocator((1 << 19,), (1,), torch.float32)
+    storage, array = allocate().untyped_storage(), allocate().numpy()
+    others = [allocate() for _ in range(3)]
+    assert {storage.data_ptr(), array.ctypes.data}.isdisjoint(other.data_ptr() for other in others)
+
+
+@pytest.mark.parametrize("size", [0, 1 << 23])
+def test_a_pooled_result_fits_its_storage_and_can_be_resized(size):
+    allocate = memory.allocator((300_001,), (1,), torch.float32)
+    for _ in range(2):
+        result = allocate()
+        assert result.untyped_storage().nbytes() == result.nbytes
+        assert result.untyped_storage().resize_(size).nbytes() == size
+        del result
+
+
 def test_a_freed_storage_is_refused_even_after_a_good_launch():
     body = gated()
     operands = body.operands(4, 3)

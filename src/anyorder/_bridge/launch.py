@@ -14,7 +14,9 @@ from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
+from anyorder._bridge.functionalize import allow_functionalize
 from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
+from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
@@ -29,6 +31,7 @@ _inputs_behind = _remember(analysis.inputs_behind)
 _HALF = (torch.float16, torch.bfloat16)
 
 
+@overridable
 def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
     """Runs a scan, differentiably.
 
@@ -129,6 +132,9 @@ class ScanFunction(torch.autograd.Function):
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         results, axes = run_mapped(run, call, operands, in_dims[1:], info.batch_size)
         return tuple(results), tuple(axes)
+
+
+allow_functionalize(ScanFunction, run)
 
 
 def _differentiable(call: Call) -> Call:

@@ -5,6 +5,7 @@ A chunk's derivative is again a function that keeps only its arguments, so the s
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -32,11 +33,11 @@ def recompute(chunk_steps: int = 256) -> contextlib.AbstractContextManager[None]
     They keep their state once every `chunk_steps` steps, and each derivative, of any order, repeats the work
     of one chunk at a time. Only the forward call need be inside the block.
     """
-    if isinstance(chunk_steps, bool) or not isinstance(chunk_steps, int):
+    if isinstance(chunk_steps, bool) or not hasattr(chunk_steps, "__index__"):
         raise TypeError(f"chunk_steps must be an int, got {type(chunk_steps).__name__}")
     if chunk_steps < 1:
         raise ValueError(f"chunk_steps must be at least 1, got {chunk_steps}")
-    return setting(chunk_steps_in_force, chunk_steps)
+    return setting(chunk_steps_in_force, operator.index(chunk_steps))
 
 
 def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) -> Sequence[Tensor]:

@@ -30,6 +30,7 @@ from anyorder._bridge.tracing.proxy import first_proxy
 from anyorder._bridge.tracing.recorder import Recorder
 from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec
 from anyorder._functional.loop import Masks, plain_steps
+from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype, in_widest_dtype
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
@@ -144,7 +145,7 @@ def _specialised(value: Any) -> Any:
         return type(value)(*members) if hasattr(value, "_fields") else tuple(members)
     if isinstance(value, torch.SymInt):
         return int(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
+    return float(value) if isinstance(value, torch.SymFloat) else from_numpy(value)
 
 
 def _launch(program: Program, given: Mapping[Any, Any], x: Tensor, steps: int, batch: int) -> list[Tensor]:
@@ -177,6 +178,8 @@ def trace_equations(
     looping: Looping | None,
 ) -> tuple[Program, int]:
     """The program and its number of outputs. Without `looping`, one step from row constants to row totals."""
+    # NumPy's numbers equal Python's as keys, so a program that held one would be handed to both.
+    settings, state_shapes = _specialised((settings, state_shapes))
     dtype = torch.float32  # A body is the same for every dtype.
     context = Context(ANY_BATCH, dtype, dtype, autocast=None)
     recorder = Recorder(context, torch.device("meta"), static_numbers=True)

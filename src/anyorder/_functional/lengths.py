@@ -2,12 +2,14 @@
 
 import reprlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import is_recording
 from anyorder._functional.devices import on_device
+from anyorder._functional.options import from_numpy
 
 Lengths = Tensor | Sequence[int] | int
 
@@ -15,7 +17,7 @@ Lengths = Tensor | Sequence[int] | int
 def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.device) -> Tensor:
     """A (steps, batch) mask, true before each row's end. Unbatched input, `batch=None`, has one column."""
     try:
-        lengths = torch.as_tensor(lengths)
+        lengths = _as_tensor(lengths)
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
             f"lengths: expected a tensor or a sequence of integers, got {reprlib.repr(lengths)}"
@@ -35,4 +37,14 @@ def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.de
                 f"lengths: expected values from 0 to the number of steps, {steps}, "
                 f"got values from {min(values)} to {max(values)}"
             )
-    return torch.arange(steps, device=device)[:, None] < on_device(lengths, device).flatten()
+    return torch.arange(steps, device=device)[:, None] < on_device(lengths, device).flatten().long()
+
+
+def _as_tensor(lengths: Any) -> Tensor:
+    """Arrays go by way of Python's integers, since PyTorch refuses some of their dtypes and strides."""
+    if not isinstance(lengths, Tensor) and not torch.compiler.is_dynamo_compiling():
+        if hasattr(lengths, "tolist"):
+            lengths = lengths.tolist()
+        if isinstance(lengths, (list, tuple)):
+            lengths = [from_numpy(length) for length in lengths]
+    return torch.as_tensor(lengths)

@@ -27,6 +27,8 @@ from anyorder._bridge.scalar_scans import (
 from anyorder._bridge.tracing.program import number_operand
 from anyorder._bridge.tracing.proxy import Proxy, first_proxy
 from anyorder._bridge.tracing.table import Spelling
+from anyorder._functional.options import from_numpy
+from anyorder._functional.results import standalone
 
 
 @opaque
@@ -48,7 +50,7 @@ def linear_scan(
         reverse: Run from the last element to the first.
     """
     named = {"a": a, "b": b} if init is None else {"a": a, "b": b, "init": init}
-    (a, b, *start), dtype = _as_float_tensors(named)
+    (a, b, *start), dtype = _as_float_tensors({name: from_numpy(x) for name, x in named.items()})
     try:
         shape = tuple(a.shape if a.shape == b.shape else torch.broadcast_shapes(a.shape, b.shape))
     except RuntimeError:
@@ -62,7 +64,7 @@ def linear_scan(
 
     proxy = first_proxy([a, b, first])
     if proxy is not None:
-        return _in_step("anyorder.linear_scan", proxy, a, b, first, dim - len(shape), reverse)
+        return _in_step("anyorder.linear_scan", proxy, a, b, first, dim - len(shape), bool(reverse))
     if first is not None:
         first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
     sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
@@ -82,7 +84,7 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     _check_float_tensor("x", x)
     dim = _check_dim(dim, x.shape)
     if isinstance(x, Proxy):
-        return _in_step("anyorder.cumprod", x, x, dim, exclusive, reverse)
+        return _in_step("anyorder.cumprod", x, x, dim, bool(exclusive), bool(reverse))
     step = exclusive_product_step if exclusive else product_step
     return _along(step, [x], dim, reverse, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
 
@@ -123,7 +125,9 @@ def _along(
     scan = scalar_scan(step, len(sequences), bool(reverse))
     states = launch(scan, [start(rows), *operands], steps, rows)[1]
     states = states if len(shape) == 2 else states.reshape(steps, *others)
-    return states.movedim(0, dim) if dim else states
+    if len(shape) == 2 and not dim:
+        return states.contiguous()
+    return standalone(states.movedim(0, dim).contiguous())
 
 
 def _check_float_tensor(name: str, value: Any) -> None:

@@ -110,7 +110,7 @@ def check_arguments(
                 )
     masks = Masks(live, reset, restart)
     return Problem(
-        step, carries, carry_structure, inputs, input_structure, steps, batch, device, reverse, masks
+        step, carries, carry_structure, inputs, input_structure, steps, batch, device, bool(reverse), masks
     )
 
 

@@ -20,6 +20,7 @@ from anyorder._bridge.tracing.program import (
 from anyorder._bridge.tracing.proxy import first_proxy
 from anyorder._functional.devices import on_device
 from anyorder._functional.loop import Masks, plain_steps
+from anyorder._functional.results import standalone
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.scan_tracing import Recording, trace_step
 from anyorder._functional.trees import Structure, flatten
@@ -53,14 +54,14 @@ def _run_fused(problem: Problem, recording: Recording, program: Program) -> tupl
     results = launch(program.scan, operands, problem.steps, batch)
 
     finals = [
-        _as(final.squeeze(0) if problem.batch is None else final, carry.dtype)
+        _as(standalone(final.squeeze(0)) if problem.batch is None else final, carry.dtype)
         for final, carry in zip(results, problem.carries, strict=False)
     ]
     outputs = []
     for output, spec in zip(results[count:], recording.output_specs, strict=False):
         axis = output_axis(spec, recording.trace.context)
         if axis != 0:
-            output = output[:, 0] if axis is None else output.movedim(1, axis + 1)
+            output = standalone((output[:, 0] if axis is None else output.movedim(1, axis + 1)).contiguous())
         outputs.append(_as(output, spec.dtype))
     return problem.carry_structure.build(finals), recording.output_structure.build(outputs)
 
@@ -96,6 +97,6 @@ def _run_plain(problem: Problem, reason: str | None) -> tuple[Any, Any]:
     else:  # Only a step can tell what its outputs look like.
         blanks = [x.new_zeros((1, *x.shape[1:])) for x in problem.inputs]
         _, samples = plain_steps(step, problem.carries, blanks, 1, False, Masks())
-        finals, outputs = [carry.clone() for carry in problem.carries], [y[:0] for y in samples]
+        finals, outputs = [carry.clone() for carry in problem.carries], [y[:0].clone() for y in samples]
     assert structure is not None
     return problem.carry_structure.build(finals), structure.build(outputs)

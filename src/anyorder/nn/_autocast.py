@@ -1,9 +1,14 @@
 """The dtypes that torch.nn's layers and cells return under autocast, which ours return too."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from anyorder._functional.precision import autocast_dtype
+from anyorder.nn._driver import Timeline
+
+_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
 
 
 def stock_dtype(state: Tensor, mixes_in_state: bool) -> torch.dtype | None:
@@ -15,3 +20,26 @@ def stock_dtype(state: Tensor, mixes_in_state: bool) -> torch.dtype | None:
     if narrow is None or state.dtype is torch.float64:
         return None
     return torch.float32 if mixes_in_state and state.is_cpu and state.dtype is not narrow else narrow
+
+
+def stock_dtypes(mode: str, timeline: Timeline, hx: Any, projects: bool) -> tuple[torch.dtype, ...] | None:
+    """Of each member of a layer's final state. The output's is the first's."""
+    x = timeline.x
+    if autocast_dtype(x) is None:
+        return None
+    last = x if hx is None else hx[1] if mode == "LSTM" else hx
+    narrow, mixed = stock_dtype(last, mixes_in_state=False), stock_dtype(last, mixes_in_state=True)
+    if narrow is None or mixed is None:
+        return None
+    if mode != "LSTM":
+        return (mixed if mode == "GRU" else narrow,)
+    if projects:
+        return narrow, mixed
+    return (narrow, narrow) if _suits_onednn(timeline) else (mixed, mixed)
+
+
+def _suits_onednn(timeline: Timeline) -> bool:
+    """Whether torch.nn's LSTM would be one op, which autocast narrows whole, and not a loop over its cell."""
+    steps, batch = timeline.x.shape[:2]
+    is_ragged = timeline.packing is not None and timeline.packing.packed.data.shape[0] != steps * batch
+    return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and batch != 0 and not is_ragged

@@ -48,37 +48,39 @@ def _advance(
     names: tuple[str, ...],
     settings: tuple[bool, ...] = (),
 ) -> Tensors:
-    weight_ih = cell.weight_ih
+    # Like torch.nn, this takes the sizes from the weights, which pruning changes.
+    weight_ih, weight_hh = cell.weight_ih, cell.weight_hh
+    input_size, hidden_size = weight_ih.shape[1], weight_hh.shape[1]
     _check_rank("input", x)
     *batch, width = x.shape
-    if width != cell.input_size:
-        raise RuntimeError(f"input: expected a last axis of input_size, {cell.input_size}, got {width}")
+    if width != input_size:
+        raise RuntimeError(f"input: expected a last axis of input_size, {input_size}, got {width}")
     check_dtype("input", x, weight_ih, RuntimeError)
     check_device("input", x, weight_ih)
     if state is not None:
         for name, member in zip(names, state, strict=True):
             _check_rank(name, member)
-            check_state(name, member, (*batch, cell.hidden_size), x, RuntimeError)
+            check_state(name, member, (*batch, hidden_size), x, RuntimeError)
     if not batch:
         x = x.unsqueeze(0)
         state = None if state is None else tuple([member.unsqueeze(0) for member in state])
     weights = {
         "weight_ih": weight_ih,
-        "weight_hh": cell.weight_hh,
+        "weight_hh": weight_hh,
         "bias_ih": cell.bias_ih,
         "bias_hh": cell.bias_hh,
         "weight_hr": None,
     }
-    shapes = ((cell.hidden_size,),) * len(names)
+    shapes = ((hidden_size,),) * len(names)
     opacus = cell._active_opacus()
     apply = apply_equations if opacus is None else opacus.apply_equations
     dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
-    state = (apply_plainly if exporting_to_onnx() else apply)(
-        step, state, (x,), weights, state_shapes=shapes, settings=settings
-    )
+    if exporting_to_onnx() or not (input_size and hidden_size):
+        apply = apply_plainly
+    state = apply(step, state, (x,), weights, state_shapes=shapes, settings=settings)
     if dtype is not None:
         state = tuple([member.to(dtype) for member in state])
-    return state if batch else tuple([member.squeeze(0) for member in state])
+    return state if batch else tuple([member.squeeze(0).clone() for member in state])
 
 
 def _check_rank(name: str, tensor: Tensor) -> None:

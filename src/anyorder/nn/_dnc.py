@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.options import with_plain_options
 from anyorder._functional.scan import scan
 from anyorder._functional.trees import describe
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_sizes, check_state
@@ -52,6 +53,7 @@ class DNC(nn.Module):
         batch_first: Whether input, output, masks and weightings have the batch as their first axis.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,
@@ -91,7 +93,8 @@ class DNC(nn.Module):
         if batch is not None and batch < 0:
             raise ValueError(f"batch: expected None, or zero or more rows, got {batch}")
         slots = self.memory_slots if memory_slots is None else memory_slots
-        return self._zeros(next(self.parameters()), () if batch is None else (batch,), slots)
+        like = next(self.parameters(), torch.empty(0, dtype=torch.float32))  # Quantisation leaves none.
+        return self._zeros(like, () if batch is None else (batch,), slots)
 
     def forward(
         self,
@@ -138,7 +141,7 @@ class DNC(nn.Module):
             reset_state=reset_state,
         )
         if not timeline.batched:
-            state = _state_of([part.squeeze(0) for part in (*state.controller, *state[1:])])
+            state = _state_of([part.squeeze(0).clone() for part in (*state.controller, *state[1:])])
         if return_weightings:
             return timeline.restore(output), state, DNCWeightings(*map(timeline.restore, weightings))
         return timeline.restore(output), state

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
+from anyorder._functional.results import standalone
 from anyorder.nn._checks import check_is_tensor, check_shape
 from anyorder.nn._packing import Packing, packing_of
 
@@ -35,12 +36,14 @@ class Timeline(NamedTuple):
         """The batch axis as the caller's states have it."""
         return (self.x.shape[1],) if self.batched else ()
 
-    def restore(self, output: Tensor) -> Input:
+    def restore(self, output: Tensor, is_shared: bool = False) -> Input:
+        """Never a view. `is_shared` says that a user's hook or method may hold `output` too."""
         if self.packing is not None:
             return self.packing.pack(output)
-        if not self.batched:
-            return output.squeeze(1)
-        return output.transpose(0, 1) if self.batch_first else output
+        if self.batched and not self.batch_first:
+            return output
+        view = output.transpose(0, 1) if self.batched else output.squeeze(1)
+        return view.clone() if is_shared else standalone(view)
 
     def time_major(self, name: str, mask: Input) -> Tensor:
         """A mask laid out like the input's first two axes, as (T, B) on the input's device."""
@@ -83,6 +86,7 @@ def arrange(
     reset: Input | None,
     reset_state: object,
     width_error: type[Exception] = RuntimeError,
+    has_mask: bool = False,
 ) -> Timeline:
     """Checks a layer's input and masks. The exception types are torch.nn's."""
     live, packing = None, None
@@ -106,7 +110,7 @@ def arrange(
         raise width_error(f"input: expected a last axis of input_size, {input_size}, got {width}")
     if lengths is not None:
         live = live_steps(lengths, steps, batch if batched else None, x.device)
-    elif steps == 0:
+    elif steps == 0 and not has_mask:
         raise RuntimeError("input: expected at least 1 step, got 0")
     timeline = Timeline(x, live, None, batched, batch_first, packing)
     if reset is not None:

@@ -19,7 +19,9 @@ class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         x = input if input.dim() == 3 else input.reshape(1, -1, input.shape[-1])
         weights = {"weight": self.weight, "bias": self.bias}
-        _, (output,) = run_equations(_normalize, None, (x,), weights, state_shapes=(), settings=(self.eps,))
+        _, (output,) = run_equations(
+            _normalize, None, (x,), weights, state_shapes=(), settings=(float(self.eps),)
+        )
         return output if input.dim() == 3 else output.view(input.shape)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from anyorder._functional.equations import run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
-from anyorder.nn._autocast import stock_dtype
+from anyorder.nn._autocast import stock_dtypes
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
@@ -28,7 +28,10 @@ _EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
 
 
 class _FusedLayer(OpacusAware, nn.RNNBase):
-    """Holds no state of its own, so that `convert` need only change a stock layer's class."""
+    """Holds no state of its own, so that `convert` need only change a stock layer's class.
+
+    Its helpers are functions, since methods could clash with the attributes of a user's subclass.
+    """
 
     @property
     def _flat_weights(self) -> list[Any]:
@@ -68,62 +71,7 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
                 refuse_torchscript()
             # The older ONNX exporter knows torch.nn's op.
             return super().forward(input, hx)  # type: ignore[no-any-return]
-        return self._run(input, hx, lengths, reset, reset_state)
-
-    # Without `allow_rnn`, Dynamo gives up on `forward`, and would then compile scraps of what this calls.
-    @never_compile_alone
-    def _run(
-        self, input: Input, hx: Any, lengths: Lengths | None, reset: Input | None, reset_state: Any
-    ) -> tuple[Any, Any]:
-        timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
-        directions = ("", "_reverse") if self.bidirectional else ("",)
-        weights = [self._weights(f"_l{layer}{end}") for layer in range(self.num_layers) for end in directions]
-        check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
-        check_device("input", timeline.x, weights[0]["weight_ih"])
-        is_lstm = self.mode == "LSTM"
-        hidden = (self.hidden_size,)
-        shapes = ((self.proj_size or self.hidden_size,), hidden) if is_lstm else (hidden,)
-        initial = _states_by_unit("hx", hx, timeline, len(weights), shapes)
-        after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
-        step, settings = _EQUATIONS[self.mode]
-        opacus = self._active_opacus()
-        run: Callable[..., Any] = run_equations if opacus is None else opacus.run_equations
-        if exporting_to_onnx():
-            run = partial(run_as_onnx, self.mode)
-
-        def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
-            final, (output,) = run(
-                step,
-                initial[index],
-                (x,),
-                weights[index],
-                state_shapes=shapes,
-                settings=settings,
-                reverse=reverse,
-                live=timeline.live,
-                reset=timeline.reset,
-                reset_state=after_reset[index],
-            )
-            return output, final
-
-        dropout = self.dropout if self.training else 0.0
-        output, finals = run_layers(unit, timeline.x, self.num_layers, self.bidirectional, dropout)
-        state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
-        is_gru = self.mode == "GRU"
-        dtype = stock_dtype(hx if is_gru and hx is not None else timeline.x, mixes_in_state=is_gru)
-        if dtype is not None:
-            output, state = output.to(dtype), tuple([member.to(dtype) for member in state])
-        return timeline.restore(output), state if is_lstm else state[0]
-
-    def _weights(self, suffix: str) -> dict[str, Any]:
-        # By name, and once a call: hooks, parametrisations and functional_call all replace attributes.
-        return {
-            "weight_ih": getattr(self, "weight_ih" + suffix),
-            "weight_hh": getattr(self, "weight_hh" + suffix),
-            "bias_ih": getattr(self, "bias_ih" + suffix) if self.bias else None,
-            "bias_hh": getattr(self, "bias_hh" + suffix) if self.bias else None,
-            "weight_hr": getattr(self, "weight_hr" + suffix) if self.proj_size else None,
-        }
+        return _run(self, input, hx, lengths, reset, reset_state)
 
 
 class RNN(_FusedLayer, nn.RNN):
@@ -136,6 +84,65 @@ class GRU(_FusedLayer, nn.GRU):
 
 class LSTM(_FusedLayer, nn.LSTM):
     """`torch.nn.LSTM`, fused at every order of derivative. `forward` also takes lengths and resets."""
+
+
+# Without `allow_rnn`, Dynamo gives up on `forward`, and would then compile scraps of what this calls.
+@never_compile_alone
+def _run(
+    layer: _FusedLayer, input: Input, hx: Any, lengths: Lengths | None, reset: Input | None, reset_state: Any
+) -> tuple[Any, Any]:
+    timeline = arrange(input, layer.input_size, layer.batch_first, lengths, reset, reset_state)
+    directions = ("", "_reverse") if layer.bidirectional else ("",)
+    weights = [_weights(layer, f"_l{depth}{end}") for depth in range(layer.num_layers) for end in directions]
+    check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
+    check_device("input", timeline.x, weights[0]["weight_ih"])
+    # Only torch.nn's RNN reads `mode`, so a subclass of the others may use that name for something else.
+    mode = "LSTM" if isinstance(layer, nn.LSTM) else "GRU" if isinstance(layer, nn.GRU) else layer.mode
+    is_lstm = mode == "LSTM"
+    hidden = (int(layer.hidden_size),)
+    shapes = ((int(layer.proj_size or layer.hidden_size),), hidden) if is_lstm else (hidden,)
+    initial = _states_by_unit("hx", hx, timeline, len(weights), shapes)
+    after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
+    step, settings = _EQUATIONS[mode]
+    opacus = layer._active_opacus()
+    run: Callable[..., Any] = run_equations if opacus is None else opacus.run_equations
+    if exporting_to_onnx():
+        run = partial(run_as_onnx, mode)
+
+    def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+        final, (output,) = run(
+            step,
+            initial[index],
+            (x,),
+            weights[index],
+            state_shapes=shapes,
+            settings=settings,
+            reverse=reverse,
+            live=timeline.live,
+            reset=timeline.reset,
+            reset_state=after_reset[index],
+        )
+        return output, final
+
+    dropout = layer.dropout if layer.training else 0.0
+    output, finals = run_layers(unit, timeline.x, layer.num_layers, layer.bidirectional, dropout)
+    state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
+    dtypes = stock_dtypes(mode, timeline, hx, bool(layer.proj_size))
+    if dtypes is not None:
+        output = output.to(dtypes[0])
+        state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
+    return timeline.restore(output), state if is_lstm else state[0]
+
+
+def _weights(layer: _FusedLayer, suffix: str) -> dict[str, Any]:
+    # By name, and once a call: hooks, parametrisations and functional_call all replace attributes.
+    return {
+        "weight_ih": getattr(layer, "weight_ih" + suffix),
+        "weight_hh": getattr(layer, "weight_hh" + suffix),
+        "bias_ih": getattr(layer, "bias_ih" + suffix) if layer.bias else None,
+        "bias_hh": getattr(layer, "bias_hh" + suffix) if layer.bias else None,
+        "weight_hr": getattr(layer, "weight_hr" + suffix) if layer.proj_size else None,
+    }
 
 
 def _states_by_unit(

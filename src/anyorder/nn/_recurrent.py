@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.options import with_plain_options
 from anyorder._functional.scan import scan
 from anyorder.nn._cell_step import Advance, as_step, calling, with_mask, with_own_start, with_zoneout
 from anyorder.nn._checks import check_device, check_dtype, check_rate, check_sizes, check_state
@@ -41,6 +42,7 @@ class Recurrent(nn.Module):
 
     _trial_failures = ""  # What a cell raised, if it took none of the states that it was tried with.
 
+    @with_plain_options
     def __init__(
         self,
         make_cell: Callable[[int, int], nn.Module],
@@ -216,4 +218,4 @@ def _split(
 def _join(member: Sequence[Tensor], timeline: Timeline) -> Tensor | list[Tensor]:
     if all(own.shape == member[0].shape for own in member):
         return timeline.join(member)
-    return [own if timeline.batched else own.squeeze(0) for own in member]
+    return [own if timeline.batched else own.squeeze(0).clone() for own in member]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.options import with_plain_options
 from anyorder.nn._driver import Device, Input
 from anyorder.nn._sru_cell_base import CellCall, SRUCellBase
 from anyorder.nn._sru_equations import PARTS, sru_step
@@ -27,6 +28,7 @@ class SRUCell(SRUCellBase):
     they do in `SRU`, where `n_proj` is called `projection_size`.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,
@@ -124,10 +126,13 @@ class SRUCell(SRUCellBase):
         return self._recur(sru_step, call, [inputs] * len(weights), weights)
 
     def _overrides_a_stage(self) -> bool:
-        """The fused path calls none of these methods, so it would ignore a subclass's version."""
-        cls = type(self)
+        """The fused path calls none of these methods, so it would ignore a subclass's version, or a patch."""
+        cls, own = type(self), self.__dict__
         return (
-            cls.compute_U is not SRUCell.compute_U
+            "compute_U" in own
+            or "compute_UV" in own
+            or "apply_recurrence" in own
+            or cls.compute_U is not SRUCell.compute_U
             or cls.compute_UV is not SRUCell.compute_UV
             or cls.apply_recurrence is not SRUCell.apply_recurrence
         )
@@ -175,6 +180,7 @@ class SRU(SRUStackBase):
         batch_first: Whether input, output and masks have the batch as their first axis.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,

@@ -91,7 +91,7 @@ class SRUCellBase(nn.Module):
         self.batch_first = batch_first
 
     def get_dropout_mask_(self, size: tuple[int, int], p: float) -> Tensor:
-        return dropout_mask(self.bias, size, p)
+        return dropout_mask(self.bias, size, float(p))
 
     def apply_recurrence(
         self,
@@ -161,7 +161,7 @@ class SRUCellBase(nn.Module):
         reset_parameters = getattr(module, "reset_parameters", None)
         if reset_parameters is None:
             warnings.warn(
-                f"{type(module).__name__} has no reset_parameters(), so it keeps its weights", stacklevel=4
+                f"{type(module).__name__} has no reset_parameters(), so it keeps its weights", stacklevel=5
             )
         else:
             reset_parameters()
@@ -183,7 +183,16 @@ class SRUCellBase(nn.Module):
             input = input.unsqueeze(0)
             mask_pad, reset = [m if m is None else torch.atleast_2d(m) for m in (mask_pad, reset)]
         batch_first = self.batch_first and not one_step
-        timeline = arrange(input, self.input_size, batch_first, lengths, reset, reset_state, ValueError)
+        timeline = arrange(
+            input,
+            self.input_size,
+            batch_first,
+            lengths,
+            reset,
+            reset_state,
+            ValueError,
+            has_mask=mask_pad is not None,
+        )
         x, batch, bias = timeline.x, timeline.x.shape[1], self.bias
         check_dtype("input", x, bias, ValueError)
         check_device("input", x, bias)
@@ -200,7 +209,7 @@ class SRUCellBase(nn.Module):
         h, c = recur(call, x if norm is None or self.normalize_after else norm(zero_padding(x, live)))
         if norm is not None and self.normalize_after:
             h = zero_padding(norm(h), timeline.live)  # Under `mask_pad` the norm's bias stays, as in `sru`.
-        return h.squeeze(0) if one_step else timeline.restore(h), c
+        return h.squeeze(0).clone() if one_step else timeline.restore(h, is_shared=True), c
 
     def _mask(self, size: tuple[int, int], rate: float) -> Tensor | None:
         return self.get_dropout_mask_(size, rate) if self.training and rate else None
@@ -246,7 +255,7 @@ class SRUCellBase(nn.Module):
             c if c is None else self._by_direction(c) for c in (call.c0, call.reset_state)
         ]
         shared = {"bias": self.bias, "scale_x": call.scale_x}
-        skips_input = self.has_skip_term and self.num_matrices == 3
+        skips_input = bool(self.has_skip_term and self.num_matrices == 3)
 
         def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
             final, (output,) = run_equations(
@@ -254,7 +263,7 @@ class SRUCellBase(nn.Module):
                 None if initial is None else (initial[index],),
                 inputs[index],
                 {**weights[index], **shared},
-                state_shapes=((self.hidden_size,),),
+                state_shapes=((int(self.hidden_size),),),
                 rows={"input_mask": call.input_mask, "gate_mask": call.gate_mask},
                 settings=(Form(index, len(inputs), self.activation_type == 1, skips_input),),
                 reverse=reverse,

@@ -98,7 +98,7 @@ class SRUStackBase(nn.Module):
         by_layer = [c for (c,) in finals]
         if self.nn_rnn_compatible_return and self.bidirectional:
             by_layer = [own for c in by_layer for own in c.chunk(2, -1)]
-        return timeline.restore(h), timeline.join(by_layer), layer_inputs
+        return timeline.restore(h, is_shared=True), timeline.join(by_layer), layer_inputs
 
     def _states_by_layer(self, name: str, state: Tensor | None, x: Tensor) -> Sequence[Tensor | None]:
         """Takes (layers, B, output_size), and also the layout in which the final state is returned."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.options import with_plain_options
 from anyorder.nn._checks import check_is_tensor, check_sizes
 from anyorder.nn._driver import Device, Input
 from anyorder.nn._sru_cell_base import SRUCellBase
@@ -24,6 +25,7 @@ class SRUppCell(SRUCellBase):
     a linear map, of rank `projection_size` if that is not 0. The other arguments are `SRU`'s.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,
@@ -101,7 +103,8 @@ class SRUppCell(SRUCellBase):
         module = self.transform_module
 
         def transform(features: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
-            if isinstance(module, (nn.Linear, nn.Sequential)):  # These take no keywords.
+            # These take no keywords, and nor does what quantisation makes of them.
+            if isinstance(module, (nn.Linear, nn.Sequential)) or module.__module__.startswith("torch.ao."):
                 return self._u_and_v(module(features))
             return self._u_and_v(
                 module(
@@ -131,6 +134,7 @@ class SRUpp(SRUStackBase):
     The other arguments are `SRU`'s.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,

@@ -61,9 +61,9 @@ def discover_layout(cell: Any, input_size: int, hidden_size: int) -> StateLayout
     if initial_state is not None:
         return layout_of(initial_state(_TRIAL_ROWS), "what initial_state returned", _TRIAL_ROWS)
     if type(cell) in (nn.LSTMCell, LSTMCell):
-        return StateLayout(tuple, ((cell.hidden_size,),) * 2)
+        return StateLayout(tuple, ((int(cell.hidden_size),),) * 2)
     if type(cell) in (nn.RNNCell, nn.GRUCell, RNNCell, GRUCell):
-        return StateLayout(None, ((cell.hidden_size,),))
+        return StateLayout(None, ((int(cell.hidden_size),),))
     modes = {module: module.training for module in cell.modules()}
     try:
         with torch.no_grad():

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anyorder._functional.options import with_plain_options
 from anyorder.nn._checks import check_sizes
 from anyorder.nn._equations import Tensors, gru_update
 from anyorder.nn._recurrent import Recurrent
@@ -24,7 +25,9 @@ class _Cell(nn.Module):
         self.from_input = nn.Linear(input_size, gates * hidden_size, bias)
 
     def initial_state(self, batch: int) -> Tensor | Tensors:
-        zeros = self.from_input.weight.new_zeros(batch, self.hidden_size)
+        like = next(self.parameters(), None)  # Quantisation may have left none, and then works in float32.
+        shape = (batch, self.hidden_size)
+        zeros = torch.zeros(shape, dtype=torch.float32) if like is None else like.new_zeros(shape)
         return zeros if self.members == 1 else (zeros,) * self.members
 
 
@@ -135,6 +138,7 @@ class IndRNN(Recurrent):
     `nonlinearity` is "relu" or "tanh". `options` are those of `Recurrent`.
     """
 
+    @with_plain_options
     def __init__(
         self,
         input_size: int,
@@ -154,6 +158,7 @@ class sLSTM(Recurrent):
     Units feed back only within each of `num_heads` heads. `options` are those of `Recurrent`.
     """
 
+    @with_plain_options
     def __init__(
         self, input_size: int, hidden_size: int, num_layers: int = 1, *, num_heads: int = 1, **options: Any
     ) -> None:

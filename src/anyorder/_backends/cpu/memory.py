@@ -1,19 +1,21 @@
 """Memory for kernels. Touching fresh pages costs as much as the arithmetic done on them, so it is reused.
 
-It comes from NumPy, which asks the system for huge pages when an array is large.
+Large blocks ask the system for huge pages, which NumPy does by itself for workspaces.
 """
 
+import ctypes
 import functools
 import math
+import mmap
 import os
+import sys
 import threading
-from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from anyorder._backends.cpu.tiles import CACHE_LINE
 from anyorder._ir.ops import Shape
@@ -22,11 +24,9 @@ from anyorder._ir.ops import Shape
 _LEAST_POOLED_BYTES = 1 << 20
 _MOST_POOLED_BYTES = 128 << 20
 _MOST_WORKSPACE_BYTES = 128 << 20
+_LEAST_HUGE_PAGED_BYTES = 4 << 20
 
-_NUMPY_TYPES: dict[torch.dtype, "np.dtype[Any]"] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
+_CPU = torch.device("cpu")
 
 
 class Block(NamedTuple):
@@ -65,57 +65,70 @@ def workspace(size: int) -> Block:
     return fresh
 
 
-class _Lease(np.ndarray[Any, Any]):
-    """A tensor's storage holds this, so it dies exactly when the last view of that storage does."""
-
-    block: Block
-    returns: deque[Block]
-
-    def __del__(self) -> None:
-        # This can run at any moment on any thread, so it takes no lock.
-        self.returns.append(self.block)
-
-
 class _Pool:
-    """Owns at most half as much again as was ever in use at once, and never more than a fixed limit."""
+    """Owns at most half as much again as was ever in use at once, and never more than a fixed limit.
+
+    Its storages are PyTorch's own and fit exactly, so a result can be resized and saved like any other.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._returned: deque[Block] = deque()
-        self._free: dict[int, list[Block]] = defaultdict(list)
-        self._owned = self._in_use = self._peak = 0
+        self._kept: list[_Kept] = []  # The least recently lent comes first.
+        self._peak = 0
 
-    def array(self, shape: Shape, strides: Shape, dtype: np.dtype[Any], size: int) -> Any:
-        grain = (
-            1 << size.bit_length() - 3
-        )  # Four sizes to each doubling, so that similar lengths share blocks.
-        with self._lock:
-            block = self._take(-(-size // grain) * grain)
-        if block is None:
-            return np.ndarray(shape, dtype, Block.allocate(size).array, strides=strides)
-        lease = _Lease(shape, dtype, block.array, strides=strides)
-        lease.block, lease.returns = block, self._returned
-        return lease
+    def tensor(self, shape: Shape, strides: Shape, dtype: torch.dtype, size: int) -> Tensor:
+        with self._lock:  # Held until the tensor exists, since only that marks the storage as in use.
+            return torch.empty(0, dtype=dtype, device=_CPU).set_(self._take(size), 0, shape, strides)
 
-    def _take(self, size: int) -> Block | None:
-        while self._returned:
-            block = self._returned.popleft()
-            self._in_use -= block.size
-            self._free[block.size].append(block)
-        if self._free[size]:
-            block = self._free[size].pop()
-        elif self._in_use + size > _MOST_POOLED_BYTES:
-            return None
+    def _take(self, size: int) -> UntypedStorage:
+        self._kept = [kept for kept in self._kept if kept.is_intact()]
+        free = [kept for kept in self._kept if kept.is_free()]
+        needed = size + sum(kept.size for kept in self._kept) - sum(kept.size for kept in free)
+        if needed > _MOST_POOLED_BYTES:
+            return _fresh_storage(size)
+        self._peak = max(self._peak, needed)
+        fitting = next((kept for kept in reversed(free) if kept.size == size), None)
+        if fitting is None:
+            spare = min(_MOST_POOLED_BYTES, self._peak * 3 // 2) - needed
+            while sum(kept.size for kept in free) > spare:
+                self._kept.remove(free.pop(0))
+            fitting = _Kept(size)
         else:
-            limit = min(_MOST_POOLED_BYTES, max(self._peak, self._in_use + size) * 3 // 2)
-            for blocks in self._free.values():
-                while blocks and self._owned + size > limit:
-                    self._owned -= blocks.pop().size
-            block = Block.allocate(size)
-            self._owned += size
-        self._in_use += size
-        self._peak = max(self._peak, self._in_use)
-        return block
+            self._kept.remove(fitting)
+        self._kept.append(fitting)
+        return fitting.storage
+
+
+class _Kept:
+    def __init__(self, size: int) -> None:
+        self.storage = _fresh_storage(size)
+        self.size, self._address, self._holders = size, self.storage.data_ptr(), self._count_holders()
+
+    def is_intact(self) -> bool:
+        """False once its user has resized it, or given it to NumPy or to another process."""
+        storage = self.storage
+        return storage.nbytes() == self.size and storage.resizable() and storage.data_ptr() == self._address
+
+    def is_free(self) -> bool:
+        return self._count_holders() == self._holders
+
+    def _count_holders(self) -> tuple[int, int]:
+        """Tensors hold the storage in C++, and `untyped_storage()` hands out this very Python object."""
+        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage)
+
+
+def _fresh_storage(size: int) -> UntypedStorage:
+    storage = UntypedStorage(size, device=_CPU)
+    if size >= _LEAST_HUGE_PAGED_BYTES and sys.platform == "linux":
+        skip = -storage.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(storage.data_ptr() + skip), ctypes.c_size_t(size - skip)
+        _c_library().madvise(start, length, mmap.MADV_HUGEPAGE)
+    return storage
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 _pool = _Pool()
@@ -125,9 +138,7 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at a for
 
 def allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
     """Makes uninitialised tensors of a layout that has no gaps."""
-    scalar = _NUMPY_TYPES[dtype]
-    size = math.prod(shape) * scalar.itemsize
-    if size < _LEAST_POOLED_BYTES:
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cpu"))
-    in_bytes = tuple(stride * scalar.itemsize for stride in strides)
-    return lambda: torch.from_numpy(_pool.array(shape, in_bytes, scalar, size))
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_POOLED_BYTES or not hasattr(torch._C, "_storage_Use_Count"):
+        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU)
+    return functools.partial(_pool.tensor, shape, strides, dtype, size)
