@@ -137,3 +137,94 @@ def test_a_subclass_that_changes_states_on_their_way_through_forward_is_left():
 
     with pytest.warns(UserWarning, match="its own permute_hidden"):
         assert type(anyorder.convert(Halving(2, 3))) is Halving
+
+
+def binarise(layer, *_):
+    layer._flat_weights = [weight.sign() for weight in layer._flat_weights]
+
+
+def subclass(**members):
+    return type("Mine", (torch.nn.LSTM,), members)(INPUT, HIDDEN)
+
+
+def changed(change):
+    layer = torch.nn.LSTM(INPUT, HIDDEN)
+    change(layer)
+    return layer
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.LSTM(INPUT, HIDDEN)
+
+    def forward(self, x):
+        self.layer._flat_weights[1] = self.layer.weight_hh_l0.sign()
+        return self.layer(x)
+
+
+class Final(torch.nn.LSTM):
+    def __init_subclass__(cls):
+        raise TypeError("final")
+
+
+def use_one_bias_twice(layer):
+    layer._flat_weights_names[2:] = ["bias_ih_l0", "bias_ih_l0"]
+    layer.double().float()
+
+
+LEFT = {
+    "own _update_flat_weights": lambda: subclass(_update_flat_weights=binarise),
+    "own check_input": lambda: subclass(check_input=lambda self, x, _: x.clamp_(0, 1)),
+    "own flatten_parameters": lambda: subclass(flatten_parameters=binarise),
+    "permute_hidden has been replaced": lambda: changed(
+        lambda layer: setattr(layer, "permute_hidden", lambda hx, _: (hx[0] + 1, hx[1]))
+    ),
+    "binarise may change": lambda: changed(lambda layer: layer.register_forward_pre_hook(binarise)),
+    "may change its _flat_weights": lambda: subclass(compress=binarise),
+    "Holder.forward may change": Holder,
+    "are not its parameters": lambda: changed(binarise),
+    "not the usual ones": lambda: changed(use_one_bias_twice),
+    "_opacus clashes": lambda: changed(lambda layer: setattr(layer, "_opacus", torch.nn.Identity())),
+    "cannot be derived": lambda: Final(INPUT, HIDDEN),
+}
+
+
+@pytest.mark.parametrize("reason", LEFT)
+def test_a_layer_that_might_compute_something_else_is_left(reason):
+    with torch.random.fork_rng(devices=[]):
+        twin = LEFT[reason]()
+    model, x = LEFT[reason](), torch.randn(STEPS, BATCH, INPUT)
+    expected = twin(x)
+    with pytest.warns(UserWarning, match=reason):
+        anyorder.convert(model)
+    assert not any(isinstance(module, nn.LSTM) for module in model.modules())
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_patch_of_the_original_class_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.nn.GRUCell, "forward", lambda self, x: x)
+    with pytest.warns(UserWarning, match="forward has been replaced"):
+        assert type(anyorder.convert(torch.nn.GRUCell(2, 3))) is torch.nn.GRUCell
+
+
+def test_harmless_attributes_and_patches_do_not_stop_conversion():
+    layer = subclass(_run=None).double()
+    layer._weights, layer.mode, layer.flatten_parameters = ["weight_hh_l0"], "GRU", lambda: None
+    assert_converts(layer, randn(STEPS, BATCH, INPUT))
+    assert isinstance(layer, nn.LSTM)
+
+
+def test_a_cell_whose_inputs_were_pruned():
+    cell = torch.nn.GRUCell(INPUT + 1, HIDDEN).double()
+    cell.weight_ih = torch.nn.Parameter(cell.weight_ih[:, 1:])
+    assert_converts(cell, randn(BATCH, INPUT))
+
+
+@pytest.mark.filterwarnings("ignore:::sru")
+@pytest.mark.parametrize("name", ["batch_first", "compute_UV"])
+def test_an_sru_with_a_clashing_attribute_or_a_patched_cell_is_left(sru, name):
+    stack = sru.SRU(6, 6)
+    setattr(stack if name == "batch_first" else stack.rnn_lst[1], name, True)
+    with pytest.warns(UserWarning, match=name):
+        assert type(anyorder.convert(stack)) is sru.SRU

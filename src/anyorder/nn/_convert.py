@@ -1,7 +1,9 @@
 """`convert`: makes an existing model's recurrent modules ours, by changing nothing but their classes."""
 
+import contextlib
 import functools
 import warnings
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
+from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm
 from anyorder.nn._layers import GRU, LSTM, RNN
 from anyorder.nn._sru import SRU, SRUCell
@@ -30,10 +33,6 @@ _FOR_SRU: dict[str, type] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUp
 _OURS = (*_FOR_TORCH.values(), *_FOR_SRU.values())
 
 
-class _Unsafe(Exception):
-    """Why a recurrent module is left as it is."""
-
-
 def convert(model: Model) -> Model:
     """Swaps every stock recurrent layer and cell in `model` for anyorder's, in place, and returns `model`.
 
@@ -45,62 +44,76 @@ def convert(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     left = []
+    holders = defaultdict(list)  # For each module: itself, and every module that contains it.
+    for holder in model.modules():
+        for module in holder.modules():
+            holders[id(module)].append(holder)
     for name, module in model.named_modules():
         try:
-            _convert_module(module)
-        except _Unsafe as reason:
+            _convert_module(module, holders[id(module)])
+        except Unsafe as reason:
             left.append(f"{name or 'the model'} ({type(module).__name__}), since {reason}")
     if left:
         warnings.warn("anyorder.convert left unchanged: " + "; ".join(left), stacklevel=2)
     return model
 
 
-def _convert_module(module: nn.Module) -> None:
+def _convert_module(module: nn.Module, holders: list[nn.Module]) -> None:
     if isinstance(module, _OURS):
         return
-    replacement = _replacement(module)
+    replacement = _replacement(module, holders)
     if replacement is not None:
-        if "forward" in vars(module):
-            raise _Unsafe("its forward has been replaced")
         _change_class(module, replacement)
         vars(module).pop("_flat_weights", None)
     if replacement in (SRUCell, SRUppCell) or type(module).__module__ == _SRU_MODULE:
-        norm = getattr(module, "layer_norm", None)
-        if norm is not None and parametrize.type_before_parametrizations(norm) is nn.LayerNorm:
+        norm: Any = getattr(module, "layer_norm", None)
+        is_stock = norm is not None and parametrize.type_before_parametrizations(norm) is nn.LayerNorm
+        if is_stock and len(norm.normalized_shape) == 1:
             _change_class(norm, LayerNorm)
 
 
-def _replacement(module: nn.Module) -> type | None:
+def _replacement(module: nn.Module, holders: list[nn.Module]) -> type | None:
     """The class for a recurrent module, or None for any other module."""
     if isinstance(module, torch.jit.ScriptModule):
         if getattr(module, "original_name", None) in [ours.__name__ for ours in _OURS]:
-            raise _Unsafe("it is compiled TorchScript")
+            raise Unsafe("it is compiled TorchScript")
         return None
     cls: Any = parametrize.type_before_parametrizations(module)
     for base in cls.__mro__:
         if base in _FOR_TORCH:
-            # torch's forward passes every state through `permute_hidden`, and ours would not.
-            for method in ("forward", "permute_hidden"):
-                if getattr(cls, method, None) is not getattr(base, method, None):
-                    raise _Unsafe(f"it has its own {method}")
+            check_methods(module, base)
+            check_names(module, base, _FOR_TORCH[base])
+            if isinstance(module, nn.RNNBase):
+                check_weights(module, holders)
             return _FOR_TORCH[base] if cls is base else _fused_subclass(cls, _FOR_TORCH[base])
         if base.__module__ == _SRU_MODULE and base.__name__ in _FOR_SRU:
             if cls is not base:
-                raise _Unsafe(
-                    f"it is a subclass of sru.{base.__name__}: derive it from anyorder.nn's instead"
-                )
+                raise Unsafe(f"it is a subclass of sru.{base.__name__}: derive it from anyorder.nn's instead")
             _check_sru_version(module, base.__name__)
+            check_methods(module, base)
+            check_names(module, base, _FOR_SRU[base.__name__])
+            if base.__name__ in ("SRU", "SRUpp"):
+                _check_cells(module)
             return _FOR_SRU[base.__name__]
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
-        raise _Unsafe("it is none of the stock layers and cells")
+        raise Unsafe("it is none of the stock layers and cells")
     return None
+
+
+def _check_cells(stack: nn.Module) -> None:
+    """Our stack passes None for a state of zeros, which only our cells are known to take."""
+    for cell in stack.get_submodule("rnn_lst").children():
+        with contextlib.suppress(Unsafe):
+            if isinstance(cell, _OURS) or _replacement(cell, []) is not None:
+                continue
+        raise Unsafe("one of its cells cannot be converted")
 
 
 def _check_sru_version(module: nn.Module, name: str) -> None:
     if name in ("SRU", "SRUCell"):
         cells = module.get_submodule("rnn_lst").children() if name == "SRU" else [module]
         if not all(hasattr(cell, "custom_m") and hasattr(cell, "normalize_after") for cell in cells):
-            raise _Unsafe("its layout is not that of sru 2.6")
+            raise Unsafe("its layout is not that of sru 2.6")
 
 
 def _change_class(module: nn.Module, cls: type) -> None:
@@ -118,7 +131,10 @@ def _fused_subclass(subclass: type, ours: type) -> type:
         # Pickle finds classes by name, and this one is in no module.
         return _blank_fused_subclass, (subclass, ours), module.__getstate__()
 
-    return type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce})
+    try:
+        return type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce})
+    except Exception as error:  # From its metaclass or `__init_subclass__`, which may raise anything.
+        raise Unsafe(f"its class cannot be derived from ({error})") from error
 
 
 def _blank_fused_subclass(subclass: type, ours: type) -> nn.Module:
