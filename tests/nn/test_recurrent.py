@@ -309,3 +309,38 @@ def test_bad_arguments():
         make(max)
     with pytest.raises(ValueError, match=r"recurrent_dropout.*2"):
         make(Plain, recurrent_dropout=2)
+
+
+class StartsFrom(torch.nn.Module):
+    def __init__(self, start, input_size, hidden_size):
+        super().__init__()
+        self.start, self.hidden_size = start, hidden_size
+        self.register_buffer("buffer", torch.zeros(hidden_size))
+        self.register_buffer("count", torch.zeros(hidden_size, dtype=torch.long))
+        self.tensor, self.number, self.unset = torch.zeros(hidden_size), 0.0, None
+
+    def forward(self, x, h):
+        return x + (x.new_zeros(x.shape[0], self.hidden_size) + self.start(self) if h is None else h)
+
+
+LATER_STARTS = {
+    "buffer": (lambda cell: cell.buffer, lambda cell: cell.buffer.fill_(4)),
+    "integers": (lambda cell: cell.count, lambda cell: cell.count.fill_(4)),
+    "tensor": (lambda cell: cell.tensor, lambda cell: cell.tensor.fill_(4)),
+    "number": (lambda cell: cell.number, lambda cell: setattr(cell, "number", 4.0)),
+    "unset": (lambda cell: cell.unset or 0, lambda cell: setattr(cell, "unset", 4.0)),
+    "mode": (lambda cell: 4.0 * cell.training, lambda cell: cell.train()),
+}
+
+
+@pytest.mark.parametrize("source", LATER_STARTS)
+def test_a_start_that_is_zero_only_until_after_construction(source):
+    start, change = LATER_STARTS[source]
+    layer = nn.Recurrent(lambda *sizes: StartsFrom(start, *sizes), 2, 2)
+    change(layer.cells[0])
+    assert layer(torch.ones(2, 1, 2))[0].flatten().tolist() == [5, 5, 6, 6]
+
+
+def test_a_cell_that_makes_its_own_zeros_is_evaluated_once_a_step():
+    layer = nn.Recurrent(lambda *sizes: StartsFrom(lambda cell: 0, *sizes), 2, 2)
+    assert not layer._layouts[0].starts_itself

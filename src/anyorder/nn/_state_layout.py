@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from anyorder._functional.trees import describe
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._driver import State
+from anyorder.nn._own_start import none_means_zeros
 
 _TRIAL_ROWS = 2  # Not 1, which would hide a missing batch axis by broadcasting.
 
@@ -16,7 +17,7 @@ _TRIAL_ROWS = 2  # Not 1, which would hide a missing batch axis by broadcasting.
 class StateLayout(NamedTuple):
     container: type | None  # tuple, list or a NamedTuple; None for a bare tensor
     shapes: tuple[tuple[int, ...], ...]  # Of each member, without the batch axis
-    # Given None for its state, the cell starts from something other than zeros.
+    # Given None for its state, the cell may start from something other than zeros.
     starts_itself: bool = False
     # (position, dtype) of each counter or mask. The other members take the input's dtype.
     own_dtypes: tuple[tuple[int, torch.dtype], ...] = ()
@@ -86,20 +87,7 @@ def _try_states(cell: nn.Module, input_size: int, hidden_size: int) -> StateLayo
             failures.append(f"With {name}: {type(error).__name__}: {error}")
             continue
         layout = layout_of(result, "the state that the cell returned", _TRIAL_ROWS)
-        return layout._replace(starts_itself=state is None and not _none_means_zeros(cell, x, layout))
+        if state is None and not none_means_zeros(cell, x, layout.build(layout.zeros(x, _TRIAL_ROWS))):
+            return layout._replace(starts_itself=True)
+        return layout
     return "\n".join(failures)
-
-
-def _none_means_zeros(cell: nn.Module, x: Tensor, layout: StateLayout) -> bool:
-    if x.is_meta:  # There are no values to compare, and starting the cell from None is right either way.
-        return False
-    # Other weights than the cell's own, among which a learned initial state is likely to be still zero.
-    generator = torch.Generator().manual_seed(0)
-    weights = {
-        name: (torch.rand(weight.shape, generator=generator, device="cpu") - 0.5).to(weight)
-        / weight.shape[-1:].numel()
-        for name, weight in cell.named_parameters()
-    }
-    zeros = layout.build(layout.zeros(x, _TRIAL_ROWS))
-    results = [members_of(torch.func.functional_call(cell, weights, (x, state))) for state in (None, zeros)]
-    return all(map(torch.equal, *results))
