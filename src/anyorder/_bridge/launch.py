@@ -14,7 +14,9 @@ from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
+from anyorder._bridge.functionalize import allow_functionalize
 from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
+from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
@@ -27,6 +29,7 @@ _with_saved, _vjp, _jvp = _remember(saving.with_saved), _remember(vjp.vjp), _rem
 _inputs_behind = _remember(analysis.inputs_behind)
 
 
+@overridable
 def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
     """Runs a scan, differentiably.
 
@@ -125,6 +128,9 @@ class ScanFunction(torch.autograd.Function):
     ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
         results, axes = run_mapped(run, call, operands, in_dims[1:], info.batch_size)
         return tuple(results), tuple(axes)
+
+
+allow_functionalize(ScanFunction, run)
 
 
 def _differentiable(call: Call) -> Call:
