@@ -373,7 +373,7 @@ def closures(start=1):
         start += by * times
         return start
 
-    def twice(function):
+    def twice(function: collections.abc.Callable[[int], int]):
         @functools.wraps(function)
         def wrapper(*args, **kwargs):
             return function(*args, **kwargs), function(*args, **kwargs)

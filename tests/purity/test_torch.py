@@ -133,3 +133,12 @@ def test_the_old_weight_norm_sets_its_weight_only_at_commit():
     watcher.commit()
     torch.testing.assert_close(module.weight, 2 * stale)
     torch.testing.assert_close(result, module(x))
+
+
+def test_setting_an_attribute_to_what_it_is_changes_nothing():
+    def step(norm):
+        norm.running_mean, norm.eps = norm.running_mean.to("cpu"), norm.eps
+        return norm.running_mean
+
+    norm = nn.BatchNorm1d(2)
+    assert watch(step, norm) is norm.running_mean

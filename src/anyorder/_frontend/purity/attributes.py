@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
 
 _OBJECT_GETTER = object.__getattribute__
+_NN_MODULE = vars(torch.nn.modules.module)
 # Descriptors whose `__get__` runs nothing.
 PASSIVE = frozenset(
     {
@@ -59,9 +60,12 @@ def get_attribute(watcher: Watcher, owner: Any, name: str, default: Any = MISSIN
             return value
     except AttributeError as error:
         watcher.screen(error)
+    fallback = members["__getattr__"]
     try:
-        if members["__getattr__"] is not MISSING:
-            return call_member(watcher, members["__getattr__"], owner, (name,))
+        if type(fallback) is FunctionType and fallback.__globals__ is _NN_MODULE:
+            return natively(fallback, owner, name)  # It only looks among parameters, buffers and children.
+        if fallback is not MISSING:
+            return call_member(watcher, fallback, owner, (name,))
     except AttributeError as error:
         watcher.screen(error)
     if default is MISSING:
@@ -116,7 +120,7 @@ def read_field(watcher: Watcher, field: Any, owner: Any, cls: type | None = None
     if name == "__class__" and watcher.host.is_traced(owner):
         return torch.Tensor
     is_plain = type(field) is MemberDescriptorType or name in ("__dict__", "__weakref__")
-    if not is_plain and not _is_transparent(field.__objclass__):
+    if not (is_plain or _is_transparent(field.__objclass__) or watcher.owns(owner)):
         raise _unknown_read(owner, name)
     value = natively(field.__get__, owner)
     return watcher.adopt(value) if name == "__dict__" and watcher.owns(owner) else value

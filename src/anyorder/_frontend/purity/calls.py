@@ -19,6 +19,7 @@ from anyorder._frontend.purity.classes import MISSING, is_ours
 from anyorder._frontend.purity.decoding import Program
 from anyorder._frontend.purity.errors import throw, unknown_call
 from anyorder._frontend.purity.frames import interpret
+from anyorder._frontend.purity.inert import LEAVES
 from anyorder._frontend.purity.rules import (
     FUNCTIONS,
     METHODS,
@@ -157,7 +158,9 @@ def call_torch(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> A
     """For what goes to `__torch_function__`, where the host judges it."""
     if watcher.has_arrays:
         watcher.give_up_arrays((*args, *kwargs.values()))
-    return computing(watcher, function, args, kwargs)
+    if kwargs or not LEAVES.issuperset(map(type, args)):
+        return computing(watcher, function, args, kwargs)
+    return watcher.result_of(function, args, kwargs)
 
 
 def _call_ours(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:

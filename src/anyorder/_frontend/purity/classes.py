@@ -1,5 +1,6 @@
 """Looks up what a class defines without running any of it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 MISSING: Any = object()
@@ -15,12 +16,11 @@ def is_ours(module: object) -> bool:
 class Members(dict[str, Any]):
     """A class's attributes by name, unbound, or MISSING."""
 
-    __slots__ = ("bases",)
-    bases: tuple[type, ...]
+    __slots__ = ("namespaces",)
+    namespaces: list[Mapping[str, Any]]
 
     def __missing__(self, name: str) -> Any:
-        for base in self.bases:
-            defined = base.__dict__
+        for defined in self.namespaces:
             if name in defined:
                 self[name] = member = defined[name]
                 return member
@@ -35,5 +35,5 @@ class Classes(dict[type, Members]):
 
     def __missing__(self, cls: type) -> Members:
         self[cls] = members = Members()
-        members.bases = cls.__mro__
+        members.namespaces = [*map(vars, cls.__mro__)]
         return members

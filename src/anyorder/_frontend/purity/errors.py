@@ -1,24 +1,34 @@
 """Tells the step's own exceptions from the interpreter's faults.
 
-An exception is the step's if it came through `natively` or `throw`, which its traceback shows.
+An exception is the step's if it came through a function that acts on its behalf, which its traceback shows.
 """
 
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from anyorder._frontend.refusal import HasEffect, Unfusable
+
+F = TypeVar("F", bound=Callable[..., Any])
+_DEPUTIES: set[int] = set()
 
 
 class Fault(Exception):
     """A bug of ours. No handler in the step sees it, and it never becomes a refusal."""
 
 
+def on_the_steps_behalf(function: F) -> F:
+    _DEPUTIES.add(id(function.__code__))
+    return function
+
+
+@on_the_steps_behalf
 def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Does on the step's behalf what a guard has let through."""
+    """Does what a guard has let through."""
     return function(*args, **kwargs)
 
 
+@on_the_steps_behalf
 def throw(error: BaseException) -> NoReturn:
     """Raises what Python would raise at this point of the step."""
     raise error
@@ -32,7 +42,7 @@ def check_is_the_steps(error: BaseException) -> None:
         raise too_deep() from None
     entry = error.__traceback__
     while entry is not None:
-        if entry.tb_frame.f_code is natively.__code__ or entry.tb_frame.f_code is throw.__code__:
+        if id(entry.tb_frame.f_code) in _DEPUTIES:
             return
         entry = entry.tb_next
     raise Fault(f"anyorder failed while it watched a step: {error!r}") from error

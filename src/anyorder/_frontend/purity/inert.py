@@ -36,7 +36,7 @@ KNOWN = frozenset(
     for base in cls.__mro__
 )
 # Known to be harmless whatever is asked of them. Our own tensor classes join as they are met.
-_LEAVES: set[type] = {*ATOMS, torch.Tensor, torch.nn.Parameter}
+LEAVES: set[type] = {*ATOMS, torch.Tensor, torch.nn.Parameter, type(torch.FloatTensor)}
 
 
 def _dunders(names: str) -> frozenset[str]:
@@ -47,11 +47,11 @@ _ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift 
 NUMBER_OPERATORS = _dunders(f"{_ARITHMETIC} r{_ARITHMETIC.replace(' ', ' r')} eq ne lt le gt ge")
 
 # What native code may ask of a value.
-COMPARING = _dunders("eq ne lt le gt ge hash")
-PRINTING = _dunders("repr str format")
+COMPARING = _dunders("eq ne lt le gt ge hash index")
+PRINTING = _dunders("repr str format iter") | {"keys", "items"}
 INDEXING = _dunders("getitem setitem delitem missing iter contains len") | {"keys"}
 COMPUTING = (NUMBER_OPERATORS | COMPARING | INDEXING) | _dunders(
-    "bool index int float complex neg pos abs invert round trunc floor ceil next call getattr getattribute "
+    "bool int float complex neg pos abs invert round trunc floor ceil next call getattr getattribute "
     "array array_ufunc array_function array_finalize array_wrap array_interface torch_function"
 )
 _TENSOR_HOOKS = _dunders("torch_function torch_dispatch")
@@ -61,7 +61,7 @@ _IDENTITIES = (type, FunctionType, BuiltinFunctionType, MethodType, BaseExceptio
 
 def require_inert(watcher: Watcher, function: Any, values: Iterable[Any], asked: frozenset[str]) -> None:
     for value in values:
-        if type(value) not in _LEAVES:
+        if type(value) not in LEAVES:
             culprit = first_active(watcher, value, asked)
             if culprit is not None:
                 raise Unfusable(
@@ -78,7 +78,7 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
         parts = value
     elif cls is slice:
         parts = value.start, value.stop, value.step
-    elif cls in _LEAVES or (cls is type and value in KNOWN):
+    elif cls in LEAVES or (cls is type and value in KNOWN):
         return None
     elif not class_is_inert(cls, asked):
         return value
@@ -89,7 +89,7 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
     else:
         parts = next((base.__iter__(value) for base in _COLLECTIONS if issubclass(cls, base)), ())
     for part in parts:
-        if type(part) not in _LEAVES:
+        if type(part) not in LEAVES:
             watcher.spend(1)
             culprit = first_active(watcher, part, asked)
             if culprit is not None:
@@ -104,7 +104,7 @@ def class_is_inert(cls: type, asked: frozenset[str]) -> bool:
         return True
     if is_ours(cls.__module__):
         if issubclass(cls, torch.Tensor):
-            _LEAVES.add(cls)
+            LEAVES.add(cls)
         return True
     if issubclass(cls, torch.Tensor):
         asked = asked | _TENSOR_HOOKS

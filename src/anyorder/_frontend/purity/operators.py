@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Callable
 from types import WrapperDescriptorType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -62,6 +62,9 @@ def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:
     if cls in ATOMS and other in ATOMS:
         return natively(op.function, left, right)
     members = watcher.classes[cls]
+    if other is cls and not op.compares and op.in_place is None and members[op.method] is not MISSING:
+        result = call_member(watcher, members[op.method], left, (right,))
+        return _unsupported(op, cls, other) if result is NotImplemented else result
     attempts = [(members[op.method], left, right)]
     if other is not cls or op.compares:
         reflected = watcher.classes[other][op.reflected]
@@ -79,6 +82,10 @@ def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:
                 return result
     if op.symbol in ("==", "!="):
         return (left is right) == (op.symbol == "==")
+    _unsupported(op, cls, other)
+
+
+def _unsupported(op: Operator, cls: type, other: type) -> NoReturn:
     throw(TypeError(f"unsupported operand types for {op.symbol}: {cls.__name__!r} and {other.__name__!r}"))
 
 

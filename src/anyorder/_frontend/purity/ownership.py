@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anyorder._frontend.purity.errors import natively
+from anyorder._frontend.purity.errors import on_the_steps_behalf
 
 T = TypeVar("T")
 
@@ -32,9 +32,10 @@ class Ownership:
     def owns(self, value: object) -> bool:
         return id(value) in self._made
 
+    @on_the_steps_behalf
     def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls natively. A result to which nobody else refers is new, and the step's own."""
-        result = natively(function, *args, **kwargs)
+        result = function(*args, **kwargs)
         if type(result) in _MUTABLE:
             # What a lone local counts depends on the version of Python, and on debuggers.
             lone = object()

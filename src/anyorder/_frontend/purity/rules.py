@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from anyorder._frontend.purity.errors import throw
+from anyorder._frontend.purity.errors import F, throw
 from anyorder._frontend.purity.inert import COMPUTING, require_inert
 
 if TYPE_CHECKING:
@@ -15,7 +15,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # Makes the call or refuses it. A method comes unbound, with its object first among the arguments.
 Rule = Callable[["Watcher", Any, Args, Kwargs], Any]
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Built-in functions and classes, by their address, since not every callable can be hashed harmlessly.
 FUNCTIONS: dict[int, Rule] = {}

@@ -50,6 +50,8 @@ class OutsideStores:
     def write_attribute(self, owner: object, name: str, value: Any) -> None:
         """For a plain attribute: one that `object.__setattr__` would put in a dict or a slot."""
         key = id(owner), name
+        if key not in self._deferred and _state_of(owner).get(name, MISSING) is value:
+            return  # As in `self.mask = self.mask.to(device)`.
         was_read = key in self._read or (id(owner), "__dict__") in self._read
         if was_read or not self._is_constant(value) or self._is_traced(owner) or _shares_dict(owner):
             raise self.refusal_to_set(owner, name)
@@ -91,11 +93,15 @@ class OutsideStores:
         return cls in ATOMS or (issubclass(cls, torch.Tensor) and not self._is_traced(value))
 
 
+def _state_of(owner: object) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+    return state
+
+
 def _shares_dict(owner: object) -> bool:
     """Whether anything else refers to its `__dict__`, and so could read past a deferred store."""
-    try:
-        state = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return False
-    lone = object()
+    state, lone = _state_of(owner), object()
     return sys.getrefcount(state) > sys.getrefcount(lone) + 1

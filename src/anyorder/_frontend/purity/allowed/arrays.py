@@ -44,6 +44,8 @@ _METHODS = """
     __ior__ __ipow__ __isub__ __itruediv__ __ixor__ __len__ __neg__ __pos__ __repr__ __setitem__ __str__
     __hash__ __round__ __trunc__ is_integer
 """
+# In NumPy 2.2, these write to a read-only `out`.
+_IGNORE_READ_ONLY = ("cumsum", "cumprod", "accumulate")
 
 
 def _call(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -61,19 +63,21 @@ def _call(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return view
 
     args, kwargs = protect(args), {name: protect(value) for name, value in kwargs.items()}
+    if function.__name__ in _IGNORE_READ_ONLY and originals.keys() - set(map(id, args[:1])):
+        raise watcher.stores.refusal_to_change(np.empty(0), function.__name__)
     try:
         result = unchecked(watcher, function, args, kwargs)
     except ValueError as error:
         if not originals:
             raise
         if "read-only" in str(error):
-            raise watcher.stores.refusal_to_change(next(iter(originals.values()))[1], "") from None
+            raise watcher.stores.refusal_to_change(np.empty(0), function.__name__) from None
         raise Unfusable(f"raises ValueError in {name_of(function)}") from error
     return originals[id(result)][1] if id(result) in originals else result
 
 
 def _call_ufunc(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    if args[0].__name__.endswith("(vectorized)"):  # It wraps a Python function.
+    if "(vectorized)" in args[0].__name__:  # It wraps a Python function.
         raise unknown_call(args[0])
     return _call(watcher, getattr(args[0], method.__name__), args[1:], kwargs)
 

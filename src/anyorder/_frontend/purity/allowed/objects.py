@@ -231,7 +231,7 @@ def _already_bound(watcher: Watcher, method: Any, owner: Any, cls: Any = None, /
 
 @stands_for_method((classmethod,), "__get__")
 def _bind_to_class(watcher: Watcher, method: Any, owner: Any, cls: Any = None, /) -> Any:
-    if type(method.__func__) is not FunctionType:
+    if type(method.__func__) not in (FunctionType, type):
         raise unknown_call(method.__func__)  # What this means differs between versions of Python.
     return MethodType(method.__func__, type(owner) if cls is None else cls)
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules import module as modules
 
-from anyorder._frontend.purity.attributes import get_attribute, no_attribute, set_on_instance
+from anyorder._frontend.purity.attributes import get_attribute, set_on_instance
 from anyorder._frontend.purity.calls import apply, call_torch, program_of
-from anyorder._frontend.purity.errors import throw, unknown_call
+from anyorder._frontend.purity.errors import unknown_call
 from anyorder._frontend.purity.frames import interpret
 from anyorder._frontend.purity.iteration import items_of
 from anyorder._frontend.purity.rules import (
@@ -47,6 +47,10 @@ def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     raise unknown_call(function)
 
 
+def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    return call_torch(watcher, args[0], args[1:], kwargs)
+
+
 for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft):
     for _name in dir(_namespace):
         if not _name.startswith(("__", *_UNSEEN)):
@@ -55,9 +59,8 @@ for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._f
             allow(call_torch, *(each for each in _functions if type(each) is type(len)))
 METHODS[_C.TensorBase, None] = call_torch
 allow_methods((_C.TensorBase,), "set_ as_subclass _fix_weakref _clear_non_serializable_cached_data", _refuse)
-PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = PYTHON_FUNCTIONS[
-    "torch._ops", "OpOverloadPacket.__call__"
-] = lambda watcher, _, args, kwargs: call_torch(watcher, args[0], args[1:], kwargs)
+PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = _call_operator
+PYTHON_FUNCTIONS["torch._ops", "OpOverloadPacket.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it finds.
 allow_from(_C, _QUERIES, computing)
 allow_from(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic", unchecked)
@@ -88,6 +91,7 @@ def _legacy_constructor(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) 
 
 
 allow_from(torch, "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor", _legacy_constructor)
+allow(_legacy_constructor, torch.autograd.Variable)
 
 
 def _enter_autocast(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -141,21 +145,19 @@ def _registered(module: Any, name: str) -> Any:
     return None
 
 
-def _get_registered(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    table = _registered(*args)
-    return throw(no_attribute(*args)) if table is None else table[args[1]]
-
-
 def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     module, name, value = args
     if watcher.owns(module):
         return interpret(watcher, method, program_of(method), args, kwargs)
-    registers = isinstance(value, (torch.nn.Parameter, torch.nn.Buffer, torch.nn.Module))
-    if registers or _registered(module, name) is not None:
+    table = _registered(module, name)
+    is_observed = modules._global_buffer_registration_hooks or modules._global_parameter_registration_hooks
+    if table is not None and table[name] is value and isinstance(value, torch.Tensor) and not is_observed:
+        return None
+    if table is not None or isinstance(value, (torch.nn.Parameter, torch.nn.Buffer, torch.nn.Module)):
         raise watcher.stores.refusal_to_set(module, name)
     return set_on_instance(watcher, module, name, value)
 
 
 PYTHON_FUNCTIONS[modules.__name__, "Module._wrapped_call_impl"] = _call_module
-PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = _get_registered
+PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = unchecked
 PYTHON_FUNCTIONS[modules.__name__, "Module.__setattr__"] = _set_on_module

@@ -6,7 +6,9 @@ import contextvars
 import functools
 import gc
 import operator
+import types
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from anyorder._frontend.purity.attributes import get_attribute
@@ -36,7 +38,8 @@ allow(making, functools.partial, operator.itemgetter, operator.attrgetter)
 allow_methods((weakref.ref,), "__call__", unchecked)
 allow_methods((contextvars.ContextVar,), "get", unchecked)
 allow_methods((_CACHE, functools.partial), "__get__", unchecked)
-# The annotations of a nested function, such as `Optional[Tensor]`, are evaluated through this cache.
+# The annotations of a nested function are evaluated, `Optional[Tensor]` through a cache.
+allow(unchecked, types.GenericAlias, type(Callable[[], None]))
 PYTHON_FUNCTIONS["typing", "inner"] = unchecked
 
 
