@@ -125,7 +125,7 @@ def test_the_first_releases_program_still_opens():
     [
         (lambda text: text.replace("tanh", "exp"), "damaged"),
         (
-            lambda text: with_checksum(text.rpartition("\n")[0].replace("scan 1", "scan 2")),
+            lambda text: with_checksum(text.rpartition("\n")[0].replace("scan 2", "scan 3")),
             "upgrade anyorder",
         ),
     ],

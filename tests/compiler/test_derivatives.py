@@ -179,7 +179,10 @@ def test_a_result_that_no_tangent_reaches():
 
 
 def test_every_op_has_its_rules():
-    differentiable = {op for op, signature in SIGNATURES.items() if "x" in signature.takes} - {Op.JOIN}
+    differentiable = {op for op, signature in SIGNATURES.items() if "x" in signature.takes} - {
+        Op.JOIN,
+        Op.GUARD,
+    }
     assert set(SIGNATURES) == set(Op) - {Op.INPUT, Op.CONST}
     assert set(rules.FORWARD) == differentiable
     assert set(rules.REVERSE) == differentiable - {Op.SLICE}

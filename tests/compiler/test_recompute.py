@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 import torch
 from support.bodies import assert_matches_loop, gated, normalised
+from torch.utils.checkpoint import checkpoint
 
 import anyorder
 
@@ -62,6 +65,41 @@ def test_under_torch_func_it_warns_and_is_right():
 
     with anyorder.recompute(2), pytest.warns(anyorder.FallbackWarning, match="saves no memory"):
         torch.testing.assert_close(gradient(body.fused), gradient(body.loop))
+
+
+@pytest.mark.parametrize("around", ["forward", "backward", "both"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_checkpoint_repeats_each_launch_as_it_first_ran(around, depth):
+    body = gated(3, 2)
+    operands = [x.requires_grad_() for x in body.operands(5, 2)]
+
+    def twice(run, *xs):
+        with anyorder.recompute(3):
+            h, c, _ = run(xs, 5, 2)
+        return run([*xs[:3], h, c, xs[5]], 5, 2)[2]
+
+    def checkpointed(depth, *xs):
+        if depth == 0:
+            return twice(body.fused, *xs)
+        return checkpoint(checkpointed, depth - 1, *xs, use_reentrant=False).sin()
+
+    def blocks(part):
+        stack = contextlib.ExitStack()
+        if around in (part, "both"):
+            stack.enter_context(anyorder.recompute(2))
+            stack.enter_context(anyorder.backend("eager"))
+        return stack
+
+    with blocks("forward"):
+        loss = checkpointed(depth, *operands).sum()
+    expected = twice(body.loop, *operands).sin()
+    expected = torch.autograd.grad((expected.sin() if depth == 2 else expected).sum(), operands)
+    for _ in range(2):
+        with blocks("backward"):
+            report = anyorder.explain(torch.autograd.grad, loss, operands, retain_graph=True)
+        torch.testing.assert_close(report.result, expected)
+        if around != "backward" and depth == 1:  # An outer repeat starts the inner checkpoint afresh.
+            assert {launch.backend for launch in report.launches} == {"eager"}
 
 
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (2.5, TypeError), (True, TypeError)])

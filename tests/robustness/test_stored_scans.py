@@ -4,17 +4,17 @@ from collections import Counter
 
 import pytest
 from hypothesis import strategies as st
-from support.fuzzing.damage import damaged_scans, refuse_or_run
+from support.fuzzing.damage import damaged_scans, parse_any_version, refuse_or_run
 from support.fuzzing.search import for_each
 from support.machine import FULL_LENGTH
 
 from anyorder._ir.ops import MalformedScan
-from anyorder._ir.text import parse, with_checksum
+from anyorder._ir.text import with_checksum
 
 
 def assert_refused(text):
     with pytest.raises(MalformedScan):
-        parse(text)
+        parse_any_version(text)
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,4 @@ def test_a_short_text_cannot_stand_for_endless_work():
         "return invariant %60",
     ]
     with pytest.raises(MalformedScan, match="too many outer products"):
-        parse(with_checksum("\n".join(lines)))
+        parse_any_version(with_checksum("\n".join(lines)))

@@ -9,7 +9,7 @@ import torch
 
 from anyorder._backends import cpu
 from anyorder._backends.cpu import product_calls, scalar_scan, split
-from anyorder._bridge import launch
+from anyorder._bridge import derivatives
 from anyorder._bridge.choice import choose
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
@@ -25,7 +25,7 @@ def only_in_full(*cases):
 @contextlib.contextmanager
 def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
-    caches = (choose, cpu._compile, launch._with_saved, launch._vjp, launch._jvp)
+    caches = (choose, cpu._compile, derivatives.with_saved, derivatives.vjp, derivatives.jvp)
     try:
         for cache in caches:
             cache.cache_clear()

@@ -16,6 +16,7 @@ from anyorder._bridge.execute import Call, execute_directly
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.launch import run, run_as_asked
 from anyorder._bridge.recompute import chunk_steps_in_force
+from anyorder._bridge.version_1 import also_for_version_1
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.text import parse
@@ -24,7 +25,7 @@ _parse = functools.lru_cache(maxsize=512)(parse)
 
 
 def _differentiable(
-    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
+    program: str, operands: Operands, extent: Sequence[int], order: int, saved: int
 ) -> list[Tensor]:
     """The eager path's Function. A custom op's own autograd would make forward mode silently zero."""
     call = _call(program, operands, extent, order, saved)
@@ -42,16 +43,12 @@ def _differentiable(
     return _laid_out(run_as_asked(call, operands), call.scan, operands)
 
 
-def _plain(
-    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
-) -> list[Tensor]:
+def _plain(program: str, operands: Operands, extent: Sequence[int], order: int, saved: int) -> list[Tensor]:
     call = _call(program, operands, extent, order, saved)
     return _laid_out(execute_directly(call, operands), call.scan, operands)
 
 
-def _fake(
-    program: str, operands: Operands, extent: Sequence[int], order: int = 0, saved: int = 0
-) -> list[Tensor]:
+def _fake(program: str, operands: Operands, extent: Sequence[int], order: int, saved: int) -> list[Tensor]:
     scan, (steps, batch, *groups) = _parse(program), extent
     model = next(operand for operand in operands if operand is not None)
     results = []
@@ -94,8 +91,8 @@ def _laid_out(results: Sequence[Tensor], scan: Scan, operands: Operands) -> list
     return [time_innermost(result) if transposed else result.contiguous() for result, transposed in pairs]
 
 
-LIBRARY.impl("scan", _plain, "CompositeExplicitAutograd")
-LIBRARY.impl("scan", _differentiable, "Autograd")
+LIBRARY.impl("scan", also_for_version_1(_plain), "CompositeExplicitAutograd")
+LIBRARY.impl("scan", also_for_version_1(_differentiable), "Autograd")
 # torch.func must meet the Function before it handles the operator, as it does in the eager path.
-LIBRARY.impl("scan", _differentiable, torch_private.TRANSFORMS_KEY)
-torch.library.register_fake("anyorder::scan", _fake, lib=LIBRARY)
+LIBRARY.impl("scan", also_for_version_1(_differentiable), torch_private.TRANSFORMS_KEY)
+torch.library.register_fake("anyorder::scan", also_for_version_1(_fake, is_fake=True), lib=LIBRARY)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
+from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
@@ -31,6 +32,16 @@ class Call:
 
     def of(self, scan: Scan, visible: int) -> "Call":
         return Call(scan, visible, self.extent, self.order, self.forced, self.recorders)
+
+    def constant_results(self, varying: tuple[bool, ...]) -> list[int]:
+        return derivatives.constant_results(self.scan, *self._linking(), varying)
+
+    def inputs_behind(self, chosen: tuple[bool, ...]) -> list[bool]:
+        return derivatives.inputs_behind(self.scan, *self._linking(), chosen)
+
+    def _linking(self) -> tuple[int, int | None]:
+        steps = self.extent.steps  # A compiler may have left it free.
+        return 0 if self.order else self.visible, steps if type(steps) is int else None
 
 
 def execute(call: Call, operands: Operands) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """The one `autograd.Function`. Each of its rules launches another scan, so every order works alike."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
-from anyorder._bridge import torch_private
+from anyorder._bridge import derivatives, torch_private
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
 from anyorder._bridge.capture import as_operator
+from anyorder._bridge.checkpointing import Settings, as_first_run
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
@@ -20,13 +20,9 @@ from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
+from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Scan
-from anyorder._transforms import analysis, jvp, saving, vjp
-from anyorder._transforms.derivation import Derivative, Origin
-
-_remember = functools.lru_cache(maxsize=512)
-_with_saved, _vjp, _jvp = _remember(saving.with_saved), _remember(vjp.vjp), _remember(jvp.jvp)
-_inputs_behind = _remember(analysis.inputs_behind)
+from anyorder._transforms.derivation import Derivative
 
 
 @overridable
@@ -37,6 +33,7 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
     Each has its input's dtype, but half precision may stand for float32: it is saved as it came, and widened
     only for the kernel. Each result has its node's dtype.
     """
+    scan = derivatives.tracking_absence(scan)
     if torch_private.is_recording():  # Above autograd, so that an exported program holds no saved results.
         return as_operator(scan, operands, Extent(steps, batch))
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
@@ -46,7 +43,7 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
 @torch_private.never_compile_alone
 def run_as_asked(call: Call, operands: Operands) -> Sequence[Tensor]:
     """In chunks, within `recompute`."""
-    chunk_steps = chunk_steps_in_force.get()
+    call.forced, chunk_steps = as_first_run(Settings(call.forced, chunk_steps_in_force.get()))
     if chunk_steps is not None and call.extent.steps > chunk_steps:
         return run_in_chunks(run, call, operands, chunk_steps)
     return run(call, operands)
@@ -57,7 +54,7 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
         wanted = tuple([operand is not None and operand.requires_grad for operand in operands])
         if True in wanted:
-            call = call.of(_with_saved(call.scan, call.visible, wanted), call.visible)
+            call = call.of(derivatives.with_saved(call.scan, call.visible, wanted), call.visible)
             return torch_private.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
     if torch_private.transforms_active() or torch_private.forward_mode_active():
         return torch_private.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
@@ -74,8 +71,14 @@ class ScanFunction(torch.autograd.Function):
         ctx.call, *operands = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *output[ctx.call.visible :])
+        varying = ctx.needs_input_grad[1:]
         if torch_private.forward_mode_active():
             ctx.save_for_forward(*operands)
+            pairs = zip(varying, operands, strict=True)
+            varying = tuple([flag or (x is not None and torch_private.has_tangent(x)) for flag, x in pairs])
+        ctx.constant = ctx.call.constant_results(varying)
+        if ctx.constant:
+            ctx.mark_non_differentiable(*[output[position] for position in ctx.constant])
 
     @staticmethod
     @torch_private.never_compile_alone
@@ -86,41 +89,46 @@ class ScanFunction(torch.autograd.Function):
         operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
         wanted = wanted_gradients(ctx, call.scan, operands)
         seeded = tuple([cotangent is not None for cotangent in cotangents])
-        derivative = _vjp(call.scan, call.visible, seeded, wanted)
+        derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
         if derivative is None:
             # Under nested transforms an operand can need a gradient without having said so.
-            fuller = _with_saved(call.scan, call.visible, wanted)
+            fuller = derivatives.with_saved(call.scan, call.visible, wanted)
             results = tuple(run(call.of(fuller, call.visible), operands))
-            derivative = _vjp(fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted)
+            derivative = derivatives.vjp(
+                fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
+            )
             assert derivative is not None
         gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
         if call.order == 0:
-            # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
-            for position in _inputs_behind(call.scan, seeded):
-                if wanted[position] and gradients[position] is None:
+            for position, is_behind in enumerate(call.inputs_behind(seeded)):
+                if not is_behind or not wanted[position]:
+                    gradients[position] = None
+                elif gradients[position] is None:
+                    # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
                     gradients[position] = torch.zeros_like(operands[position])
+        else:
+            for _, witness in call.scan.input_witnesses:
+                gradients[witness] = None if operands[witness] is None else gradients[witness]
         return (None, *gradients)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # An outer forward level cannot see ordinary ops here, so this must stay a single launch.
         call = _differentiable(ctx.call)
-        derivative = _jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
+        derivative = derivatives.jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
         operands = ctx.saved_tensors
         seeds = [
             tangent if x is None else torch_private.tangent_as(tangent, x.dtype)
             for tangent, x in zip(tangents, operands, strict=True)
         ]
         found = _run_derivative(call, derivative, len(call.scan.results), operands, (), seeds)
-        # PyTorch takes no None for the tangent of a float.
-        zeros = functools.partial(torch.zeros, device=_first(operands).device)
         shapes = call.scan.result_shapes(*call.extent[:2])
-        return tuple(
-            zeros(call.extent.group_axis + shape, dtype=TORCH_DTYPES[dtype])
-            if tangent is None and dtype.is_float
-            else tangent
-            for tangent, shape, dtype in zip(found, shapes, call.scan.result_dtypes, strict=True)
-        )
+        for position, dtype in enumerate(call.scan.result_dtypes):
+            if position in ctx.constant:
+                found[position] = None
+            elif found[position] is None and dtype.is_float:  # PyTorch takes no None for these.
+                found[position] = _filled(0, call, shapes[position], operands, dtype)
+        return tuple(found)
 
     @staticmethod
     def vmap(
@@ -156,27 +164,23 @@ def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
         ) from error
 
 
-def _first(operands: Operands) -> Tensor:
-    return operands[0] if operands[0] is not None else next(x for x in operands if x is not None)
+def _filled(number: int, call: Call, shape: Shape, operands: Operands, dtype: DType) -> Tensor:
+    device = next(operand for operand in operands if operand is not None).device
+    return torch.full(call.extent.group_axis + shape, number, dtype=TORCH_DTYPES[dtype], device=device)
 
 
 def _run_derivative(
     call: Call, derivative: Derivative, count: int, operands: Operands, results: Operands, seeds: Operands
 ) -> list[Tensor | None]:
-    """Returns `count` derivatives, in the order of their targets, with None for those that are absent."""
-    derivatives: list[Tensor | None] = [None] * count
-    scan = derivative.scan
-    if not scan.results:
-        return derivatives
-    pools = {Origin.OPERAND: operands, Origin.RESULT: results, Origin.SEED: seeds, Origin.ZERO: (None,)}
-    tensors = [pools[origin][position] for origin, position in derivative.sources]
-    forced = call.forced or forced_backend()
+    scan, forced = derivative.scan, call.forced or forced_backend()
     derived = Call(scan, len(scan.results), call.extent, call.order + 1, forced, call.recorders)
-    if any(seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds):
-        values = run_under_legacy_vmap(run, derived, tensors)
-    else:
-        values = run(derived, tensors)
-    for target, value in zip(derivative.targets, values, strict=True):
-        if target is not None:
-            derivatives[target] = value
-    return derivatives
+    is_mapped = any(seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds)
+    return derivatives.run_derivative(
+        derivative,
+        count,
+        operands=operands,
+        results=results,
+        seeds=seeds,
+        ones=lambda dtype: _filled(1, call, (call.extent.batch,), operands, dtype),
+        run=lambda xs: run_under_legacy_vmap(run, derived, xs) if is_mapped else run(derived, xs),
+    )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.warning import warn_once
-from anyorder._bridge import torch_private
+from anyorder._bridge import derivatives, torch_private
 from anyorder._bridge.batching import Run
 from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
@@ -48,9 +48,12 @@ def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) ->
             "anyorder.recompute has no effect under torch.func or forward mode, so it saves no memory here"
         )
         return run(call, operands)
-    scan, steps = call.scan, call.extent.steps
+    scan, steps, count = call.scan, call.extent.steps, len(call.scan.results)
+    if scan.tracks_absence and not scan.input_witnesses:  # A row may end in any chunk.
+        scan = derivatives.with_carry_witnesses(scan)
+        call = call.of(scan, len(scan.results))
     order = slice(None, None, -1 if scan.reverse else 1)
-    current = list(operands)
+    current = [*operands, *[None] * (len(scan.inputs) - len(operands))]
     pieces = {
         i: x.split(chunk_steps) for i in scan.positions[Role.SEQUENCE] if (x := operands[i]) is not None
     }
@@ -59,7 +62,9 @@ def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) ->
         for position, split in pieces.items():
             current[position] = split[number]
         chunk = replace(call, extent=call.extent._replace(steps=min(chunk_steps, steps - start)))
-        chunks.append(_Recomputed.apply(functools.partial(run, chunk), *current))  # type: ignore[no-untyped-call]
+        constant = chunk.constant_results(tuple([x is not None and x.requires_grad for x in current]))
+        results = _Recomputed.apply(functools.partial(run, chunk), *current)  # type: ignore[no-untyped-call]
+        chunks.append([x.detach() if position in constant else x for position, x in enumerate(results)])
         for carry, position in scan.carries.items():
             current[carry] = chunks[-1][position]
     return [
@@ -68,7 +73,7 @@ def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) ->
         else torch.cat(parts[order])
         if role is Role.SEQUENCE
         else sum(parts[1:], parts[0])
-        for (role, _), parts in zip(scan.results, zip(*chunks, strict=True), strict=True)
+        for (role, _), parts in zip(scan.results[:count], zip(*chunks, strict=True), strict=False)
     ]
 
 

@@ -1,6 +1,7 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -34,6 +35,33 @@ def tangent_as(tangent: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         return tangent
     with forward_ad._set_fwd_grad_enabled(True):
         return tangent.to(dtype)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Within a Function's forward, where tangents are hidden."""
+    if not hasattr(forward_ad, "_set_fwd_grad_enabled"):
+        return True
+    with forward_ad._set_fwd_grad_enabled(True):
+        return tensor.is_floating_point() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+
+
+def checkpoint_region() -> tuple[object | None, object | None]:
+    """What stands for the `checkpoint` call that is saving tensors, and for its repeat if this is one.
+
+    The hook of a first run holds that call's frame. Each repeat has a new hook, which holds it weakly.
+    """
+    hooks = _top_hooks(False)
+    if hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        pack = inspect.unwrap(hooks[0])
+        held = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+        if "target_frame_ref" in held:
+            return held["target_frame_ref"].cell_contents(), hooks[0]
+        if "frame" in held:
+            return held["frame"].cell_contents, None
+    return None, None
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from anyorder._ir.ops import DType, Form, MalformedScan, Node, Op, Shape
+from anyorder._ir.ops import LARGEST_FLOAT32, DType, Form, MalformedScan, Node, Op, Shape
 from anyorder._ir.scan import Input, Result, Role, Scan
 from anyorder._ir.signatures import ELEMENTWISE, result_type
 
@@ -15,7 +15,6 @@ _NEUTRAL = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.OR), ("0.0", "0")),
     **dict.fromkeys((Op.MUL, Op.DIV, Op.POW), ("1.0", "1")),
 }
-_LARGEST_FLOAT32 = (2 - 2**-23) * 2.0**127
 
 
 class Graph:
@@ -45,7 +44,7 @@ class Graph:
 
     def const(self, number: float, shape: Shape, dtype: DType) -> Value:
         exact = float(number) if dtype.is_float else int(bool(number) if dtype is DType.BOOL else number)
-        if dtype is DType.FLOAT32 and abs(exact) > _LARGEST_FLOAT32:
+        if dtype is DType.FLOAT32 and abs(exact) > LARGEST_FLOAT32:
             exact = array("f", [exact])[0]  # PyTorch refuses to round it to infinity.
         return self._intern(Node(Op.CONST, (), shape, dtype, (repr(exact),)))
 

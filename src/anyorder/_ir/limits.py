@@ -7,6 +7,9 @@ MOST_POSITIONS = 1 << 24
 # A body with more ops, as the derivatives of a large step may have, runs on the eager backend.
 MOST_COMPILED_OPS = 20_000
 
+# A custom backward may call a function that has a custom backward, to this depth.
+MOST_NESTED_BACKWARDS = 16
+
 # Each order multiplies the size of a body by about 2.6, so past this order, one that is already large is
 # differentiated no further.
 LAST_UNLIMITED_ORDER = 4

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
+LARGEST_FLOAT32 = (2 - 2**-23) * 2.0**127
+
 
 class DType(str, Enum):
     """Narrower types are only ways to store these, and complex numbers are pairs of floats."""
@@ -68,6 +70,8 @@ class Op(str, Enum):
     # x, n sources, anything else; a Scan, n. The cotangent goes to the sources, and not to x. That scan has
     # no carry, takes the cotangent, this node and the arguments after x, and returns the sources' shares.
     CUSTOM = "custom"
+    # x, one boolean. Where that is false it gives zero, and has no derivative at all. No backend sees it.
+    GUARD = "guard"
 
     BROADCAST = "broadcast"  # x, of the same rank; the new shape
     RESHAPE = "reshape"  # x; the new shape

@@ -72,6 +72,11 @@ class Scan:
     live: int | None = None
     # Otherwise a backend may flush subnormal results to zero, since they are very slow on some processors.
     keep_subnormals: bool = False
+    # Whether its derivatives tell absent from zero. `_transforms/presence.py` explains that, and witnesses.
+    tracks_absence: bool = False
+    # Pairs of positions: a value, and its witness.
+    input_witnesses: tuple[tuple[int, int], ...] = ()
+    result_witnesses: tuple[tuple[int, int], ...] = ()
 
     def __hash__(self) -> int:
         return self._hash

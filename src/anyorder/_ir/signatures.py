@@ -22,6 +22,11 @@ def _first(shapes: Sequence[Shape], attrs: Attrs) -> Shape:
     return shapes[0]
 
 
+def _guard(shapes: Sequence[Shape], attrs: Attrs) -> Shape | None:
+    x, condition = shapes
+    return None if condition else x
+
+
 def _broadcast(shapes: Sequence[Shape], attrs: Attrs) -> Shape | None:
     return attrs if all(old in (1, new) for old, new in zip(shapes[0], attrs, strict=True)) else None
 
@@ -175,6 +180,7 @@ SIGNATURES = (
     | _ALONG_LAST_AXIS
     | _ON_MATRICES
     | _VARIADIC
+    | {Op.GUARD: Signature("xb", _FLOATS, _guard)}
 )
 ELEMENTWISE, VIEWS, REDUCTIONS, TERMS, ALONG_LAST_AXIS, ON_MATRICES = map(
     frozenset, (_ELEMENTWISE, _VIEWS, _REDUCTIONS, _TERMS, _ALONG_LAST_AXIS, _ON_MATRICES)

@@ -1,8 +1,9 @@
 """Checks a scan that this library did not just build. One that passes is safe to compile and run."""
 
 import math
+from collections.abc import Sequence
 
-from anyorder._ir.ops import DType, MalformedScan, Node, Op
+from anyorder._ir.ops import LARGEST_FLOAT32, DType, MalformedScan, Node, Op
 from anyorder._ir.scan import Input, Role, Scan
 from anyorder._ir.signatures import INVARIANT_ARGUMENT, TERMS, result_type
 
@@ -30,7 +31,26 @@ def verify(scan: Scan) -> Scan:
         mask = Input(Role.SEQUENCE, (), DType.BOOL)
         is_mask = 0 <= scan.live < len(scan.inputs) and scan.inputs[scan.live] == mask
         _require(is_mask, "the live steps must be an input sequence of booleans")
+    _verify_witnesses(scan)
     return scan
+
+
+def _verify_witnesses(scan: Scan) -> None:
+    def verify_side(ports: Sequence[Input], pairs: Sequence[tuple[int, int]]) -> None:
+        paired = [position for pair in pairs for position in pair]
+        are_distinct = len(set(paired)) == len(paired) and max(paired, default=-1) < len(ports)
+        _require(are_distinct and (scan.tracks_absence or not pairs), "these ports cannot have witnesses")
+        for value, witness in pairs:
+            role, _, dtype = ports[value]
+            may_have_one = role in (Role.SEQUENCE, Role.CARRY) and dtype.is_float
+            _require(may_have_one and ports[witness] == (role, (), dtype), "a witness does not fit its value")
+
+    nodes = [(result.role, scan.nodes[result.node]) for result in scan.results]
+    verify_side(scan.inputs, scan.input_witnesses)
+    verify_side([Input(role, node.shape, node.dtype) for role, node in nodes], scan.result_witnesses)
+    entering = {(scan.carries[a], scan.carries[b]) for a, b in scan.input_witnesses if a in scan.carries}
+    leaving = {(a, b) for a, b in scan.result_witnesses if scan.results[a].role is Role.CARRY}
+    _require(entering == leaving, "a carry must enter and leave with the same witness")
 
 
 def _type(value: Node | Input) -> str:
@@ -46,7 +66,9 @@ def _verify_node(scan: Scan, index: int, node: Node) -> None:
     elif node.op is Op.CONST:
         _require(not node.args and len(node.attrs) == 1, f"%{index} must have one value and no argument")
         least, most = (0, 1) if node.dtype is DType.BOOL else (-(2**63), 2**63 - 1)
-        _require(node.dtype.is_float or least <= node.number <= most, f"%{index} does not fit its dtype")
+        overflows = node.dtype is DType.FLOAT32 and LARGEST_FLOAT32 < abs(node.number) < math.inf
+        fits = not overflows if node.dtype.is_float else least <= node.number <= most
+        _require(fits, f"%{index} does not fit its dtype")
     else:
         _require(all(0 <= arg < index for arg in node.args), f"%{index} reads a node that is not before it")
         args = [scan.nodes[arg] for arg in node.args]

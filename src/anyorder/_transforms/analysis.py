@@ -18,6 +18,11 @@ def differentiable_reads(node: Node) -> Sequence[int]:
     return [node.args[position] for position in differentiable_positions(node)]
 
 
+def unguarded_reads(node: Node) -> Sequence[int]:
+    """The arguments that a derivative passes through at every step."""
+    return () if node.op is Op.GUARD else differentiable_reads(node)
+
+
 def closure(seeds: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
     found = set(seeds)
     pending = list(found)
@@ -52,13 +57,6 @@ def result_roots(scan: Scan, chosen: tuple[bool, ...]) -> list[int]:
         if chosen[position]
         for term in result.terms
     ]
-
-
-def inputs_behind(scan: Scan, chosen: tuple[bool, ...]) -> list[int]:
-    """The inputs that reach the chosen results, or any result if none is chosen, without being detached."""
-    roots = result_roots(scan, chosen if any(chosen) else (True,) * len(chosen))
-    reached = upstream(scan, roots, lambda node: () if node.op is Op.DETACH else node.args)
-    return [index for index in range(len(scan.inputs)) if index in reached]
 
 
 def _sources(scan: Scan, index: int, edges: Edges) -> Sequence[int]:

@@ -131,7 +131,7 @@ def _last_two(x: Value) -> range:
     return range(len(x.shape) - 2, len(x.shape))
 
 
-# SLICE, JOIN and CUSTOM give or take any number of pieces, so `vjp` handles them itself.
+# `vjp` itself handles GUARD, and SLICE, JOIN and CUSTOM, which give or take any number of pieces.
 REVERSE: dict[Op, Rules] = ELEMENTWISE | {
     Op.CAST: {0: lambda g, out, x: g.cast(x.dtype)},
     Op.BROADCAST: {0: lambda g, out, x: g.sum([i for i, size in enumerate(x.shape) if size != out.shape[i]])},

@@ -9,6 +9,7 @@ import dataclasses
 import math
 from collections import defaultdict, deque
 
+from anyorder._ir.graph import Graph
 from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Result, Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
@@ -24,6 +25,8 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
     """Appends, as differentiable sequences, what gradients for `wanted` need and is not yet saved."""
     work = backward_body(scan, visible, (True,) * len(scan.results), wanted)
     read = [index for index in work.needed(stop_at=len(scan.nodes)) if index < len(scan.nodes)]
+    # With other seeds, a backward may guard the same value by another condition.
+    read += [arg for index in read if scan.nodes[index].op is Op.GUARD for arg in scan.nodes[index].args]
     at_hand = {index for index, (role, _) in work.given.items() if role is not Role.CARRY}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
@@ -43,8 +46,21 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
         capacity[2 * index + 1][_END] = math.inf
 
     beyond = _end_side_of_minimum_cut(capacity)
-    saved = [Result(Role.SEQUENCE, (i,)) for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond]
-    return dataclasses.replace(scan, results=(*scan.results, *saved)) if saved else scan
+    return _saving(scan, [i for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond])
+
+
+def _saving(scan: Scan, saved: list[int]) -> Scan:
+    if not saved:
+        return scan
+    graph, pairs = Graph.of(scan), list(scan.result_witnesses)
+    results = [*scan.results, *[Result(Role.SEQUENCE, (index,)) for index in saved]]
+    for position, index in enumerate(saved, len(scan.results)):
+        if scan.tracks_absence and (dtype := scan.nodes[index].dtype).is_float:
+            pairs.append((position, len(results)))
+            results.append(Result(Role.SEQUENCE, (graph.const(1, (), dtype).index,)))
+    return dataclasses.replace(
+        scan, nodes=tuple(graph.nodes), results=tuple(results), result_witnesses=tuple(pairs)
+    )
 
 
 def _cost_of_saving(node: Node) -> float:

@@ -53,6 +53,8 @@ def _lower(scan: Scan) -> Scan:
         node, args = scan.nodes[index], work.args(index)
         if node.op in (Op.DETACH, Op.ALIAS, Op.CUSTOM):
             return args[0]
+        if node.op is Op.GUARD:
+            return args[1].where(args[0], 0)
         if node.op in TERMS:
             args = [if_live(work, arg) if arg.dtype.is_float else arg for arg in args]
         elif node.op is Op.MATMUL and node.args[0] in factors:

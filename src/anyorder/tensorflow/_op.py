@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from anyorder._backends.kernel import Extent
+from anyorder._bridge import derivatives
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.tracing.program import LIVE, Looping
 from anyorder._functional.equations import Step, trace_equations
 from anyorder._ir.scan import Role, Scan
-from anyorder._transforms import saving, vjp
-from anyorder._transforms.derivation import Derivative, Origin
 
 Tensor: TypeAlias = tf.Tensor
 
@@ -49,7 +48,7 @@ def run_equations(
     for origin, permutation, shape in program.ports:
         operand = given[origin] if permutation is None else tf.transpose(given[origin], permutation)
         operands.append(operand if shape is None else tf.reshape(operand, shape))
-    results = _scan(program.scan, operands, 0)
+    results = _scan(derivatives.tracking_absence(program.scan), operands, 0)
     return results[: len(state)], results[len(state)]
 
 
@@ -60,34 +59,39 @@ def _scan(scan: Scan, operands: Sequence[Tensor | None], order: int) -> list[Ten
     given = {position: operand for position, operand in enumerate(operands) if operand is not None}
     sequence = next(position for position in given if scan.inputs[position].role is Role.SEQUENCE)
     # TensorFlow does not say which gradients it will ask for, so the scan saves enough for all of them.
-    wanted = tuple(position in given and position != scan.live for position in range(len(operands)))
-    fuller, visible = _with_saved(scan, wanted), len(scan.results)
+    wanted = tuple(position in given and port.dtype.is_float for position, port in enumerate(scan.inputs))
+    visible = len(scan.results)
+    fuller = derivatives.with_saved(scan, visible, wanted)
     call = Call(fuller, visible, Extent(0, 0), order, forced_backend(), recorders.get())
     results: list[Tensor] = []
 
     def op(*inputs: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor | None]]]:
         kernel = functools.partial(_kernel, call, list(given), sequence)
-        dtypes = [given[sequence].dtype] * len(fuller.results)
+        dtypes = [tf.as_dtype(dtype.value) for dtype in fuller.result_dtypes]
         values = tf.nest.flatten(tf.numpy_function(kernel, inputs, dtypes, stateful=False, name="scan"))
         for value, shape in zip(values, fuller.result_shapes(*given[sequence].shape[:2]), strict=True):
             value.set_shape(shape)
         return values, gradient
 
     def gradient(*cotangents: Tensor | None) -> list[Tensor | None]:
-        derived = _vjp(fuller, visible, tuple(not _is_absent(seed) for seed in cotangents), wanted)
-        if not derived.scan.results:
-            return [None] * len(given)
-        pools = {
-            Origin.OPERAND: operands,
+        seeded = tuple(
+            dtype.is_float and not _is_absent(seed)
+            for seed, dtype in zip(cotangents, fuller.result_dtypes, strict=True)
+        )
+        derived = derivatives.vjp(fuller, visible, seeded, wanted)
+        assert derived is not None  # The scan has saved all that these gradients need.
+        gradients = derivatives.run_derivative(
+            derived,
+            len(operands),
+            operands=operands,
             # The op's outputs and not the kernel's, so that the next order flows through them. Forward mode
             # asks before the op has returned.
-            Origin.RESULT: results or _scan(scan, operands, order),
-            Origin.SEED: cotangents,
-            Origin.ZERO: [None],
-        }
-        values = _scan(derived.scan, [pools[origin][at] for origin, at in derived.sources], order + 1)
-        by_target = dict(zip(derived.targets, values, strict=False))
-        return [by_target.get(position) for position in given]
+            results=results or _scan(scan, operands, order),
+            seeds=cotangents,
+            ones=lambda dtype: tf.ones(tf.shape(given[sequence])[1:2], dtype.value),
+            run=lambda tensors: _scan(derived.scan, tensors, order + 1),
+        )
+        return [gradients[position] for position in given]
 
     results.extend(tf.custom_gradient(op)(*given.values()))
     # Every real cotangent then arrives from a reshape, even zeros that a user goes on to differentiate by.
@@ -110,15 +114,3 @@ def _kernel(call: Call, positions: list[int], sequence: int, *arrays: NDArray[An
     call = dataclasses.replace(call, extent=Extent(*tensors[sequence].shape[:2]))
     operands = [tensors.get(position) for position in range(len(call.scan.inputs))]
     return [result.numpy() for result in execute(call, operands)]
-
-
-@functools.lru_cache(maxsize=256)
-def _with_saved(scan: Scan, wanted: tuple[bool, ...]) -> Scan:
-    return saving.with_saved(scan, len(scan.results), wanted)
-
-
-@functools.lru_cache(maxsize=256)
-def _vjp(scan: Scan, visible: int, seeded: tuple[bool, ...], wanted: tuple[bool, ...]) -> Derivative:
-    derivative = vjp.vjp(scan, visible, seeded, wanted)
-    assert derivative is not None  # The scan has saved all that these gradients need.
-    return derivative

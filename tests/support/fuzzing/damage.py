@@ -6,19 +6,24 @@ import re
 
 import torch
 from hypothesis import strategies as st
-from support.bodies import BODIES
+from support.bodies import ALL_BODIES
 from support.guarded import guard_pages
+from support.stored import stored_texts
 
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._bridge.choice import Choice
-from anyorder._ir.ops import BINARY, UNARY, MalformedScan, Op
+from anyorder._ir.ops import DType, MalformedScan, Op
 from anyorder._ir.scan import Role
+from anyorder._ir.signatures import SIGNATURES
 from anyorder._ir.text import parse, to_text, with_checksum
+from anyorder._ir.text_v1 import is_version_1, parse_version_1
+from anyorder._transforms.hazards import tracking_absence
 from anyorder._transforms.saving import with_saved
 from anyorder._transforms.vjp import vjp
 
 # A word is mostly replaced by one of its own kind, since that gets furthest past the checks.
-_KINDS = [[member.value for member in kind] for kind in (sorted(UNARY), sorted(BINARY), Role, Op)]
+_ALIKE = [[op for op in SIGNATURES if SIGNATURES[op] == SIGNATURES[like]] for like in (Op.EXP, Op.ADD, Op.LT)]
+_KINDS = [[member.value for member in kind] for kind in (*_ALIKE, Role, DType, Op)]
 _ODD_WORDS = [
     "",
     "-1",
@@ -40,10 +45,10 @@ _MOST_ELEMENTS_TO_RUN = 10_000
 
 @functools.cache
 def stored_scans():
-    texts = []
-    for number, make in enumerate(BODIES):
-        scan = make().scan(masked=number % 2 == 0)
-        wanted = tuple(index != scan.live for index in range(len(scan.inputs)))
+    texts = stored_texts()
+    for number, make in enumerate(ALL_BODIES):
+        scan = tracking_absence(make().scan(masked=number % 2 == 0))
+        wanted = tuple(port.dtype.is_float for port in scan.inputs)
         saving = with_saved(scan, len(scan.results), wanted)
         backward = vjp(saving, len(scan.results), (True,) * len(saving.results), wanted).scan
         texts += [to_text(scan), to_text(backward)]
@@ -89,25 +94,34 @@ def damaged_scans(draw, repair_checksum):
     return with_checksum(body)
 
 
+def parse_any_version(text):
+    return parse_version_1(text, DType.FLOAT64)[0] if is_version_1(text) else parse(text)
+
+
+def _operand(shape, dtype, generator):
+    """Some integers are out of range for every index."""
+    x = torch.randn(shape, generator=generator, dtype=torch.float64)
+    return x > 0 if dtype is DType.BOOL else (x if dtype.is_float else x * 9).to(TORCH_DTYPES[dtype])
+
+
 def refuse_or_run(text):
     """What the parser accepts must stay within its tensors, and agree with the eager backend."""
     try:
-        scan = parse(text)
+        scan = parse_any_version(text)
     except MalformedScan:
         return "refused"
     if max(math.prod(node.shape) for node in scan.nodes) > _MOST_ELEMENTS_TO_RUN:
         return "too wide to try"
     extent, generator = Extent(3, 2), torch.Generator().manual_seed(0)
-    shapes = [role.leading_axes(3, 2) + shape for role, shape in scan.inputs]
-    operands = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
-    if scan.live is not None:
-        operands[scan.live] = operands[scan.live].gt(0).double()
-    kernel, eager = (
-        Choice(scan, torch.float64, torch.device("cpu"), name).kernel for name in ("cpu", "eager")
-    )
+    operands = [
+        _operand(role.leading_axes(3, 2) + shape, dtype, generator) for role, shape, dtype in scan.inputs
+    ]
+    kernel, eager = (Choice(scan, torch.device("cpu"), name).kernel for name in ("cpu", "eager"))
     with guard_pages("end"):
         results = kernel(operands, extent)
     if any(node.op is Op.CONST and 1e9 < float(node.attrs[0]) < math.inf for node in scan.nodes):
         return "ran"  # Beside so large a constant, rounding swamps the rest.
-    torch.testing.assert_close(results, eager(operands, extent), equal_nan=True)
+    has_float32 = any(node.dtype is DType.FLOAT32 for node in scan.nodes)
+    tolerance = {"rtol": 1e-4, "atol": 1e-4} if has_float32 else {}
+    torch.testing.assert_close(results, eager(operands, extent), equal_nan=True, **tolerance)
     return "agreed"

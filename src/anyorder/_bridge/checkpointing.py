@@ -1,0 +1,32 @@
+"""Makes `torch.utils.checkpoint` repeat each launch as it first ran.
+
+It runs a function again during the backward, perhaps outside the `recompute` and `backend` blocks of the
+first run or inside others, and fails unless the same tensors are saved.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from anyorder._bridge import torch_private
+
+
+class Settings(NamedTuple):
+    forced: str | None
+    chunk_steps: int | None
+
+
+_first_runs: WeakKeyDictionary[Any, list[Settings]] = WeakKeyDictionary()
+_repeats: WeakKeyDictionary[Any, Iterator[Settings]] = WeakKeyDictionary()
+
+
+def as_first_run(settings: Settings) -> Settings:
+    """Takes the settings that are in force, once for each launch."""
+    region, repeat = torch_private.checkpoint_region()
+    if region is None:
+        return settings
+    noted = _first_runs.setdefault(region, [])
+    if repeat is None:
+        noted.append(settings)
+        return settings
+    return next(_repeats.setdefault(repeat, iter(noted)), settings)

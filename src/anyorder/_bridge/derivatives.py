@@ -1,0 +1,47 @@
+"""What every framework's autograd does alike: derive a scan once, and route tensors to it and from it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from anyorder._ir.ops import DType
+from anyorder._transforms import dependence, hazards, presence, saving
+from anyorder._transforms.derivation import Derivative, Origin
+from anyorder._transforms.jvp import jvp as _jvp
+from anyorder._transforms.vjp import vjp as _vjp
+
+T = TypeVar("T")
+
+_remember = functools.lru_cache(maxsize=512)
+with_saved, vjp, jvp = _remember(saving.with_saved), _remember(_vjp), _remember(_jvp)
+tracking_absence = _remember(hazards.tracking_absence)
+with_carry_witnesses = _remember(presence.with_carry_witnesses)
+constant_results, inputs_behind = _remember(dependence.constant_results), _remember(dependence.inputs_behind)
+
+
+def run_derivative(
+    derivative: Derivative,
+    count: int,
+    *,
+    operands: Sequence[T | None],
+    results: Sequence[T | None],
+    seeds: Sequence[T | None],
+    ones: Callable[[DType], T],
+    run: Callable[[list[T | None]], Sequence[T]],
+) -> list[T | None]:
+    """Returns `count` derivatives, in the order of their targets, with None for those that are absent.
+
+    `operands` and `results` are the original scan's. `ones` makes a one for each row, and `run` launches the
+    derived scan.
+    """
+    derivatives: list[T | None] = [None] * count
+    if derivative.scan.results:
+        pools = {Origin.OPERAND: operands, Origin.RESULT: results, Origin.SEED: seeds, Origin.ZERO: (None,)}
+        tensors = [
+            ones(port.dtype) if origin is Origin.ONE else pools[origin][position]
+            for (origin, position), port in zip(derivative.sources, derivative.scan.inputs, strict=True)
+        ]
+        for target, value in zip(derivative.targets, run(tensors), strict=False):
+            if target is not None:
+                derivatives[target] = value
+    return derivatives
