@@ -1,6 +1,7 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -56,6 +57,34 @@ def will_execute(node: Any) -> bool | None:
         return bool(_will_execute(node))
     except RuntimeError:
         return None
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node."""
+    return node._forward_cls
+
+
+def has_saved_tensors(node: Any) -> bool:
+    """Without unpacking them, which a checkpoint allows only once in a backward."""
+    return bool(getattr(node, "_raw_saved_tensors", True))
+
+
+def zero_cotangent(node: Any, position: int, device: torch.device) -> Tensor | None:
+    """What a Function's backward gets for an output that went unused. None if it is not differentiable."""
+    try:
+        output = node._input_metadata[position]
+        return torch.zeros(output.shape, dtype=output.dtype, device=device)
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+def module_of(function: Any) -> str:
+    """Where a Function was written. `torch.func` hides it in the closure of one of its own."""
+    module: str = function.__module__
+    if module.startswith("torch._functorch.autograd_function"):
+        inner = inspect.getclosurevars(function.backward).nonlocals.get("autograd_function")
+        return "" if inner is None else module_of(inner)
+    return module
 
 
 # A number for each call of the engine. Without it, each question is asked afresh.

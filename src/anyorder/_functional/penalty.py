@@ -9,22 +9,9 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import transforms_active
-from anyorder._functional.autograd_graph import nodes_behind
+from anyorder._functional.penalty_audit import audited_gradients
 
 Critic = Callable[..., Tensor]
-
-# These autograd nodes are meant to raise when reached, but are not linked to the weights. `autograd.grad` and
-# `backward(inputs=...)` therefore prune them, and the penalty would add nothing, with no error.
-_DEAD_ENDS = {
-    "CompiledFunctionBackwardBackward": (
-        "the critic ran through torch.compile, and PyTorch cannot differentiate compiled code twice. "
-        "Pass the uncompiled critic here; the compiled one can still score real and fake data."
-    ),
-    "torch::autograd::Error": (
-        "the critic calls an autograd.Function whose backward is marked once_differentiable. "
-        "Write that backward in differentiable operations."
-    ),
-}
 
 
 def gradient_penalty(
@@ -55,7 +42,7 @@ def gradient_penalty(
         is zero, so are the derivatives of its norm.
 
     Raises:
-        RuntimeError: If the critic is compiled, or otherwise marked as differentiable only once.
+        RuntimeError: If the critic is compiled, or calls an op whose backward cannot be differentiated.
     """
     reals, fakes = _samples("real", real, batch_dim), _samples("fake", fake, batch_dim)
     _check_alike(reals, fakes)
@@ -152,36 +139,34 @@ def _gradient_rows(critic: Critic, points: list[Tensor], batch_dim: int) -> Tens
         # Inside a compiled training step, the critic would be compiled along with it.
         gradients = torch.compiler.disable(_differentiate)(total_score, points)
     elif transforms_active():
-        gradients = torch.func.grad(total_score)(points)
+        # A transform of our own, since tensors cannot be made leaves inside one.
+        gradients = torch.func.vjp(lambda xs: _differentiate(total_score, xs, is_transformed=True), points)[0]
     else:
         gradients = _differentiate(total_score, points)
     rows = torch.cat([g.movedim(batch_dim, 0).reshape(g.shape[batch_dim], -1) for g in gradients], dim=1)
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
-def _differentiate(total_score: Callable[[list[Tensor]], Tensor], points: list[Tensor]) -> list[Tensor]:
+def _differentiate(
+    total_score: Callable[[list[Tensor]], Tensor], points: list[Tensor], is_transformed: bool = False
+) -> list[Tensor]:
     wants_graph = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
-        leaves = [(point.clone() if point.is_inference() else point).requires_grad_() for point in points]
-        score = total_score(leaves)
-        gradients: Sequence[Tensor | None] = [None] * len(leaves)
-        if score.requires_grad:
-            gradients = torch.autograd.grad(score, leaves, create_graph=wants_graph, allow_unused=True)
-    reached = [gradient for gradient in gradients if gradient is not None]
-    if not reached:
+        if not is_transformed:
+            points = [(point.clone() if point.is_inference() else point).requires_grad_() for point in points]
+        score = total_score(points)
+        gradients: Sequence[Tensor | None] = [None] * len(points)
+        if score.requires_grad and wants_graph:
+            gradients = audited_gradients(score, points, sees_weights=not is_transformed)
+        elif score.requires_grad:
+            gradients = torch.autograd.grad(score, points, allow_unused=True)
+    if all(gradient is None for gradient in gradients):
         warnings.warn(
             "No gradient flows from the critic's score to its input, so the penalty is a constant. "
             "Does the critic detach its input, or run under no_grad?",
             stacklevel=4,
         )
-    _refuse_dead_ends(reached)
     return [torch.zeros_like(x) if g is None else g for x, g in zip(points, gradients, strict=True)]
-
-
-def _refuse_dead_ends(gradients: list[Tensor]) -> None:
-    for node in nodes_behind(gradients):
-        if node.name() in _DEAD_ENDS:
-            raise RuntimeError(f"The penalty cannot be differentiated: {_DEAD_ENDS[node.name()]}")
 
 
 def _row_norms(rows: Tensor) -> Tensor:

@@ -1,0 +1,204 @@
+"""Refuses a critic's gradient whose graph leaves out something that the gradient depends on.
+
+PyTorch takes whatever a hand-written backward computes outside autograd for a constant, with no error. So
+each such backward is watched, and one whose graph lacks a tensor that it was given is run again, on copies,
+to learn whether that tensor matters. The critic itself is never called again.
+"""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from anyorder._bridge import torch_private
+from anyorder._functional.autograd_graph import nodes_behind, nodes_from
+
+Gradients = Sequence[Tensor | None]
+
+_COMPILED_NAME = "CompiledFunction"
+_COMPILED = (
+    "the critic ran through torch.compile, and PyTorch cannot differentiate compiled code twice. "
+    "Pass the uncompiled critic here; the compiled one can still score real and fake data."
+)
+_REMEDY = "Write that backward in differentiable operations, on the Function's saved inputs and outputs."
+_OPAQUE = f"is marked once_differentiable, or runs in NumPy, in a kernel or under no_grad. {_REMEDY}"
+_PARTLY_OPAQUE = f"reads a tensor outside autograd, by .detach(), NumPy, no_grad or a kernel. {_REMEDY}"
+
+# These nodes are meant to raise when reached, but are not linked to the weights. `autograd.grad` and
+# `backward(inputs=...)` therefore prune them, and the penalty would add nothing, with no error.
+_DEAD_ENDS = {
+    "CompiledFunctionBackwardBackward": _COMPILED,
+    "torch::autograd::Error": (
+        f"the critic calls an autograd.Function whose backward is marked once_differentiable. {_REMEDY}"
+    ),
+}
+# Our own Functions are differentiable to any order. PyTorch's carry hooks, which must not run twice.
+_TRUSTED, _WRAPS_CUSTOM_OPS = ("anyorder.", "torch."), "torch._library"
+_SETTINGS = (type(None), int, float, str, torch.Size, torch.dtype, torch.device)
+
+
+def audited_gradients(score: Tensor, points: Sequence[Tensor], sees_weights: bool) -> Gradients:
+    """The score's gradients at the points, with a graph.
+
+    Under `torch.func` the weights belong to an outer graph, so any tensor may depend on them.
+    """
+    watches = [_Watch(node, points, sees_weights) for node in nodes_behind([score]) if _is_foreign(node)]
+    with contextlib.ExitStack() as hooks:
+        for watch in watches:
+            hooks.enter_context(watch.node.register_prehook(watch.before))
+            hooks.enter_context(watch.node.register_hook(watch.after))
+        gradients = torch.autograd.grad(score, points, create_graph=True, allow_unused=True)
+    for watch in watches:
+        watch.check()
+    for node in nodes_behind(gradient for gradient in gradients if gradient is not None):
+        if node.name() in _DEAD_ENDS:
+            _refuse(_DEAD_ENDS[node.name()])
+    return gradients
+
+
+class _Watch:
+    """One hand-written backward: what it was given, and what it returned towards the critic's input."""
+
+    def __init__(self, node: Any, points: Sequence[Tensor], sees_weights: bool) -> None:
+        self.node, self._points, self._sees_weights = node, points, sees_weights
+        self._is_python = isinstance(node, BackwardCFunction)
+        self._attributes: dict[str, Any] = dict(vars(node)) if self._is_python else {}
+        self._cotangents: Gradients = ()
+        self._results: dict[int, Tensor] = {}
+
+    def before(self, cotangents: Gradients) -> Gradients | None:
+        """After a mean the cotangents are constants, and even a sound backward may record nothing.
+
+        So they are given a graph, unless the op is linear or follows no weight.
+        """
+        if _nodes_of(cotangents) or not (self._keeps_values() and self._has_weights([self.node])):
+            return None
+        zero = self._points[0].flatten()[:0].sum()  # `torch.func` allows no new leaf.
+        return tuple(g if g is None else g + zero.to(g) for g in cotangents)
+
+    def after(self, results: Gradients, cotangents: Gradients) -> None:
+        self._cotangents = cotangents
+        for position, (result, (edge, _)) in enumerate(zip(results, self.node.next_functions, strict=True)):
+            if result is not None and edge is not None and torch_private.will_execute(edge) is not False:
+                self._results[position] = result
+
+    def check(self) -> None:
+        results = self._results.values()
+        if all(any(result is given for given in self._cotangents) for result in results):
+            return
+        name = self.node.name().removesuffix("Backward").removesuffix("Generated")
+        if any(map(_is_cut, results)) and self._may_depend_on_weights():
+            _refuse(
+                _COMPILED if name == _COMPILED_NAME else f"the critic calls {name}, whose backward {_OPAQUE}"
+            )
+        if self._is_python and name != _COMPILED_NAME and self._drops_a_tensor():
+            _refuse(f"the critic calls {name}, whose backward {_PARTLY_OPAQUE}")
+
+    def _keeps_values(self) -> bool:
+        if not self._is_python or torch_private.has_saved_tensors(self.node):
+            return True
+        return not all(isinstance(value, _SETTINGS) for value in self._attributes.values())
+
+    def _may_depend_on_weights(self) -> bool:
+        live = _nodes_of(self._cotangents)
+        return bool(live) and self._has_weights([*live, self.node])
+
+    def _has_weights(self, starts: Iterable[Any]) -> bool:
+        leaves = (node.variable for node in nodes_from(starts) if hasattr(node, "variable"))
+        return not self._sees_weights or any(all(x is not point for point in self._points) for x in leaves)
+
+    def _drops_a_tensor(self) -> bool:
+        """Whether the results vary smoothly with a tensor that their graph lacks. A mask varies by jumps."""
+        given = [*self._cotangents, *self._attributes.values(), *self.node.saved_tensors]
+        reached = set(nodes_from(_nodes_of(self._results.values()), ends=set(_nodes_of(given))))
+        missing = [
+            i
+            for i, x in enumerate(given)
+            if (own := _nodes_of([x])) and own[0] not in reached and self._has_weights(own)
+        ]
+        if not missing:
+            return False
+        device = next(iter(self._results.values())).device
+        for i, g in enumerate(self._cotangents):
+            if g is None:
+                given[i] = torch_private.zero_cotangent(self.node, i, device)
+            elif i in missing:  # Zeros, as from a head that starts at zero, could not be nudged.
+                given[i] = g + (g == 0)
+        try:
+            start, middle, end = (
+                self._again([_nudged(x, steps) if i in missing else _copy(x) for i, x in enumerate(given)])
+                for steps in range(3)
+            )
+            first, second = (middle - start).nan_to_num(0, 0, 0), (end - middle).nan_to_num(0, 0, 0)
+            return bool((first - second).abs().sum() < (first + second).abs().sum() / 4)
+        except Exception:  # It cannot run twice, or `vmap` hides the values. Nothing is proved.
+            return False
+
+    def _again(self, given: list[Any]) -> Tensor:
+        """The results as one vector, from other cotangents, attributes and saved tensors."""
+        count, function = len(self._cotangents), torch_private.function_of(self.node)
+        context = _Context(self.node)
+        vars(context).update(zip(self._attributes, given[count:], strict=False))
+        vars(context)["saved_tensors"] = tuple(given[count + len(self._attributes) :])
+        backward = (
+            function.vjp if function.backward is torch.autograd.Function.backward else function.backward
+        )
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            returned = backward(context, *given[:count])
+        returned = returned if isinstance(returned, tuple | list) else [returned]
+        # Arguments that are no tensors have no edge, so only those that need a gradient can be paired up.
+        needed = [g for g, needs in zip(returned, self.node.needs_input_grad, strict=False) if needs]
+        edges = [i for i, (edge, _) in enumerate(self.node.next_functions) if edge is not None]
+        return torch.cat([g.flatten() for i, g in zip(edges, needed, strict=True) if i in self._results])
+
+
+class _Context:
+    """Stands in for a Function's `ctx`, so that a backward which writes to it changes nothing."""
+
+    def __init__(self, node: Any) -> None:
+        self.__node = node
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__node, name)
+
+
+def _is_foreign(node: Any) -> bool:
+    name: str = node.name()
+    if not isinstance(node, BackwardCFunction):
+        return "CppNode" in name
+    module = torch_private.module_of(torch_private.function_of(node))
+    is_wrapper = module.startswith(_WRAPS_CUSTOM_OPS) or name == f"{_COMPILED_NAME}Backward"
+    return is_wrapper or not module.startswith(_TRUSTED)
+
+
+def _is_cut(result: Tensor) -> bool:
+    """Zeros need no graph."""
+    if result.requires_grad:
+        return result.grad_fn is not None and result.grad_fn.name() in _DEAD_ENDS
+    try:
+        return bool(result.any())
+    except RuntimeError:  # Under `vmap`.
+        return True
+
+
+def _nodes_of(tensors: Iterable[object]) -> list[Any]:
+    return [get_gradient_edge(x).node for x in tensors if isinstance(x, Tensor) and x.requires_grad]
+
+
+def _nudged(x: Any, steps: int) -> Any:
+    """Each element shrinks by its own small share, which half precision still resolves. Signs stay."""
+    share = max(2**-8, 8 * torch.finfo(x.dtype).eps)
+    pattern = torch.arange(x.numel(), device=x.device).view(x.shape).cos() / 3 + 1
+    return x.detach() * (1 - steps * share * pattern).to(x.dtype)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"The penalty cannot be differentiated: {reason}")

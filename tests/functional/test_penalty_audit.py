@@ -1,0 +1,277 @@
+"""Wherever a hand-written op sits in a critic, the penalty's gradient is right or there is an error."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+import anyorder
+
+
+def op(backward, forward=torch.sin):
+    """`backward` is given the cotangent and the saved input."""
+
+    class Custom(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(_, x):
+            return forward(x)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(inputs[1])
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, backward(grad, *ctx.saved_tensors)
+
+    return lambda x: Custom.apply("an option", x)
+
+
+def cosine(grad, x):
+    return grad * x.cos()
+
+
+def array(x):
+    return x.detach().numpy()
+
+
+class KeepsAnArray(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = np.cos(array(x))
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_numpy(array(grad) * ctx.slope)
+
+
+class FreesItsState(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        return x.sin()
+
+    @staticmethod
+    @once_differentiable
+    def vjp(ctx, grad):
+        return grad * vars(ctx).pop("slope")
+
+
+class KeepsItsInput(torch.autograd.Function):
+    """With outputs that go unused, and the input in an attribute."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return x.sin(), x.argmax(), x.cos()
+
+    @staticmethod
+    def backward(ctx, grad, _, unused):
+        x = vars(ctx).pop("x").detach()
+        return grad * x.cos() - unused * x.sin()
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: -x)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+class MaskedRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask = (x > 0).to(x.dtype)
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, grad):
+        mask = ctx.mask
+        del ctx.mask
+        return grad * mask
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+@torch.library.custom_op("penalty_audit::sin", mutates_args=())
+def library_sin(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+library_sin.register_autograd(
+    lambda ctx, grad: grad * ctx.saved_tensors[0].detach().cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+WRONG = {
+    "once_differentiable": op(lambda grad, x: once_differentiable(lambda _, g: cosine(g, x))(None, grad)),
+    "no_grad": op(torch.no_grad()(cosine)),
+    "detached result": op(lambda grad, x: cosine(grad, x).detach()),
+    "detached input": op(lambda grad, x: cosine(grad, x.detach())),
+    "numpy": op(lambda grad, x: torch.from_numpy(array(grad) * np.cos(array(x)))),
+    "numpy float32 factor": op(lambda grad, x: grad * torch.from_numpy(np.cos(array(x).astype(np.float32)))),
+    "keeps an array": KeepsAnArray.apply,
+    "frees its state": FreesItsState.apply,
+    "keeps its input": lambda x: KeepsItsInput.apply(x)[0],
+    "library op": library_sin,
+}
+# Each with the same function in PyTorch's own ops.
+RIGHT = {
+    "sine": (op(cosine), torch.sin),
+    "saved output": (Exp.apply, torch.exp),
+    "linear": (Reversal.apply, torch.neg),
+    "identity": (op(lambda grad, x: grad, torch.clone), torch.clone),
+    "relu": (op(lambda grad, x: grad * (x > 0), torch.relu), torch.relu),
+    "relu by numpy": (op(lambda grad, x: grad * torch.from_numpy(array(x) > 0), torch.relu), torch.relu),
+    "relu by mask": (MaskedRelu.apply, torch.relu),
+    "abs": (op(lambda grad, x: grad * x.detach().sign(), torch.abs), torch.abs),
+    "steps": (op(lambda grad, x: torch.zeros_like(x), torch.round), torch.round),
+}
+PLACES = {
+    "first": lambda f, net, x: net.head(net.body(f(x)).tanh()),
+    "middle": lambda f, net, x: net.head(f(net.body(x))),
+    "last": lambda f, net, x: f(net.head(net.body(x).tanh())),
+    "before a mean": lambda f, net, x: f(net.body(x)).mean(1),
+    "before a frozen head": lambda f, net, x: f(net.body(x)) @ net.head.weight.detach().T,
+    "side branch": lambda f, net, x: net.head(x.tanh()).sum() + f(net.body(x)).sum(),
+    "checkpointed": lambda f, net, x: checkpoint(lambda x: f(net.body(x)).sum(1), x, use_reentrant=False),
+}
+
+
+class Critic(nn.Module):
+    def __init__(self, f, place, dtype=torch.float64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = nn.Linear(5, 5, dtype=dtype), nn.Linear(5, 1, dtype=dtype)
+        self.x = torch.randn(40, 5, dtype=dtype)
+        self.f, self.place = f, PLACES.get(place, place)
+
+    def forward(self, x):
+        return self.place(self.f, self, x)
+
+
+def wgan(critic, x):
+    return anyorder.gradient_penalty(critic, x, x.flip(0), generator=torch.Generator().manual_seed(0))
+
+
+def weight_gradients(critic, penalty=anyorder.r1_penalty):
+    loss = penalty(critic, critic.x) + critic.body.bias.sum()
+    return torch.autograd.grad(loss, list(critic.parameters()), materialize_grads=True)
+
+
+@pytest.mark.parametrize("penalty", [wgan, anyorder.r1_penalty])
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("case", WRONG)
+def test_a_backward_outside_autograd_is_refused(case, place, penalty):
+    critic = Critic(WRONG[case], place)
+    if place == "first" and case in (
+        "detached input",
+        "numpy float32 factor",
+        "keeps its input",
+        "library op",
+    ):
+        # What these drop does not depend on the weights.
+        expected = weight_gradients(Critic(torch.sin, place), penalty)
+        torch.testing.assert_close(weight_gradients(critic, penalty), expected)
+        return
+    with pytest.raises(
+        RuntimeError, match=r"cannot be differentiated: the critic calls .*(Custom|Keeps|Frees|sin)"
+    ):
+        penalty(critic, critic.x)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("case", RIGHT)
+def test_a_right_backward_is_accepted(case, place):
+    torch.testing.assert_close(*(weight_gradients(Critic(f, place)) for f in RIGHT[case]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_in_narrow_types(dtype):
+    weight_gradients(Critic(RIGHT["relu"][0], "middle", dtype))
+    with pytest.raises(RuntimeError, match="outside autograd"):
+        weight_gradients(Critic(WRONG["detached input"], "middle", dtype))
+
+
+@pytest.mark.parametrize("head", [0.0, 1.0])
+def test_a_detached_cotangent_is_refused(head):
+    critic = Critic(op(lambda grad, x: cosine(grad.detach(), x)), "middle")
+    nn.init.constant_(critic.head.weight, head)
+    with pytest.raises(RuntimeError, match="outside autograd"):
+        weight_gradients(critic)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda f, net, x: net.head(net.body(x).tanh()).sum() + f(x).sum(),
+        lambda f, net, x: (x @ f(net.body.weight)).tanh(),
+    ],
+    ids=["no weight before or after", "on a weight alone"],
+)
+def test_an_op_that_is_differentiated_only_once_is_accepted(place):
+    ops = (WRONG["once_differentiable"], torch.sin)
+    torch.testing.assert_close(*(weight_gradients(Critic(f, place)) for f in ops))
+
+
+def test_the_value_alone_needs_no_second_derivative():
+    critics = [Critic(f, "last") for f in (WRONG["once_differentiable"], torch.sin)]
+    with torch.no_grad():
+        torch.testing.assert_close(*(anyorder.r1_penalty(critic, critic.x) for critic in critics))
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+@pytest.mark.parametrize("place", ["middle", "before a mean"])
+def test_under_torch_func(place, per_sample):
+    def gradients(f):
+        critic = Critic(f, place)
+        slope = torch.func.grad(lambda w, x: anyorder.r1_penalty(lambda x: functional_call(critic, w, x), x))
+        slope = torch.vmap(slope, (None, 0)) if per_sample else slope
+        return slope(dict(critic.named_parameters()), critic.x[:, None] if per_sample else critic.x)
+
+    for case in ("sine", "relu"):
+        torch.testing.assert_close(*map(gradients, RIGHT[case]))
+    for case in ("once_differentiable", "no_grad"):
+        with pytest.raises(RuntimeError, match="cannot be differentiated"):
+            gradients(WRONG[case])
+
+
+def test_an_op_that_the_critic_maps_over_its_samples():
+    def mapped(f, net, x):
+        return torch.vmap(f)(net.body(x))
+
+    torch.testing.assert_close(*(weight_gradients(Critic(f, mapped)) for f in RIGHT["sine"]))
+    for case in ("once_differentiable", "detached input"):
+        with pytest.raises(RuntimeError, match="cannot be differentiated"):
+            weight_gradients(Critic(WRONG[case], mapped))
+
+
+def test_a_compiled_op_before_a_sum_is_refused():
+    w = torch.randn(3, requires_grad=True)
+    compiled = torch.compile(lambda x: (x * w.exp()).sin(), backend="aot_eager")
+    with torch._functorch.config.patch(donated_buffer=False), pytest.raises(RuntimeError, match="uncompiled"):
+        anyorder.r1_penalty(compiled, torch.randn(4, 3))
+
+
+def test_the_critic_is_called_once_and_the_random_state_is_as_without_the_audit():
+    calls = []
+    noisy = op(lambda grad, x: grad * (x > 0) * (torch.rand(()) < 2), lambda x: calls.append(x) or x.relu())
+    critic = Critic(noisy, "middle")
+    torch.manual_seed(1)
+    expected = torch.rand(()), torch.rand(())
+    torch.manual_seed(1)
+    weight_gradients(critic)
+    assert (len(calls), torch.rand(())) == (1, expected[1])
