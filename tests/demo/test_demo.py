@@ -3,6 +3,7 @@ import re
 import socket
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -65,6 +66,17 @@ def test_own_series_beside_the_sru_package(tmp_path, capsys, monkeypatch):
     assert "on the eager backend" in printed
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
     assert re.search(r"The sru package: 1 rounds in .* for all", printed)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_file_name_is_shown_and_never_interpreted(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_command, "_compare_with_eager", lambda training: None)
+    monkeypatch.setattr(_command, "_SAMPLES", 50)
+    name = "price_$_vs_$ \\frac{ 5% <&> \x01\udce9"
+    np.save(f"{name}.npy", np.random.default_rng(0).normal(size=(16, 4)))
+    main([f"{name}.npy", "--rounds", "1", "--output", f"{name}.svg"])
+    assert r"price_$_vs_$ \frac{ 5% <&> \x01\udce9.npy" in capsys.readouterr().out
+    assert ElementTree.parse(tmp_path / f"{name}.svg").getroot().tag.endswith("svg")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
         training, held_out = split(read_series(options.data) if options.data else italy_power_demand())
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    source = options.data.name if options.data else CREDIT
+    source = _printable(options.data.name) if options.data else CREDIT
 
     if distributed.is_available() and distributed.is_torchelastic_launched():
         distributed.init_process_group("gloo")
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     print(f"Sliced Wasserstein distance to the held-out series: {curve[options.rounds]:.3f}")
     for name, distance in baselines.items():
         print(f"  for {name}: {distance:.3f}")
-    print(f"Saved the picture as {options.output}")
+    print(f"Saved the picture as {_printable(str(options.output))}")
     _compare_with_eager(training)
     if options.compare_sru:
         _compare_with_sru(training, held_out, options, seconds)
@@ -112,6 +112,11 @@ def _compare_with_sru(training: Tensor, held_out: Tensor, options: argparse.Name
     print(
         f"The sru package: {rounds} rounds in {seconds:.1f} s, {outcome} ({total / ours:.1f} times our time)"
     )
+
+
+def _printable(name: str) -> str:
+    """A file's name may hold control characters and bytes of no encoding, which neither prints nor draws."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
 
 
 def _seconds(work: Callable[[], object]) -> float:

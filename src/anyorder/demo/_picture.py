@@ -31,7 +31,7 @@ def draw(
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.8), layout="constrained")
-    figure.suptitle(title, fontsize=10)
+    figure.suptitle(title, fontsize=10, parse_math=False, usetex=False)  # It may be a file's name.
     left, middle, right = figure.subplots(1, 3)
     middle.sharey(left)
     for axes, name, series, colour in (
