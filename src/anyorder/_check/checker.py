@@ -10,7 +10,7 @@ import torch
 from anyorder._check import graph
 from anyorder._check.probe import Probe, relative_difference
 from anyorder._check.reference import Reference, compare_with, pair_with
-from anyorder._check.report import Fault, Finding, GradientReport
+from anyorder._check.report import Fault, Finding, GradientReport, list_unopened
 from anyorder._check.stage import Stage
 from anyorder._check.start import first_probe, twin_in_float64
 from anyorder._check.subject import Subject
@@ -67,13 +67,13 @@ def assert_gradients(
 ) -> None:
     """Runs `check_gradients`, and raises an `AssertionError` that holds the report if it finds a fault.
 
-    It warns if finite differences could not resolve a gradient either way.
+    It warns if finite differences could not resolve a gradient either way, or an output could not be opened.
     """
     __tracebackhide__ = True  # pytest then points at the caller.
     report = check_gradients(fn, inputs, order=order, reference=reference)
     if not report.ok:
         raise AssertionError(report)
-    if report.is_unresolved:
+    if report.is_unresolved or report.unopened:
         warnings.warn(f"Some gradients could not be checked.\n{report}", stacklevel=2)
 
 
@@ -84,6 +84,9 @@ def _name_of(fn: Any) -> str:
 
 def _check(subject: Subject, report: GradientReport) -> None:
     probe = first_probe(subject)
+    if subject.unopened:
+        report.unopened = subject.unopened
+        report.notes.append(f"Not checked, as they are not tensors: {list_unopened(report.unopened)}.")
     if subject.constants:
         report.notes.append(f"Not checked, as they do not require grad: {', '.join(subject.constants)}.")
     if count := graph.count_outside_leaves(probe):

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from anyorder._check.probe import Probe, wide
 
-_LARGEST_STEP = 0.1
+LARGEST_STEP = 0.1
 _RUNGS = 10
-_MARGIN = 6  # A mismatch counts when it is this many times the estimated error.
+MARGIN = 6  # A mismatch counts when it is this many times the estimated error.
 _SETTLED = 0.1  # An estimate whose own error is a larger share than this says nothing.
 
 
@@ -65,9 +65,10 @@ class Line:
 
     def compare(self) -> Comparison:
         probe = self.probe
-        quick = self._one_sided(4 * math.sqrt(probe.epsilon) * probe.scales[self.index])
+        step = 4 * math.sqrt(probe.epsilon) * probe.scales[self.index]
+        quick = self.one_sided(step)
         if quick is not None and self._agree_closely(quick):
-            return Comparison(Outcome.AGREES)
+            return Comparison(Outcome.AGREES, step=step)
         estimates: list[Comparison] = []
         for estimate in self._estimates():
             if estimate.outcome is Outcome.AGREES and not (
@@ -78,7 +79,7 @@ class Line:
         return self._weigh(estimates)
 
     def central(self, step: float) -> Slopes | None:
-        ahead, behind = self._one_sided(step), self._one_sided(-step)
+        ahead, behind = self.one_sided(step), self.one_sided(-step)
         return None if ahead is None or behind is None else _mean(ahead, behind)
 
     def is_differentiable(self, found: Comparison) -> bool:
@@ -88,24 +89,28 @@ class Line:
         a, b, both = (replace(self, direction=direction).central(found.step) for direction in directions)
         if a is None or b is None or both is None:
             return False
-        return _size(a.measured + b.measured - both.measured) < found.mismatch / _MARGIN**2
+        return size_of(a.measured + b.measured - both.measured) < found.mismatch / MARGIN**2
 
-    def _one_sided(self, step: float) -> Slopes | None:
-        """None if the step leaves the function's domain, or changes the shape of an output."""
-        probe, x = self.probe, self.probe.values[self.index]
-        values = list(probe.values)
+    def at(self, step: float) -> Probe:
+        values = list(self.probe.values)
+        x = values[self.index]
         values[self.index] = torch.empty_like(x).copy_(wide(x) + step * self.direction)
+        return replace(self.probe, values=values)
+
+    def one_sided(self, step: float) -> Slopes | None:
+        """None if the step leaves the function's domain, or changes the shape of an output."""
+        x, there = self.probe.values[self.index], self.at(step)
         try:
-            measured = probe.weighted_change(replace(probe, values=values)) / step
+            measured = self.probe.weighted_change(there) / step
         except Exception:
             return None
-        moved = (wide(values[self.index]) - wide(x)).nan_to_num(0, 0, 0)  # The step as it was rounded.
+        moved = (wide(there.values[self.index]) - wide(x)).nan_to_num(0, 0, 0)  # The step as it was rounded.
         return Slopes(wide(self.gradient) * moved / step, measured) if math.isfinite(measured.sum()) else None
 
     def _steps(self) -> list[float]:
         """In proportion to the variable, and to 1, since a tiny variable may be added to a larger one."""
         ratio = max(2, self.probe.epsilon ** (-1 / 12))
-        ladder = [_LARGEST_STEP / ratio**rung for rung in range(_RUNGS)]
+        ladder = [LARGEST_STEP / ratio**rung for rung in range(_RUNGS)]
         relative = [step * self.probe.scales[self.index] for step in ladder]
         return [step for step in ladder if step > ratio * relative[0]] + relative
 
@@ -114,40 +119,40 @@ class Line:
         epsilon, rounding = self.probe.epsilon, self.probe.rounding
         coarser: _Rung | None = None
         for position, step in enumerate(self._steps()):
-            ahead, behind = self._one_sided(step), self._one_sided(-step)
+            ahead, behind = self.one_sided(step), self.one_sided(-step)
             if ahead is None or behind is None:
                 continue
             slopes, bend = _mean(ahead, behind), (ahead.measured - behind.measured) / 2
-            effect = max(_size(ahead.measured), _size(behind.measured), _size(slopes.claimed)) * step
+            effect = max(size_of(ahead.measured), size_of(behind.measured), size_of(slopes.claimed)) * step
             is_idle = position == 0 and effect <= rounding * epsilon**-0.25
             if is_idle or not (effect or self.gradient.any()):
-                yield Comparison(Outcome.AGREES)
+                yield Comparison(Outcome.AGREES, step=step)
             elif self._agree_closely(slopes):
-                yield Comparison(Outcome.AGREES, size=_size(slopes.claimed))
-            roughness = _size(bend)
+                yield Comparison(Outcome.AGREES, size=size_of(slopes.claimed), step=step)
+            roughness = size_of(bend)
             if coarser is not None:
-                drift = _size(slopes.measured - coarser.slopes.measured)
+                drift = size_of(slopes.measured - coarser.slopes.measured)
                 error = max(coarser.roughness, drift, rounding / coarser.step)
                 claimed, measured = (float(terms.sum()) for terms in coarser.slopes)
-                size = _size(coarser.slopes.measured)
-                if size * coarser.step <= _MARGIN * rounding and not self.probe.is_chaotic:
+                size = size_of(coarser.slopes.measured)
+                if size * coarser.step <= MARGIN * rounding and not self.probe.is_chaotic:
                     size = 0.0
                 yield Comparison(Outcome.UNRESOLVED, claimed, measured, error, size, coarser.step)
                 # Curvature bends the line in proportion to the step, and is harmless. Kinks and noise do not.
                 shrink = step / coarser.step
-                roughness = max(_size(bend - coarser.bend * shrink), drift * shrink**2)
+                roughness = max(size_of(bend - coarser.bend * shrink), drift * shrink**2)
             coarser = _Rung(step, slopes, bend, roughness)
 
     def _agree_closely(self, slopes: Slopes) -> bool:
-        return abs(float(slopes.claimed.sum() - slopes.measured.sum())) < self.probe.tolerance * _size(
+        return abs(float(slopes.claimed.sum() - slopes.measured.sum())) < self.probe.tolerance * size_of(
             slopes.claimed
         )
 
     def _refutes(self, estimate: Comparison) -> bool:
-        if estimate.mismatch <= _MARGIN * estimate.error + self.probe.tolerance * estimate.size:
+        if estimate.mismatch <= MARGIN * estimate.error + self.probe.tolerance * estimate.size:
             return False
         if estimate.size == 0:  # A saturated function may have a true slope too slight to move its output.
-            return estimate.mismatch * estimate.step > _MARGIN * self.probe.epsilon
+            return estimate.mismatch * estimate.step > MARGIN * self.probe.epsilon
         return estimate.error < _SETTLED * estimate.size
 
     def _weigh(self, estimates: list[Comparison]) -> Comparison:
@@ -156,8 +161,8 @@ class Line:
             each.mismatch + each.error < against.mismatch / 2 and each.size for each in estimates
         ):
             return against._replace(outcome=Outcome.DIFFERS)
-        is_supported = any(each.mismatch + each.error < each.size * _SETTLED / 2 for each in estimates)
-        return Comparison(Outcome.AGREES if is_supported else Outcome.UNRESOLVED)
+        steps = [each.step for each in estimates if each.mismatch + each.error < each.size * _SETTLED / 2]
+        return Comparison(Outcome.AGREES, step=steps[0]) if steps else Comparison(Outcome.UNRESOLVED)
 
 
 class _Rung(NamedTuple):
@@ -171,6 +176,6 @@ def _mean(a: Slopes, b: Slopes) -> Slopes:
     return Slopes((a.claimed + b.claimed) / 2, (a.measured + b.measured) / 2)
 
 
-def _size(terms: Tensor) -> float:
+def size_of(terms: Tensor) -> float:
     """How large their sum is, or would be but for a lucky cancellation."""
     return max(float(terms.norm()), abs(float(terms.sum())))

@@ -18,6 +18,18 @@ Node = Any
 Gradients = Sequence[Tensor | None]
 
 _KINKED = re.compile("Abs|Relu|Clamp|Threshold|Hardtanh|Maximum|Minimum|VectorNorm|^Norm")
+_TO_PYTHON = {
+    "item",
+    "tolist",
+    "numpy",
+    "__array__",
+    "__float__",
+    "__complex__",
+    "data_ptr",
+    "__dlpack__",
+    "__deepcopy__",
+}
+_SHAPE_ONLY = {"new_zeros", "new_ones", "new_empty", "new_full"}
 
 
 def nodes(run: Run) -> list[Node]:
@@ -124,19 +136,28 @@ def identical(a: Tensor, b: Tensor) -> bool:
 
 
 class Narrowing(TorchFunctionMode):
-    """Finds the coarsest type that a call rounds to along the way, as `x.float()` and autocast do."""
+    """Finds the coarsest type that a call rounds to along the way, as `x.float()` and autocast do.
+
+    `epsilon` is that of the paths that autograd follows, and `coarsest` that of any tensor at all.
+    `has_cut` tells whether numbers left the graph.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.epsilon = 0.0
+        self.epsilon = self.coarsest = 0.0
+        self.has_cut = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         target = args[0] if func is Tensor.__setitem__ else result
+        sources = [x for x in named_tensors([args, kwargs], "").values() if _is_inexact(x)]
+        self.coarsest = max([self.coarsest, *(torch.finfo(x.dtype).eps for x in sources)])
+        if not self.has_cut and _is_outside_autograd(func, target):
+            self.has_cut = any(getattr(x, "requires_grad", False) for x in sources)
         if isinstance(target, Tensor) and target.is_floating_point():
-            sources = [x for x in named_tensors(args, "").values() if x.is_floating_point()]
+            wider = [x for x in sources if x.dtype.to_real().itemsize > target.dtype.itemsize]
             # The width first, since a tracer's stand-in for a tensor may not know whether it requires grad.
-            if any(x.dtype.itemsize > target.dtype.itemsize and x.requires_grad for x in sources):
+            if any(x.requires_grad for x in wider):
                 self.epsilon = max(self.epsilon, torch.finfo(target.dtype).eps)
         return result
 
@@ -157,6 +178,21 @@ class Reattaching(TorchFunctionMode):
             return func(*args)
         self.places[f"{os.path.basename(caller.filename)}:{caller.lineno}"] = None
         return args[0]
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _is_outside_autograd(func: Any, result: Any) -> bool:
+    """Whether an op hands on its arguments' values with no graph."""
+    name = getattr(func, "__name__", "")
+    if name in _TO_PYTHON:
+        return True
+    if name.endswith("_like") or name in _SHAPE_ONLY:
+        return False
+    results = named_tensors(result, "").values()
+    return any(_is_inexact(y) and not getattr(y, "requires_grad", True) for y in results)
 
 
 def _is_custom(node: Node) -> bool:

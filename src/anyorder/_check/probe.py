@@ -64,6 +64,7 @@ class Probe:
     """`epsilon` is that of the coarsest type that the function computes in.
 
     `hidden_rounding` is error in the outputs that their size does not show, since terms have cancelled.
+    `unseen_epsilon` is that of the type that a path outside autograd may round to, or 0 if there is none.
     """
 
     function: Callable[[Sequence[Tensor]], AbstractContextManager[Call]]
@@ -74,6 +75,7 @@ class Probe:
     draws: Draws
     order: int = 1
     hidden_rounding: float = 0.0
+    unseen_epsilon: float = 0.0
 
     @property
     def tolerance(self) -> float:
@@ -189,7 +191,8 @@ class Probe:
         rounding = self.rounding * max(
             w / max(scale, 1) for w, scale in zip(weights, self.scales, strict=True)
         )
-        return Probe(backward, names, values, cotangents, self.epsilon, self.draws, self.order + 1, rounding)
+        following = replace(self, function=backward, names=names, values=values, cotangents=cotangents)
+        return replace(following, order=self.order + 1, hidden_rounding=rounding)
 
     def like(self, other: Probe) -> Probe:
         """This function with the other's cotangents."""

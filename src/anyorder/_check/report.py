@@ -49,6 +49,8 @@ class GradientReport:
     notes: list[str] = field(default_factory=list)
     # For a name and order with no finding: "ok" or "unresolved". What is absent was not checked.
     statuses: dict[tuple[str, int], str] = field(default_factory=dict)
+    # The type of each part of the result that may hold numbers, but could not be opened.
+    unopened: dict[str, str] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -63,7 +65,7 @@ class GradientReport:
         return self.ok
 
     def __repr__(self) -> str:
-        verdict = "ok" if self.ok else "FAILED"
+        verdict = "FAILED" if not self.ok else "unresolved" if self.is_unresolved else "ok"
         sections = [f"Gradients of {self.subject} up to order {self.order}: {verdict}", self._table()]
         groups: dict[tuple[Fault, int, str], list[Finding]] = {}
         for finding in self.findings:
@@ -83,6 +85,12 @@ class GradientReport:
     def _cell(self, name: str, order: int) -> str:
         faults = [each.fault.value for each in self.findings if (each.name, each.order) == (name, order)]
         return "; ".join(dict.fromkeys(faults)) or self.statuses.get((name, order), "-")
+
+
+def list_unopened(unopened: dict[str, str]) -> str:
+    names = [f"{name} ({kind})" for name, kind in unopened.items()]
+    rest = len(names) - _MOST_DETAILS
+    return ", ".join(names[:_MOST_DETAILS]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def first_line(error: Exception) -> str:

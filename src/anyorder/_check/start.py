@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from anyorder._check.graph import Narrowing
+from anyorder._check.graph import Narrowing, custom_nodes
 from anyorder._check.probe import Draws, Probe, norm, relative_difference, typical_size
+from anyorder._check.report import list_unopened
 from anyorder._check.subject import Subject
 
 _SAME_FUNCTION = 0.01  # Outputs that differ by more in float64 come from other code or other random draws.
@@ -17,10 +18,10 @@ def first_probe(subject: Subject) -> Probe:
     probe = Probe(subject.call, list(subject.variables), values, [], 0.0, draws)
     outputs = list(probe.outputs.values())
     if not outputs:
-        raise ValueError(
-            "fn must return a floating-point tensor, alone or in a tuple, list, dict or dataclass"
-        )
-    with Narrowing() as narrowing, probe.run():
+        found = f", but returned only {list_unopened(subject.unopened)}" if subject.unopened else ""
+        raise ValueError(f"fn must return a floating-point tensor, alone or in a container or object{found}")
+    with Narrowing() as narrowing, probe.run() as run:
+        leaves_autograd = narrowing.has_cut or subject.is_scripted or bool(custom_nodes(run))
         epsilon = max(narrowing.epsilon, *(torch.finfo(x.dtype).eps for x in (*values, *outputs)))
     # Small outputs get large cotangents, so that large ones do not hide their faults. The limit is for
     # outputs that are nothing but rounding noise.
@@ -28,6 +29,8 @@ def first_probe(subject: Subject) -> Probe:
     weights = [min(max(sizes) / size, epsilon**-0.5) for size in sizes]
     cotangents = [draws.like(y) * weight * y.isfinite() for y, weight in zip(outputs, weights, strict=True)]
     probe = replace(probe, cotangents=[each.contiguous() for each in cotangents], epsilon=epsilon)
+    if leaves_autograd:
+        probe = replace(probe, unseen_epsilon=max(narrowing.coarsest, torch.finfo(torch.float32).eps))
     # Rounding is the same nearby. A jump at this very point is not.
     return replace(probe, hidden_rounding=min(_roughness(probe), _roughness(probe.nearby)))
 

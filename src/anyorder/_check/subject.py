@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from anyorder._check.outputs import Outputs
 from anyorder._check.state import RandomState, reachable, substituted, switch_off_deliberate_shortcuts
 from anyorder._check.tree import map_tensors, named_tensors
 
@@ -34,6 +35,7 @@ class Subject:
         self.device: torch.device | None = None
         self.in_eval_mode = False
         self.is_random = False
+        self.unopened: dict[str, str] = {}
 
         args, kwargs = self.arguments
         named_arguments = {**dict(zip(_argument_names(fn, len(args)), args, strict=True)), **kwargs}
@@ -65,6 +67,13 @@ class Subject:
         self.constants = [
             name for name, x in {**candidates, **self.parameters}.items() if id(x) not in checked
         ]
+
+    @property
+    def is_scripted(self) -> bool:
+        return any(
+            isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction)
+            for x in (self.fn, *self._modules)
+        )
 
     def values(self) -> list[Tensor]:
         """Of the variables, with complex numbers as pairs of reals."""
@@ -98,9 +107,9 @@ class Subject:
                     switch_off_deliberate_shortcuts(module)
                     if self.in_eval_mode:
                         vars(module)["training"] = False
-                outputs = named_tensors(self.fn(*args, **kwargs), "output")
-                self.is_random = random_state.has_advanced()
-                yield Call({name: _as_real(y) for name, y in outputs.items() if _is_continuous(y)}, given)
+                outputs = Outputs(self.fn(*args, **kwargs))
+                self.is_random, self.unopened = random_state.has_advanced(), outputs.unopened
+                yield Call({name: _as_real(y) for name, y in outputs.tensors.items()}, given)
         finally:
             random_state.restore()
 

@@ -12,10 +12,14 @@ def named_tensors(value: Any, name: str) -> dict[str, Tensor]:
     if isinstance(value, Tensor):
         return {name: value}
     found = {}
-    for key, item in _items(value).items():
-        is_field = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
-        found.update(named_tensors(item, f"{name}.{key}" if is_field else f"{name}[{key!r}]"))
+    for inner_name, item in named_items(value, name).items():
+        found.update(named_tensors(item, inner_name))
     return found
+
+
+def named_items(value: Any, name: str) -> dict[str, Any]:
+    is_field = hasattr(value, "_fields") or dataclasses.is_dataclass(value)
+    return {f"{name}.{key}" if is_field else f"{name}[{key!r}]": item for key, item in _items(value).items()}
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -11,6 +11,7 @@ from anyorder._check import graph
 from anyorder._check.differences import Comparison, Line, Outcome
 from anyorder._check.probe import Probe, wide
 from anyorder._check.report import Fault, Finding
+from anyorder._check.staircase import second_opinion
 
 _BEYOND_DOUBT = 50  # A mismatch of this many times its estimated error needs no third opinion.
 
@@ -33,6 +34,26 @@ class Verdict(NamedTuple):
 
 
 def judge(probe: Probe, index: int) -> Verdict:
+    """Agreement counts only if its step could have shown a fault. A fault must recur nearby."""
+    verdict = _by_best_step(probe, index)
+    if verdict.outcome is not Outcome.AGREES:
+        return verdict
+    line = verdict.line
+    here = second_opinion(line, verdict.comparison)
+    if here.outcome is Outcome.AGREES:
+        return verdict
+    try:
+        nearby = line.probe.nearby
+        again = compare(nearby, index, nearby.gradients[index])
+    except Exception:  # The point is outside the function's domain.
+        return Verdict(Comparison(Outcome.UNRESOLVED), line)
+    there = (
+        second_opinion(again.line, again.comparison) if again.outcome is Outcome.AGREES else again.comparison
+    )
+    return Verdict(here if here.outcome is there.outcome else Comparison(Outcome.UNRESOLVED), line)
+
+
+def _by_best_step(probe: Probe, index: int) -> Verdict:
     """A kink or an unlucky estimate spoils the comparison at one point, and a fault spoils it nearby too."""
     here = compare(probe, index, probe.gradients[index])
     if here.outcome is Outcome.AGREES:
