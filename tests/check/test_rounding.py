@@ -153,3 +153,9 @@ RIGHT = {
 def test_right_functions_pass(case):
     report = anyorder.check_gradients(RIGHT[case](), randn(6, 4))
     assert report.ok and not report.is_unresolved, report
+
+
+def test_thousands_of_kinks_are_no_staircase():
+    fn = with_custom_op(nn.Linear(50, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 3))
+    report = anyorder.check_gradients(fn, randn(64, 50), order=1)
+    assert set(report.statuses.values()) == {"ok"} and report.ok, report

@@ -45,12 +45,12 @@ def second_opinion(line: Line, agreed: Comparison) -> Comparison:
 
 def _along(line: Line, agreed: Comparison) -> Comparison:
     probe, scale = line.probe, line.probe.scales[line.index]
-    if agreed.step >= LARGEST_STEP * scale / _RATIO**2:
+    shortest = _STAIRS * probe.unseen_epsilon * scale
+    if agreed.step >= max(shortest, LARGEST_STEP * scale / _RATIO**2):
         return agreed
     fine = line.central(agreed.step) or line.one_sided(agreed.step)
     if fine is None:
         return agreed
-    shortest = _STAIRS * probe.unseen_epsilon * scale
     could_see, is_suspect = agreed.step >= shortest, False
     for rung, finer in itertools.pairwise(_rungs(line, max(agreed.step, min(shortest, 1e-6 * scale)))):
         size = max(size_of(rung.measured), size_of(fine.measured))
@@ -63,7 +63,9 @@ def _along(line: Line, agreed: Comparison) -> Comparison:
             break
         bend = rung.bend * finer.step / rung.step - finer.bend  # Less curvature's share of it.
         error = max(float((rung.measured - finer.measured).norm()), float(bend.norm()))
-        if gap > _PLATEAU * error and _is_steady(line, rung.step, gap / size):
+        # A kink close by bends each output by just its gap.
+        is_kink = float(((rung.measured - fine.measured).abs() - rung.bend.abs()).norm()) < gap / 3
+        if gap > _PLATEAU * error and not is_kink and _is_steady(line, rung.step, gap / size):
             if gap > MARGIN * error:
                 claimed, measured = float(rung.claimed.sum()), float(rung.measured.sum())
                 return Comparison(Outcome.DIFFERS, claimed, measured, error, size, rung.step)
