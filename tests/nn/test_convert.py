@@ -176,7 +176,7 @@ def use_one_bias_twice(layer):
 LEFT = {
     "own _update_flat_weights": lambda: subclass(_update_flat_weights=binarise),
     "own check_input": lambda: subclass(check_input=lambda self, x, _: x.clamp_(0, 1)),
-    "own flatten_parameters": lambda: subclass(flatten_parameters=binarise),
+    "own flatten_parameters": lambda: subclass(flatten_parameters=lambda self: self.bias_hh_l0.data.zero_()),
     "permute_hidden has been replaced": lambda: changed(
         lambda layer: setattr(layer, "permute_hidden", lambda hx, _: (hx[0] + 1, hx[1]))
     ),
