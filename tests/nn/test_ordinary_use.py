@@ -82,6 +82,9 @@ def test_numpy_values_in_converted_layers_and_in_functions(form):
                 ),
                 anyorder.cumprod(x, n(1), exclusive=n(True), reverse=n(True)),
                 anyorder.linear_scan(n(0.5), x, n(-1), init=n(2), reverse=n(False)),
+                anyorder.r1_penalty(lambda x: x.sin().sum((0, 2)), x, batch_dim=n(1)),
+                anyorder.gradient_penalty(lambda x: x.sum((0, 2)), x, x, batch_dim=n(1), target=n(2.0)),
+                anyorder.check_gradients(torch.sin, x[0, 0], order=n(1)).ok,
             )
 
     assert_close(run(number), run(lambda value: value))
@@ -131,6 +134,11 @@ def test_no_steps_or_no_rows(kind, steps, batch):
     assert output.shape == x.shape
     assert not any(member.any() for member in tree_leaves(state))
     assert torch.autograd.grad(output.sum(), x, materialize_grads=True)[0].shape == x.shape
+
+
+def test_cumprod_of_a_single_number():
+    x = torch.tensor(2.0)
+    assert_close([anyorder.cumprod(x, 0), anyorder.cumprod(x, -1, exclusive=True)], [x.cumprod(0), x / x])
 
 
 class Series(torch.Tensor):

@@ -1,5 +1,6 @@
 """`check_gradients` and `assert_gradients`: the arguments, and the climb through the orders."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -42,8 +43,9 @@ def check_gradients(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or module, not {type(fn).__name__}")
-    if not isinstance(order, int) or isinstance(order, bool):
+    if not hasattr(order, "__index__") or isinstance(order, bool):
         raise TypeError(f"order must be an int, not {type(order).__name__}")
+    order = operator.index(order)
     if order < 1:
         raise ValueError(f"order must be at least 1, not {order}")
     with torch.inference_mode(False), torch.enable_grad():

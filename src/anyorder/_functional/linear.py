@@ -82,6 +82,8 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
         reverse: Run from the last element to the first.
     """
     _check_float_tensor("x", x)
+    if not x.ndim and dim in (0, -1):  # As PyTorch does, take a single number for an axis of one.
+        return cumprod(x[None], dim, exclusive=exclusive)[0].clone()
     dim = _check_dim(dim, x.shape)
     if isinstance(x, Proxy):
         return _in_step("anyorder.cumprod", x, x, dim, bool(exclusive), bool(reverse))

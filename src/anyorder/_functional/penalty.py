@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import transforms_active
+from anyorder._functional.options import from_numpy
 from anyorder._functional.penalty_audit import audited_gradients
 
 Critic = Callable[..., Tensor]
@@ -44,6 +45,7 @@ def gradient_penalty(
     Raises:
         RuntimeError: If the critic is compiled, or calls an op whose backward cannot be differentiated.
     """
+    batch_dim, target = from_numpy(batch_dim), from_numpy(target)
     reals, fakes = _samples("real", real, batch_dim), _samples("fake", fake, batch_dim)
     _check_alike(reals, fakes)
     if not isinstance(target, Real | Tensor):
@@ -66,6 +68,7 @@ def r1_penalty(critic: Critic, real: Tensor | Sequence[Tensor], *, batch_dim: in
 
     The arguments, the result and the errors are those of `gradient_penalty`.
     """
+    batch_dim = from_numpy(batch_dim)
     return _gradient_rows(critic, _samples("real", real, batch_dim), batch_dim).square().sum(1).mean()
 
 
