@@ -1,13 +1,13 @@
 """Recurrent layers and cells that are fused at every order of derivative."""
 
+from anyorder.nn._adapters.torchscript import guard_against_torchscript as _guard_against_torchscript
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._dnc import DNC, DNCWeightings
 from anyorder.nn._dnc_memory import DNCState
 from anyorder.nn._layers import GRU, LSTM, RNN
 from anyorder.nn._recurrent import Recurrent
-from anyorder.nn._sru import SRU, SRUCell
-from anyorder.nn._srupp import SRUpp, SRUppCell
-from anyorder.nn._torchscript import guard_against_torchscript as _guard_against_torchscript
+from anyorder.nn._sru.sru import SRU, SRUCell
+from anyorder.nn._sru.srupp import SRUpp, SRUppCell
 from anyorder.nn._variants import IndRNN, LayerNormGRU, LayerNormLSTM, MinGRU, sLSTM
 
 __all__ = [

@@ -4,10 +4,10 @@ from torch import Tensor, nn
 
 from anyorder._functional.equations import apply_equations, apply_plainly
 from anyorder._functional.tracers import exporting_to_onnx
-from anyorder.nn._autocast import stock_dtype
+from anyorder.nn._adapters.autocast import stock_dtype
+from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
-from anyorder.nn._opacus import OpacusAware
 
 
 class RNNCell(OpacusAware, nn.RNNCell):

@@ -14,8 +14,8 @@ from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm
 from anyorder.nn._layers import GRU, LSTM, RNN
-from anyorder.nn._sru import SRU, SRUCell
-from anyorder.nn._srupp import SRUpp, SRUppCell
+from anyorder.nn._sru.sru import SRU, SRUCell
+from anyorder.nn._sru.srupp import SRUpp, SRUppCell
 
 Model = TypeVar("Model", bound=nn.Module)
 

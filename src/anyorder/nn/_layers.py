@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from anyorder._functional.equations import run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
-from anyorder.nn._autocast import stock_dtypes
+from anyorder.nn._adapters.autocast import stock_dtypes
+from anyorder.nn._adapters.onnx import run_as_onnx
+from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
-from anyorder.nn._onnx import run_as_onnx
-from anyorder.nn._opacus import OpacusAware
 
 _EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
     "RNN_TANH": (rnn_step, (False,)),

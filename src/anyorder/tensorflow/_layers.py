@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from anyorder.nn._equations import Step, gru_step, lstm_step
-from anyorder.nn._sru_equations import PARTS, Form, sru_step
+from anyorder.nn._sru.equations import PARTS, Form, sru_step
 from anyorder.tensorflow._op import Tensor, run_equations
 
 

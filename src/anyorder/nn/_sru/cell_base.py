@@ -30,7 +30,7 @@ from anyorder.nn._driver import (
 )
 from anyorder.nn._equations import Step
 from anyorder.nn._layer_norm import LayerNorm
-from anyorder.nn._sru_equations import Form, sru_step_given_u
+from anyorder.nn._sru.equations import Form, sru_step_given_u
 
 
 class CellCall(NamedTuple):

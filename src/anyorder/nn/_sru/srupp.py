@@ -13,9 +13,9 @@ from anyorder._functional.lengths import Lengths
 from anyorder._functional.options import with_plain_options
 from anyorder.nn._checks import check_is_tensor, check_sizes
 from anyorder.nn._driver import Device, Input
-from anyorder.nn._sru_cell_base import SRUCellBase
-from anyorder.nn._sru_stack_base import SRUStackBase
-from anyorder.nn._srupp_transforms import Attention, LowRank
+from anyorder.nn._sru.cell_base import SRUCellBase
+from anyorder.nn._sru.stack_base import SRUStackBase
+from anyorder.nn._sru.transforms import Attention, LowRank
 
 
 class SRUppCell(SRUCellBase):

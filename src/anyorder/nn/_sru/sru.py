@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.options import with_plain_options
 from anyorder.nn._driver import Device, Input
-from anyorder.nn._sru_cell_base import CellCall, SRUCellBase
-from anyorder.nn._sru_equations import PARTS, sru_step
-from anyorder.nn._sru_stack_base import SRUStackBase
+from anyorder.nn._sru.cell_base import CellCall, SRUCellBase
+from anyorder.nn._sru.equations import PARTS, sru_step
+from anyorder.nn._sru.stack_base import SRUStackBase
 
 
 class SRUCell(SRUCellBase):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from anyorder._functional.lengths import Lengths
 from anyorder.nn._checks import check_is_tensor, check_rate, check_sizes, check_state
 from anyorder.nn._driver import Device, Input, State, Timeline, arrange, run_layers, zero_padding
-from anyorder.nn._sru_cell_base import only_given
+from anyorder.nn._sru.cell_base import only_given
 
 
 class SRUStackBase(nn.Module):

@@ -1,0 +1,1 @@
+"""What the layers do for the tools around them: autocast, ONNX, Opacus and TorchScript."""

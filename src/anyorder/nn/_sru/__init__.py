@@ -1,0 +1,1 @@
+"""SRU and SRU++, as the `sru` package has them."""
