@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def from_numpy(value: Any) -> Any:
+def from_numpy(value: T) -> T:
     """Python's own number or list for NumPy's. Anything else is returned as it is."""
-    return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
+    return cast(T, value.tolist()) if isinstance(value, (np.generic, np.ndarray)) else value
 
 
 def with_plain_options(constructor: Callable[P, None]) -> Callable[P, None]:
