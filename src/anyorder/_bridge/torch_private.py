@@ -86,6 +86,34 @@ def will_execute(node: Any) -> bool | None:
         return None
 
 
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node."""
+    return node._forward_cls
+
+
+def has_saved_tensors(node: Any) -> bool:
+    """Without unpacking them, which a checkpoint allows only once in a backward."""
+    return bool(getattr(node, "_raw_saved_tensors", True))
+
+
+def zero_cotangent(node: Any, position: int, device: torch.device) -> Tensor | None:
+    """What a Function's backward gets for an output that went unused. None if it is not differentiable."""
+    try:
+        output = node._input_metadata[position]
+        return torch.zeros(output.shape, dtype=output.dtype, device=device)
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+
+
+def module_of(function: Any) -> str:
+    """Where a Function was written. `torch.func` hides it in the closure of one of its own."""
+    module: str = function.__module__
+    if module.startswith("torch._functorch.autograd_function"):
+        inner = inspect.getclosurevars(function.backward).nonlocals.get("autograd_function")
+        return "" if inner is None else module_of(inner)
+    return module
+
+
 # A number for each call of the engine. Without it, each question is asked afresh.
 running_backward: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", itertools.count().__next__)
 
