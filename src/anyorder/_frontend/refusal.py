@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+OUTSIDE_THE_STEP = "write it with other ops, or apply it to xs or ys outside the loop"
+
 
 class Place(NamedTuple):
     file: str
@@ -25,3 +27,11 @@ class Unfusable(Exception):
 
 class HasEffect(Unfusable):
     """The step was about to change something. Once it has really done so, it may have no more to change."""
+
+
+class ReadsValues(Unfusable):
+    def __init__(self) -> None:
+        super().__init__(
+            "branches on a tensor's values, reads them into Python or lets them decide a shape",
+            "select with torch.where or masked_fill",
+        )

@@ -1,0 +1,304 @@
+"""Runs one call of a torch function on stand-ins, and notes it as ATen ops that have rules.
+
+PyTorch itself then parses the arguments, promotes the dtypes, applies autocast and raises its own errors.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._bridge import torch_private
+from anyorder._frontend.lowering import decompositions, rules  # noqa: F401  Fills the tables.
+from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES, entry_for
+from anyorder._frontend.lowering.tape import (
+    ANY_BATCH,
+    Call,
+    Decomposed,
+    Effect,
+    Instruction,
+    Literal,
+    Ref,
+    Spec,
+    mapped,
+)
+from anyorder._frontend.lowering.terms import DRAWS
+from anyorder._frontend.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
+
+aten = torch.ops.aten
+
+# Stand for numbers that are given at launch. Operators pass a number on unchanged, so it is known by its value.
+_STAND_IN_NUMBERS = {torch.int64: 97, torch.float64: 0.7310585786300049}
+_EXACT_VIEWS = (aten.view.default, aten.permute.default, aten.slice.Tensor)
+# Whether these copy depends on strides, which stand-ins lack, or else they are restated as copies.
+_LOOSE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "diagonal", "unfold", "_reshape_alias"}
+_CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class _NoRule(Exception):
+    pass
+
+
+def name_of(function: Any) -> str:
+    """As the user wrote it. The getter of a property is called `__get__`, and belongs to the property."""
+    named = function.__self__ if getattr(function, "__name__", "") == "__get__" else function
+    name: str = getattr(named, "__name__", None) or type(named).__name__
+    return {"__getitem__": "indexing", "__setitem__": "an assignment"}.get(name, name.strip("_") or name)
+
+
+@functools.lru_cache(maxsize=8192)
+def decompose(call: Call) -> Decomposed:
+    name, tracer = name_of(call.function), _Tracer(name_of(call.function))
+    with _on_stand_ins(call):
+        args, values = tracer.thaw(call.args), tracer.thaw(call.values)
+        try:
+            with tracer:
+                result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
+        except Unfusable:
+            raise
+        except _NoRule:
+            raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP) from None
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            # If the arguments are simply wrong, the plain loop raises this again.
+            summary = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise Unfusable(f"calls {name} in a way that cannot be traced ({summary})") from error
+        return tracer.finish(result, call.is_detached)
+
+
+@contextlib.contextmanager
+def _on_stand_ins(call: Call) -> Iterator[None]:
+    """Stand-ins are zeros on the CPU, since meta kernels take seconds to import. Only a huge one is fake."""
+    is_huge = any(size >= ANY_BATCH for size in _sizes_in((call.args, call.values)))
+    with (
+        torch_private.undisturbed(),
+        torch_private.fake_tensors() if is_huge else contextlib.nullcontext(),
+        torch.set_grad_enabled(not call.is_detached),
+        torch.autocast("cpu", call.autocast, enabled=call.autocast is not None, cache_enabled=False),
+        torch_private.below_autograd(),  # Composite ops then arrive whole.
+    ):
+        yield
+
+
+def _sizes_in(frozen: Any) -> Iterator[int]:
+    if isinstance(frozen, Spec):
+        yield from frozen.shape or ()
+    elif isinstance(frozen, tuple):
+        for item in frozen:
+            yield from _sizes_in(item)
+    elif type(frozen) is int and frozen % ANY_BATCH == 0:
+        yield frozen
+
+
+class _Tracer(torch_private.QuickDispatchMode):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        self._instructions: list[Instruction] = []
+        self._tensors: list[Any] = []  # By their `Ref`. Holding them also keeps their ids apart.
+        self._refs: dict[int, Ref] = {}
+        self._arguments = 0
+        self._numbers: dict[float, Ref] = {}
+        self._bases: dict[Ref, Ref] = {}
+        self._written: set[Ref] = set()
+        self._open: list[Any] = []  # The ops that are being decomposed.
+
+    def thaw(self, frozen: Any) -> Any:
+        if isinstance(frozen, Spec):
+            self._arguments += 1
+            if frozen.shape is not None:
+                return self._tensors[self._note(torch.zeros(frozen.shape, dtype=frozen.dtype)).number]
+            number = _STAND_IN_NUMBERS[frozen.dtype] + len(self._numbers)
+            self._numbers[number] = self._note(number)
+            return number
+        if isinstance(frozen, Literal):
+            return frozen.make(*self.thaw(frozen.parts))
+        return tuple([self.thaw(item) for item in frozen]) if type(frozen) is tuple else frozen
+
+    def finish(self, result: Any, is_detached: bool) -> Decomposed:
+        is_tuple = isinstance(result, (tuple, list))
+        members = [result] if not is_tuple else list(result)
+        if not all(member is None or isinstance(member, Tensor) for member in members):
+            raise Unfusable(f"uses {self._name}, which is not fused")
+        returned = []
+        for tensor in [member for member in members if member is not None]:
+            ref = self._ref(tensor)
+            if ref not in self._written and (ref.number < self._arguments or is_detached):
+                # It is only these stand-ins' strides that made a copy needless.
+                ref = self._emit(None, {"x": ref, "base": ref}, [tensor], Effect.LOOSE_VIEW)[0]
+                self._instructions[-1] = self._instructions[-1]._replace(is_detached=is_detached)
+            returned.append(ref)
+        container, gaps = type(result), [member is None for member in members]
+
+        def build(tensors: list[Any]) -> Any:
+            given = iter(tensors)
+            return container([None if gap else next(given) for gap in gaps]) if is_tuple else None
+
+        return Decomposed(
+            self._name,
+            tuple(self._instructions),
+            tuple(returned),
+            tuple([_spec(self._tensors[ref.number]) for ref in returned]),
+            None if isinstance(result, Tensor) else build,
+            frozenset([ref.number for ref in self._written if ref.number < self._arguments]),
+        )
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # Fake tensors ask for their device in this way.
+            return op(*args, **kwargs)
+        if kwargs.get("generator") is not None:
+            raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
+        if torch_private.schema_of(op).is_mutable:
+            return self._in_place(op, args, kwargs)
+        own = entry_for(DECOMPOSITIONS, op)
+        if own is not None:
+            result = self._through(op, own, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if entry_for(RULES, op) is not None:
+            return self._core(op, args, kwargs)
+        start = len(self._instructions), len(self._tensors), dict(self._refs)
+        try:
+            theirs = None if op in self._open else torch_private.decomposition_of(op)
+            result = NotImplemented if theirs is None else self._through(op, theirs, args, kwargs)
+        except _NoRule:
+            result = NotImplemented
+        if result is not NotImplemented:
+            return result
+        if not _READS_VALUES.isdisjoint(op.tags):
+            raise ReadsValues
+        if self._open or torch.Tag.nondeterministic_seeded in op.tags or op.is_view:
+            raise _NoRule
+        # It may yet run before the launch. If not, the step's other obstacles can be listed beside it.
+        del self._instructions[start[0] :], self._tensors[start[1] :]
+        self._refs = start[2]
+        return self._core(op, args, kwargs)
+
+    def _through(self, op: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._open.append(op)
+        try:
+            with self:
+                result = function(*args, **kwargs)
+        finally:
+            self._open.pop()
+        if result is not NotImplemented and op.overloadpacket.__name__ in _LOOSE_VIEWS:
+            arguments = {"x": self._ref(result), "base": self._ref(args[0])}
+            result = aten.alias.default(result)
+            self._emit(None, arguments, [result], Effect.LOOSE_VIEW)
+        return result
+
+    def _core(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        arguments = self._by_name(op, args, kwargs)
+        result = _on_stand_in_values(op, args, kwargs)
+        results = [] if result is None else list(result) if isinstance(result, (tuple, list)) else [result]
+        if not all(isinstance(member, Tensor) for member in results):
+            raise _NoRule
+        if op in _EXACT_VIEWS:
+            self._emit(op, arguments, results, Effect.VIEW)
+        elif op.is_view:
+            (value,) = self._emit(op, arguments, results)
+            self._emit(None, {"x": value, "base": arguments["x"]}, results, Effect.LOOSE_VIEW)
+        else:
+            self._emit(op, arguments, results)
+        return result
+
+    def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An in-place op is its ordinary form, and then a write."""
+        name, target = op.overloadpacket.__name__, args[0]
+        if torch.Tag.inplace_view in op.tags or name in _CHANGE_ONLY_FLAGS:
+            if self._ref(target).number < self._arguments or name.startswith(("resize", "set", "as_")):
+                raise _NoRule
+            with self:
+                view = (_CHANGE_ONLY_FLAGS.get(name) or _out_of_place(op))(*args, **kwargs)
+            self._refs[id(target)] = self._ref(view)
+            return op(*args, **kwargs)
+        if name.startswith("__i"):  # Such as `__iand__`, which only calls another.
+            return self._through(op, op.decompose, args, kwargs)
+        with self:
+            value = _out_of_place(op)(*args, **kwargs)
+            if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+                raise RuntimeError("the result does not fit the tensor that is changed in place")
+            value = value.to(target.dtype)
+        ref = self._ref(target)
+        self._emit(None, {"x": ref, "value": self._ref(value)}, [], Effect.WRITE)
+        self._written |= {ref, self._root(ref)}
+        return target
+
+    def _by_name(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        def number(value: float) -> Any:
+            return self._numbers.get(value, value)
+
+        arguments = {}
+        for position, parameter in enumerate(torch_private.schema_of(op).arguments):
+            given = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            given = number(given) if type(given) in (int, float) else mapped(given, Tensor, self._ref)
+            arguments[parameter.name if position else "x"] = given
+        return arguments
+
+    def _emit(
+        self, op: Any, arguments: dict[str, Any], results: Sequence[Tensor], effect: Effect = Effect.NEW
+    ) -> list[Ref]:
+        # A view made with gradients off is detached only once it leaves the call.
+        is_detached = not torch.is_grad_enabled() and effect in (Effect.NEW, Effect.WRITE)
+        self._instructions.append(Instruction(op, arguments, tuple(map(_spec, results)), effect, is_detached))
+        refs = [self._note(result) for result in results]
+        if effect in (Effect.VIEW, Effect.LOOSE_VIEW):
+            self._bases[refs[0]] = self._root(arguments.get("base", arguments["x"]))
+        return refs
+
+    def _root(self, ref: Ref) -> Ref:
+        return self._bases.get(ref, ref)
+
+    def _note(self, tensor: Any) -> Ref:
+        ref = self._refs[id(tensor)] = Ref(len(self._tensors))
+        self._bases.pop(ref, None)
+        self._tensors.append(tensor)
+        return ref
+
+    def _ref(self, tensor: Tensor) -> Ref:
+        if id(tensor) not in self._refs:  # Made from Python numbers, as a list of indices is.
+            self._emit(aten.lift_fresh_copy.default, {"x": torch_private.constant_of(tensor)}, [tensor])
+        return self._refs[id(tensor)]
+
+
+def _spec(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), tensor.dtype)
+
+
+def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if op in DRAWS:  # The generator must not advance.
+        return torch.zeros(args[0], dtype=kwargs.get("dtype"))
+    if op is aten._assert_async.msg:
+        return None
+    try:
+        return op(*args, **kwargs)
+    except (RuntimeError, IndexError) as error:
+        # The fault may be that of the values, such as a singular matrix or an index out of range.
+        rule = entry_for(RULES, op)
+        if rule is not None and not rule.may_fail:
+            raise
+        try:
+            meta = op(*mapped(args, Tensor, lambda x: x.to("meta")), **kwargs)
+        except (RuntimeError, IndexError):
+            raise error from None
+        return mapped(meta, Tensor, lambda x: torch.zeros_like(x, device="cpu"))
+
+
+@functools.cache
+def _out_of_place(op: Any) -> Any:
+    def parameters(op: Any) -> list[str]:
+        return [str(parameter.type) for parameter in torch_private.schema_of(op).arguments]
+
+    name = op.overloadpacket.__name__
+    for plain in (f"{name}functional", name[:-1]) if name.endswith("_") else ():
+        packet = getattr(aten, plain, None)
+        for overload in [] if packet is None else packet.overloads():
+            if parameters(getattr(packet, overload)) == parameters(op):
+                return getattr(packet, overload)
+    raise _NoRule

@@ -1,0 +1,12 @@
+"""Ops in terms of others, where PyTorch's decomposition reads values, hides a view, or would be slow.
+
+Each is ordinary PyTorch, and runs once on stand-ins. Importing a module adds its entries to the table.
+"""
+
+from anyorder._frontend.lowering.decompositions import (  # noqa: F401
+    creation,
+    cumulative,
+    indexing,
+    layers,
+    movement,
+)

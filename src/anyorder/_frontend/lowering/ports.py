@@ -1,0 +1,126 @@
+"""Where each operand of a launch comes from, and how a result becomes the tensor that the user expects."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._backends.kernel import TORCH_DTYPES
+from anyorder._bridge import torch_private
+from anyorder._frontend.lowering.axes import Placement
+from anyorder._frontend.lowering.dtypes import held_as
+from anyorder._frontend.lowering.tape import ANY_BATCH
+from anyorder._frontend.lowering.terms import DRAWS, Term
+from anyorder._ir.ops import Shape
+from anyorder._ir.scan import Input, Role
+
+aten = torch.ops.aten
+
+
+class Port(NamedTuple):
+    """An input is a term's value, with the batch moved from `placement` to the front, or its axes reordered."""
+
+    term: Term
+    placement: Placement | None = None
+    permutation: tuple[int, ...] | None = None
+
+    def slot_as_it_is(self, port: Input) -> int | None:
+        """The slot, if its tensor is the operand with nothing done to it."""
+        term = self.term
+        has_rows = self.placement == Placement(0) and term.shape[1:] == port.shape
+        is_shared = port.role is Role.INVARIANT and term.shape == port.shape and self.permutation is None
+        is_ready = not term.is_number and (term.dtype.is_floating_point or term.dtype in TORCH_DTYPES.values())
+        return term.position if term.leaf is not None and is_ready and (has_rows or is_shared) else None
+
+
+class Gathering:
+    """Makes one launch's operands. Work that is the same at every step runs here, as ordinary PyTorch."""
+
+    def __init__(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> None:
+        self._given, self._steps, self._batch, self._device = given, steps, batch, device
+        self._values: dict[Any, Any] = {}
+
+    def operand(self, port: Port, wanted: Input) -> Tensor | None:
+        x, lead = self.value(port.term), int(wanted.role is Role.SEQUENCE)
+        if x is None:
+            return None
+        if not isinstance(x, Tensor):
+            return number_operand(x, TORCH_DTYPES[wanted.dtype], self._device)
+        x = x.to(self._device, x.dtype if x.is_floating_point() else TORCH_DTYPES[wanted.dtype])
+        shape = wanted.role.leading_axes(self._steps, self._batch) + wanted.shape
+        if port.permutation is not None:
+            x = x.permute(port.permutation)
+        if port.placement is not None:
+            axis, inner = port.placement.axis + lead, port.placement.inner
+            if x.shape[axis] != self._batch:
+                x, axis = x.unflatten(axis, (-1, self._batch, inner)), axis + 1
+            x = x.movedim(axis, lead)
+        elif wanted.role is not Role.INVARIANT:  # Every row gets the same.
+            return x.reshape(*shape[:lead], 1, *wanted.shape).expand(shape)
+        return x.reshape(shape)
+
+    def value(self, term: Term) -> Any:
+        application = term.application
+        if application is None:
+            return self._given[term.position]
+        if application not in self._values:
+            op = aten.reshape.default if application.op is aten.view.default else application.op
+            parameters = torch_private.schema_of(application.op).arguments
+            given = dict(zip(parameters, map(self._argument, application.arguments.values()), strict=True))
+            args = [value for parameter, value in given.items() if not parameter.kwarg_only]
+            kwargs = {parameter.name: value for parameter, value in given.items() if parameter.kwarg_only}
+            if op in DRAWS:
+                args = [[self._steps, *args[0]]]
+                kwargs["dtype"] = TORCH_DTYPES[held_as(term.dtype)]
+            if "device" in kwargs:
+                kwargs["device"] = self._device
+            with torch_private.without_autocast():  # Its casts are among the terms.
+                self._values[application] = op(*args, **kwargs)
+        result = self._values[application]
+        return result[term.position] if isinstance(result, (tuple, list)) else result
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Tensor):  # A constant, which a compiler's modes must see being made.
+            return torch.tensor(value.tolist(), dtype=value.dtype, device=self._device)
+        if type(value) is int and value and value % ANY_BATCH == 0:
+            return self._batch * (value // ANY_BATCH)
+        if isinstance(value, Term):
+            return self.value(value)
+        return [self._argument(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A Python number, or a compiler's symbol for one, as a tensor."""
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        one: Any = torch.ones((), dtype=dtype, device=device)
+        free: Tensor = one * number  # The form that compilers leave free.
+        return free
+    if dtype is torch.float32 and abs(number) > torch.finfo(dtype).max:  # `full` refuses to round it.
+        return torch.full((), number, dtype=torch.float64).to(device, dtype)
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+class Outlet(NamedTuple):
+    """A carry or an output, as the step returned it."""
+
+    shape: Shape
+    dtype: torch.dtype
+    placement: Placement | None
+
+    def restore(self, result: Tensor, lead: int, batch: int) -> Tensor:
+        """`lead` is 1 for a sequence. The tensor is no view, as those of a plain loop are not."""
+        if self.placement is None:
+            result = result.select(lead, 0).clone() if batch != 1 else _reshaped(result, lead, self.shape)
+        elif self.placement != Placement(0) or self.shape[1:] != result.shape[lead + 1 :]:
+            axis, inner = self.placement
+            size = self.shape[axis] if self.shape[axis] < ANY_BATCH else self.shape[axis] // ANY_BATCH * batch
+            before, after = self.shape[:axis], self.shape[axis + 1 :]
+            apart = result.reshape(*result.shape[: lead + 1], *before, size // batch // inner, inner, *after)
+            whole = apart.movedim(lead, lead + axis + 1).clone(memory_format=torch.contiguous_format)
+            result = _reshaped(whole, lead, (*before, size, *after))
+        return result if result.dtype is self.dtype else result.to(self.dtype)
+
+
+def _reshaped(fresh: Tensor, lead: int, shape: Shape) -> Tensor:
+    return torch_private.reshape_unshared(fresh, (*fresh.shape[:lead], *shape))

@@ -1,0 +1,13 @@
+"""The core of ATen, restated in the IR. Importing a module adds its rules to the table."""
+
+from anyorder._frontend.lowering.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    functions,
+    indexing,
+    movement,
+    ordering,
+    products,
+    reductions,
+)

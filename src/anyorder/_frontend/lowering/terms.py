@@ -1,0 +1,165 @@
+"""A tape as a graph of ATen ops on whole tensors, in which nothing is a view and nothing is overwritten."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from anyorder._frontend.lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
+from anyorder._frontend.refusal import Unfusable
+from anyorder._ir.ops import Shape
+
+aten = torch.ops.aten
+DRAWS = (aten.rand.default, aten.randn.default)
+
+
+class Obstacle(Unfusable):
+    """A refusal that belongs to one entry of the tape, which the recorder can turn into a line of code."""
+
+    def __init__(self, entry: int, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason, remedy)
+        self.entry = entry
+
+
+@dataclass(eq=False)
+class Term:
+    """A leaf in a slot of the tape, or one result of an application."""
+
+    shape: Shape
+    dtype: torch.dtype
+    is_invariant: bool  # The same at every step.
+    application: Application | None = None
+    leaf: Leaf | None = None
+    position: int = 0  # The slot, or the place among the application's results.
+
+    @property
+    def is_number(self) -> bool:
+        return self.leaf is not None and self.leaf.spec.shape is None
+
+
+@dataclass(eq=False)
+class Application:
+    op: Any
+    arguments: dict[str, Any]
+    entry: int
+    name: str  # Of the user's call.
+    operands: list[Term] = field(default_factory=list)
+    results: list[Term] = field(default_factory=list)
+
+
+class _Tensor:
+    """What a tensor holds now. A view is derived again after a write to what it is a view of."""
+
+    def __init__(self, term: Term, base: _Tensor | None = None, view: Instruction | None = None) -> None:
+        self.term: Term | None = term
+        self.base, self.view = base, view  # With a base but no view, it may or may not share memory.
+        self.root: _Tensor = self if base is None else base.root
+        self.is_outside = base is None and term.leaf is not None
+        self.writes: int = 0 if base is None else self.root.writes  # Those that it has caught up with.
+
+
+class Terms:
+    """Replays a tape. `applications` are in an order in which they can run."""
+
+    def __init__(self) -> None:
+        self.applications: list[Application] = []
+        self.leaves: list[Term] = []
+        self._slots: list[_Tensor] = []
+        self._entry, self._name = -1, ""
+
+    def __getitem__(self, slot: int) -> Term:
+        return self._read(self._slots[slot])
+
+    def replay(self, entry: Leaf | Entry) -> None:
+        self._entry += 1
+        if isinstance(entry, Leaf):
+            shape, dtype = entry.spec
+            is_invariant = entry.kind is Kind.CONSTANT and entry.axis is None
+            self.leaves.append(Term(shape or (), dtype, is_invariant, None, entry, len(self._slots)))
+            self._slots.append(_Tensor(self.leaves[-1]))
+            return
+        self._name, tensors = entry.call.name, [self._slots[slot] for slot in entry.slots]
+        for instruction in entry.call.instructions:
+            tensors += self._carry_out(instruction, tensors)
+        self._slots += [tensors[ref.number] for ref in entry.call.returned]
+
+    def apply(self, op: Any, arguments: dict[str, Any], specs: Sequence[Spec | Term]) -> list[Term]:
+        application = Application(op, arguments, self._entry, self._name)
+        mapped(list(arguments.values()), Term, application.operands.append)
+        is_invariant = op not in DRAWS and all(operand.is_invariant for operand in application.operands)
+        application.results = [
+            Term(spec.shape or (), spec.dtype, is_invariant, application, None, position)
+            for position, spec in enumerate(specs)
+        ]
+        self.applications.append(application)
+        return application.results
+
+    def _carry_out(self, instruction: Instruction, tensors: list[_Tensor]) -> list[_Tensor]:
+        op, given, specs, effect, is_detached = instruction
+        arguments = {
+            name: mapped(value, Ref, lambda ref: self._read(tensors[ref.number]))
+            for name, value in given.items()
+        }
+        if effect is Effect.WRITE:
+            old, new = arguments["x"], arguments["value"]
+            self._write(tensors[given["x"].number], self._keeping_history(old, new) if is_detached else new)
+            return []
+        results = [arguments["x"]] if effect is Effect.LOOSE_VIEW else self.apply(op, arguments, specs)
+        results = [self._detached(term) for term in results] if is_detached else results
+        if effect is Effect.NEW:
+            return [_Tensor(term) for term in results]
+        base = tensors[given.get("base", given["x"]).number]
+        return [_Tensor(results[0], base, instruction if effect is Effect.VIEW else None)]
+
+    def _detached(self, term: Term) -> Term:
+        return self.apply(aten.detach.default, {"x": term}, [term])[0]
+
+    def _keeping_history(self, old: Term, new: Term) -> Term:
+        """A write with gradients off changes a tensor's values, and leaves its derivatives as they were."""
+        return self.apply(torch.ops.anyorder.with_history.default, {"x": new, "history": old}, [old])[0]
+
+    def _read(self, tensor: _Tensor) -> Term:
+        if tensor.writes != tensor.root.writes:
+            tensor.term, tensor.writes = None, tensor.root.writes
+            if tensor.base is not None and tensor.view is not None:
+                arguments = tensor.view.arguments | {"x": self._read(tensor.base)}
+                (tensor.term,) = self.apply(tensor.view.op, arguments, tensor.view.results)
+        if tensor.term is None:
+            raise Obstacle(
+                self._entry,
+                "changes a tensor in place and then uses another that may be a view of it",
+                "clone the tensor before changing it",
+            )
+        return tensor.term
+
+    def _write(self, tensor: _Tensor, term: Term) -> None:
+        if tensor.root.is_outside:
+            raise Obstacle(
+                self._entry,
+                "changes in place a tensor that it did not compute",
+                "write h = h + x for h += x, or change a clone",
+            )
+        changes: list[tuple[_Tensor, Term | None]] = [(tensor, term)]
+        while tensor.base is not None and tensor.view is not None:
+            term = self._put_back(tensor.view, self._read(tensor.base), term)
+            tensor = tensor.base
+            changes.append((tensor, term))
+        if tensor.base is not None:
+            changes.append((tensor.root, None))
+        tensor.root.writes += 1
+        for changed, value in changes:
+            changed.term, changed.writes = value, tensor.root.writes
+
+    def _put_back(self, view: Instruction, base: Term, term: Term) -> Term:
+        """What the base holds once its view holds `term`."""
+        if view.op is aten.slice.Tensor:
+            op, arguments = aten.slice_scatter.default, view.arguments | {"x": base, "src": term}
+        elif view.op is aten.permute.default:
+            order = [dim % len(base.shape) for dim in view.arguments["dims"]]
+            op, arguments = view.op, {"x": term, "dims": [order.index(dim) for dim in range(len(order))]}
+        else:
+            op, arguments = view.op, {"x": term, "size": list(base.shape)}
+        return self.apply(op, arguments, [base])[0]
