@@ -28,7 +28,7 @@ from anyorder._bridge.tracing.program import number_operand
 from anyorder._bridge.tracing.proxy import Proxy, first_proxy
 from anyorder._bridge.tracing.table import Spelling
 from anyorder._functional.options import from_numpy
-from anyorder._functional.results import standalone
+from anyorder._frontend.results import standalone
 
 
 @opaque

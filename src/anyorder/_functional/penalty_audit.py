@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from anyorder._bridge import torch_private
-from anyorder._functional.autograd_graph import nodes_behind, nodes_from
+from anyorder._bridge.autograd_graph import nodes_behind, nodes_from
 
 Gradients = Sequence[Tensor | None]
 

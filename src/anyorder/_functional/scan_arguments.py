@@ -12,7 +12,7 @@ from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.loop import Masks
 from anyorder._functional.precision import autocast_dtype
-from anyorder._functional.trees import Structure, describe, flatten
+from anyorder._frontend.trees import Structure, describe, flatten
 
 
 @dataclass

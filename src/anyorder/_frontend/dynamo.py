@@ -19,11 +19,11 @@ from anyorder._bridge.torch_private import (
     subgraph_operator,
     transforms_active,
 )
-from anyorder._functional.autograd_graph import nodes_behind
+from anyorder._bridge.autograd_graph import nodes_behind
 from anyorder._functional.loop import Masks
 from anyorder._functional.scan_arguments import Problem
 from anyorder._functional.scan_running import run_problem
-from anyorder._functional.trees import flatten
+from anyorder._frontend.trees import flatten
 
 _with_subgraph = subgraph_operator()
 
