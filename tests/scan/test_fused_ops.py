@@ -12,8 +12,6 @@ from support.steps import assert_matches_loop, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyorder
-from anyorder._bridge.tracing.recorder import Recorder
-from anyorder._bridge.tracing.table import RULES, spellings_by_function
 
 
 def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False, **options):

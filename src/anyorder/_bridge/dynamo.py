@@ -26,6 +26,14 @@ def in_forward_mode() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def count_python_draws() -> int:
+    return torch_private.draws_that_dynamo_defers()
+
+
+break_graph = torch_private.graph_breaker()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name_of(function: Callable[..., Any]) -> str:
     """A graph cannot hold a function as an argument."""
     name = f"{function.__module__}.{function.__qualname__}"

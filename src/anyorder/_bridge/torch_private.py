@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch._decomp
 from torch import Tensor, _guards
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
@@ -165,24 +166,11 @@ make_tensor_subclass: Callable[[type, Tensor], Any] = getattr(
 )
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count that every in-place change raises. Inference tensors keep none."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
-
-
-def module_parts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
-    """The dicts that hold a module's children and its buffers, and its forward hooks."""
-    parts = vars(module)
-    hooks = [*parts.get("_forward_pre_hooks", {}).values(), *parts.get("_forward_hooks", {}).values()]
-    return parts.get("_modules", {}), parts.get("_buffers", {}), hooks
-
-
 is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
 
 is_any_autocast_enabled: Callable[[], bool] = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 
 # The rest serves tracers. No answer could be guessed safely, and every supported release has these names.
-DispatchMode = _python_dispatch.TorchDispatchMode
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 assert_in_graph: Callable[[Tensor, str], None] = torch._assert_async
@@ -200,8 +188,82 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling() or _guards.CompileContext.try_get() is not None
 
 
-def unrecorded() -> contextlib.AbstractContextManager[object]:
-    return _python_dispatch._disable_current_modes() if is_recording() else contextlib.nullcontext()
+HigherOrderOperator = torch._ops.HigherOrderOperator
+weight_norm = torch._weight_norm
+without_autocast = torch._C._DisableAutocast
+_Key = torch._C.DispatchKey
+_USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
+_NO_KEYS = torch._C.DispatchKeySet(_Key.Undefined)
+
+
+class QuickDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode that does not import Dynamo, which takes seconds, only to tell it to stay out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """As on a new thread: no mode, transform, tracer or autocast sees the ops in this block."""
+    with (
+        torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else contextlib.nullcontext(),
+        _python_dispatch._disable_current_modes() if _has_dispatch_modes() else contextlib.nullcontext(),
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
+        torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _NO_KEYS),
+        without_autocast(),
+    ):
+        yield
+
+
+def _has_dispatch_modes() -> bool:
+    return bool(count_dispatch_modes() or torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
+def fake_tensors() -> contextlib.AbstractContextManager[object]:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def constant_of(tensor: Tensor) -> Tensor:
+    """A real tensor, for one that was made of Python numbers, perhaps among fake ones."""
+    constant: Tensor | None = getattr(tensor, "constant", None)
+    return tensor if constant is None else constant
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    if op._can_decompose():
+        return op.decompose  # type: ignore[no-any-return]
+    return torch._decomp.decomposition_table.get(op)
+
+
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Of an op that is marked as random: attention and dropout are so only at a rate above zero."""
+    given = _by_name(op, args, kwargs)
+    names = [parameter.name for parameter in op._schema.arguments]
+    return given.get("dropout_p", 0) != 0 if "dropout_p" in names else given.get("train") is not False
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is a NumPy array's or a buffer's, which others may read."""
+    return type(tensor) is Tensor and not tensor.is_sparse and not tensor.untyped_storage().resizable()
+
+
+def any_in_any_sample(tensor: Tensor) -> bool:
+    """Whether any element is not zero, in any of the samples that `vmap` hides."""
+    with undisturbed():
+        return bool(torch.func.debug_unwrap(tensor).any())
+
+
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {parameter.name: arg for parameter, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
 def example_of(size: torch.SymInt) -> int | None:
@@ -210,12 +272,16 @@ def example_of(size: torch.SymInt) -> int | None:
 
 
 def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that a call writes to, each as the base that it is a view of."""
-    parameters = op._schema.arguments
-    given = {**{parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)}, **kwargs}
-    written = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    """The tensors that a call writes to. Batch norm's schema does not own up to its statistics."""
+    is_batch_norm = "batch_norm" in op.__name__ or "instance_norm" in op.__name__
+    if not op._schema.is_mutable and not is_batch_norm:
+        return []
+    given = _by_name(op, args, kwargs)
+    names = [p.name for p in op._schema.arguments if p.alias_info is not None and p.alias_info.is_write]
+    names += ["running_mean", "running_var"] * bool(given.get("training") or given.get("use_input_stats"))
+    written = [given.get(name) for name in names]
     tensors = [x for value in written for x in (value if isinstance(value, (list, tuple)) else [value])]
-    return [x if x._base is None else x._base for x in tensors if x is not None]
+    return [x for x in tensors if x is not None]
 
 
 @contextlib.contextmanager
@@ -241,6 +307,17 @@ def subgraph_operator() -> Callable[..., Any]:
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 
     return dynamo_bypassing_wrapper
+
+
+def draws_that_dynamo_defers() -> int:
+    """Calls of Python's `random` so far in the trace, which compiled code makes before its graph runs."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(InstructionTranslator.current_tx().output.random_calls)
+
+
+def graph_breaker() -> Callable[[str], None]:
+    return torch._dynamo.graph_break
 
 
 def never_compile_alone(function: Function) -> Function:

@@ -12,37 +12,32 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from anyorder._bridge.dynamo import Subgraph, in_forward_mode
+from anyorder._bridge.autograd_graph import nodes_behind
+from anyorder._bridge.dynamo import Subgraph, break_graph, count_python_draws, in_forward_mode
 from anyorder._bridge.torch_private import (
     at_dual_level,
     forward_mode_active,
     subgraph_operator,
     transforms_active,
 )
-from anyorder._bridge.autograd_graph import nodes_behind
-from anyorder._functional.loop import Masks
-from anyorder._functional.scan_arguments import Problem
-from anyorder._functional.scan_running import run_problem
+from anyorder._frontend.loop import Invoke, Loop, directly
+from anyorder._frontend.running import run_loop
 from anyorder._frontend.trees import flatten
 
 _with_subgraph = subgraph_operator()
 
 
-def capture_problem(problem: Problem) -> tuple[Any, Any]:
-    def body() -> tuple[Any, Any]:
-        entered = _enter(
-            problem.carries,
-            problem.inputs,
-            problem.steps,
-            problem.batch,
-            bool(problem.reverse),
-            tuple(problem.masks),
-            in_forward_mode(),
-        )
-        leaving, y = problem.take_step(*entered[:2])
+def capture_loop(loop: Loop) -> tuple[list[Tensor], Any]:
+    def body() -> tuple[list[Tensor], Any]:
+        axes = (loop.carry_axes, loop.input_axes)
+        options = (*axes, loop.steps, loop.batch, loop.reverse, loop.live, in_forward_mode())
+        entered, draws = _enter(loop.carries, loop.inputs, *options), count_python_draws()
+        leaving, y = loop.step(directly, *entered[:2])
+        if count_python_draws() != draws:  # Dynamo would make each once, and use it at every step.
+            break_graph("the step of an anyorder.scan draws from Python's random module")
         outputs, structure = flatten(y, "y")
-        finals, stacked = _leave(entered, leaving, outputs, problem.steps, problem.masks.reset_state or ())
-        return problem.carry_structure.build(finals), structure.build(stacked)
+        finals, stacked = _leave(entered, leaving, outputs, loop.steps)
+        return finals, structure.build(stacked)
 
     return _with_subgraph(_as_scan, body)  # type: ignore[no-any-return]
 
@@ -57,12 +52,10 @@ def _enter(carries: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any) -
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _leave(
-    entered: Any, carries: Sequence[Tensor], outputs: Sequence[Tensor], steps: int, restart: Sequence[Tensor]
-) -> Any:
+def _leave(entered: Any, carries: Sequence[Tensor], outputs: Sequence[Tensor], steps: int) -> Any:
     """Over time, any result may come to depend on anything that the step reads."""
     first, _, stand_in = entered
-    sources = [x.real.sum() for x in (*first, *carries, *outputs, *restart) if _is_continuous(x)]
+    sources = [x.real.sum() for x in (*first, *carries, *outputs) if _is_continuous(x)]
     everything = sum(sources, stand_in)
     if not (transforms_active() or forward_mode_active() or _has_other_leaves(everything, stand_in)):
         carries, outputs = [x.detach() for x in carries], [y.detach() for y in outputs]
@@ -89,16 +82,15 @@ def _has_other_leaves(tensor: Tensor, leaf: Tensor) -> bool:
 def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         graph = Subgraph(module, args, _enter, _leave)
-        carries, inputs, steps, batch, reverse, masks, is_dual = graph.entry_args()
+        carries, inputs, carry_axes, input_axes, *options, is_dual = graph.entry_args()
 
-        def step(carries: list[Tensor], inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            _, leaving, outputs, *_ = graph.exit_args((carries, inputs, None))
+        def step(invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
+            _, leaving, outputs, _ = graph.exit_args((list(carries), list(inputs), None))
             return list(leaving), list(outputs)
 
-        device = (*carries, *inputs)[0].device
-        trees = (*flatten(list(carries), "init"), *flatten(list(inputs), "xs"))
+        loop = Loop(step, list(carries), list(inputs), tuple(carry_axes), tuple(input_axes), *options)
         with at_dual_level(is_dual):
-            results = run_problem(Problem(step, *trees, steps, batch, device, reverse, Masks(*masks)))
+            results = run_loop(loop, is_watched=False)[:2]
         return graph.finish([[tensor.contiguous() for tensor in tensors] for tensors in results])
 
     return run

@@ -22,7 +22,7 @@ class Unfusable(Exception):
 
     def __str__(self) -> str:
         at = "" if self.place is None else f" at {self.place}"
-        return self.reason + at + ("" if self.remedy is None else f" (to fuse it, {self.remedy})")
+        return self.reason + ("" if self.remedy is None else f" (to fuse it, {self.remedy})") + at
 
 
 class HasEffect(Unfusable):

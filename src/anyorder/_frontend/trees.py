@@ -1,16 +1,15 @@
-"""Nested tuples, lists and dicts of tensors, taken apart, named for errors and put together again."""
+"""Nested tuples, lists, dicts and dataclasses of tensors, taken apart, named for errors and put together again."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from anyorder._bridge.tracing.proxy import Proxy
-
 
 class Structure(NamedTuple):
-    """`container` is `Tensor` at a leaf. `keys` are a dict's, and `fields` a named tuple's."""
+    """`container` is `Tensor` at a leaf. `keys` are a dict's, and `fields` a named tuple's or dataclass's."""
 
     container: type[Any]
     members: tuple["Structure", ...] = ()
@@ -28,6 +27,12 @@ class Structure(NamedTuple):
         members = [member._build(leaves) for member in self.members]
         if issubclass(self.container, dict):
             return self.container(zip(self.keys, members, strict=True))
+        if not issubclass(self.container, (tuple, list)):
+            # Its `__init__` has run already, and `__post_init__` need not give the same again.
+            instance = object.__new__(self.container)
+            for field, member in zip(self.fields or (), members, strict=True):
+                object.__setattr__(instance, field, member)
+            return instance
         return self.container(members) if self.fields is None else self.container(*members)
 
     def names(self, name: str) -> list[str]:
@@ -44,7 +49,7 @@ class Structure(NamedTuple):
     def leaves_of(self, tree: Any, name: str) -> list[Tensor]:
         """The tensors of a tree of this structure. Lists pass for tuples, and keys may be reordered."""
         if self.container is Tensor:
-            if _is_tensor(tree):
+            if isinstance(tree, Tensor):
                 return [tree]
             expected = "a tensor"
         elif self.container is type(None):
@@ -55,6 +60,10 @@ class Structure(NamedTuple):
             if isinstance(tree, dict) and set(tree) == set(self.keys):
                 return self._leaves_of_members([tree[key] for key in self.keys], name)
             expected = f"a dict with keys {list(self.keys)}"
+        elif not issubclass(self.container, (tuple, list)):
+            if type(tree) is self.container:
+                return self._leaves_of_members([getattr(tree, field) for field in self.fields or ()], name)
+            expected = f"a {self.container.__name__}"
         else:
             if isinstance(tree, (tuple, list)) and len(tree) == len(self.members):
                 return self._leaves_of_members(tree, name)
@@ -83,11 +92,12 @@ def _structure_of(tree: Any) -> Structure:
     if isinstance(tree, (tuple, list)):
         members = tuple([_structure_of(member) for member in tree])
         return Structure(type(tree), members, (), getattr(tree, "_fields", None))
+    if not isinstance(tree, Tensor) and dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        fields = tuple([field.name for field in dataclasses.fields(tree)])
+        return Structure(
+            type(tree), tuple([_structure_of(getattr(tree, name)) for name in fields]), (), fields
+        )
     return _LEAF
-
-
-def _is_tensor(tree: Any) -> bool:
-    return isinstance(tree, (Tensor, Proxy))
 
 
 def describe(tree: Any) -> str:
@@ -95,6 +105,6 @@ def describe(tree: Any) -> str:
         return f"a dict with keys {list(tree)}"
     if isinstance(tree, (tuple, list)):
         return f"a {type(tree).__name__} of {len(tree)}"
-    if _is_tensor(tree):
+    if isinstance(tree, Tensor):
         return f"a {tree.dtype} tensor of shape {tuple(tree.shape)}"
     return "None" if tree is None else type(tree).__name__

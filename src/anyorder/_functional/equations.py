@@ -6,7 +6,7 @@ weights and the per-row constants as attributes. Python numbers in it, and `sett
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,28 +14,23 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.capture import opaque
-from anyorder._bridge.launch import launch
+from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.torch_private import is_recording
-from anyorder._bridge.tracing.program import (
-    LIVE,
-    RESET,
-    Looping,
-    Program,
-    Trace,
-    assemble,
-    mask_operand,
-    reset_origins,
-)
-from anyorder._bridge.tracing.proxy import first_proxy
-from anyorder._bridge.tracing.recorder import Recorder
-from anyorder._bridge.tracing.symbols import ANY_BATCH, Context, Kind, Spec
-from anyorder._functional.loop import Masks, plain_steps
+from anyorder._frontend.equations import program_of, shared, with_rows
+from anyorder._frontend.loop import FlatStep, Loop, directly, resetting, with_resets
+from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Program
+from anyorder._frontend.lowering.tape import Kind
+from anyorder._frontend.plain import run_plainly
+from anyorder._frontend.recording.proxy import holds_proxy
 from anyorder._functional.options import from_numpy
-from anyorder._functional.precision import autocast_dtype, in_widest_dtype
+from anyorder._functional.precision import autocast_dtype
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
 _NamedShapes = tuple[tuple[str, Sequence[int] | None], ...]
+
+_ONE_STEP = Looping(is_one_step=True)
 
 
 @opaque
@@ -63,34 +58,43 @@ def run_equations(
         reset: a (T, B) mask. Before a marked live step the state becomes `reset_state`, or zero. In reverse
             the sequence is cut at the same boundaries.
     """
-    rows, first = rows or {}, inputs[0]
-    if first_proxy([inputs, state]) is not None:
-        w = SimpleNamespace(**weights, **rows)
+    rows, first, count = rows or {}, inputs[0], len(state_shapes)
+    marks = None if reset is None else _as_mask(reset)
+    restart = () if marks is None else reset_state or ()
+    constants = [tensor for tensor in (*weights.values(), *rows.values()) if tensor is not None]
+    tensors = [*([None] * count if state is None else state), *inputs, *constants, *restart]
+    program: Program | str = ""
+    if not holds_proxy(tensors):
+        dtype, tensors = _common(first, tensors)
+        program = _program(
+            step,
+            settings,
+            _wide(dtype),
+            tuple(map(tuple, state_shapes)),
+            tuple([x.shape[2:] for x in inputs]),
+            tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
+            tuple([(name, None if row is None else row.shape[1:]) for name, row in rows.items()]),
+            Looping(reverse, live is not None),
+            None if marks is None else len(restart),
+        )
+    if isinstance(program, str):
         start = _zeros(first[0], state_shapes) if state is None else state
-        masks = Masks(live, reset, reset_state)
-        return plain_steps(lambda s, x: step(s, x, w, *settings), start, inputs, len(first), reverse, masks)
+        flat = _flat(step, SimpleNamespace(**weights, **rows), settings)
+        mask = None if live is None else _as_mask(live)
+        loop = Loop(flat, start, inputs, (0,) * count, (0,) * len(inputs), *first.shape[:2], reverse, mask)
+        if program:
+            report_plain_loop(program)
+        finals, outputs, _ = run_plainly(loop if marks is None else resetting(loop, marks, reset_state))
+        return tuple(finals[:count]), tuple(outputs)
 
-    count = len(state_shapes)
-    given = _given(state, count, inputs, weights, rows)
-    origins: tuple[str, ...] = ()
-    if live is not None:
-        given[LIVE] = mask_operand(live, first.dtype)
-    if reset is not None:
-        given[RESET] = mask_operand(reset, first.dtype)
-        if reset_state is not None:
-            origins = reset_origins(count)
-            given.update(zip(origins, reset_state, strict=True))
-    program, outputs = _program(
-        step,
-        settings,
-        tuple(map(tuple, state_shapes)),
-        tuple([x.shape[2:] for x in inputs]),
-        tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
-        tuple([(name, None if row is None else row.shape[1:]) for name, row in rows.items()]),
-        Looping(reverse, live is not None, reset is not None, origins),
+    waits = marks is not None and reverse
+    given = dict(
+        enumerate(tensors if marks is None else [*tensors[:count], *[None] * waits, *tensors[count:], marks])
     )
-    results = _launch(program, given, first, *first.shape[:2])
-    return tuple(results[:count]), tuple(results[count : count + outputs])
+    if live is not None:
+        given[LIVE] = _as_mask(live)
+    results = program.run(given, first.shape[0], first.shape[1], first.device)
+    return _as(results[:count], dtype), _as(results[count + waits :], dtype)
 
 
 @opaque
@@ -104,20 +108,26 @@ def apply_equations(
     settings: tuple[Hashable, ...] = (),
 ) -> tuple[Tensor, ...]:
     """One step on (B, ...) inputs, with no time axis. Returns the new state."""
-    if first_proxy([inputs, state]) is not None:
-        return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
     first = inputs[0]
     state = _zeros(first, state_shapes) if state is None else state
-    program, _ = _program(
-        step,
-        settings,
-        tuple(map(tuple, state_shapes)),
-        tuple([x.shape[1:] for x in inputs]),
-        tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
-        (),
-        None,
-    )
-    return tuple(_launch(program, _given(state, len(state), inputs, weights, {}), first, 1, first.shape[0]))
+    tensors = [*state, *inputs, *[weight for weight in weights.values() if weight is not None]]
+    if not holds_proxy(tensors):
+        dtype, tensors = _common(first, tensors)
+        program = _program(
+            step,
+            settings,
+            _wide(dtype),
+            tuple(map(tuple, state_shapes)),
+            tuple([x.shape[1:] for x in inputs]),
+            tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
+            (),
+            _ONE_STEP,
+            None,
+        )
+        if not isinstance(program, str):
+            return _as(program.run(dict(enumerate(tensors)), 1, first.shape[0], first.device), dtype)
+        report_plain_loop(program)
+    return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
 
 
 def apply_plainly(
@@ -134,7 +144,7 @@ def apply_plainly(
     return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
 
 
-def _program(*key: Any) -> tuple[Program, int]:
+def _program(*key: Any) -> Program | str:
     return trace_equations(*(_specialised(key) if is_recording() else key))
 
 
@@ -148,61 +158,81 @@ def _specialised(value: Any) -> Any:
     return float(value) if isinstance(value, torch.SymFloat) else from_numpy(value)
 
 
-def _launch(program: Program, given: Mapping[Any, Any], x: Tensor, steps: int, batch: int) -> list[Tensor]:
-    operands = program.operands(given, steps, batch, x.dtype, x.device)
-    if autocast_dtype(x) is not None:
-        operands = in_widest_dtype(operands)
-    return launch(program.scan, operands, steps, batch)
+def _common(x: Tensor, tensors: list[Any]) -> tuple[torch.dtype, list[Any]]:
+    """The results' dtype. Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing here."""
+    if autocast_dtype(x) is None:
+        return x.dtype, tensors
+    dtype = reduce(common_dtype, [tensor.dtype for tensor in tensors if tensor is not None])
+    return dtype, tensors if _wide(dtype) is torch.float32 else [
+        t if t is None else t.to(dtype) for t in tensors
+    ]
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """Half precision runs the body of float32."""
+    return torch.float32 if dtype is torch.float16 or dtype is torch.bfloat16 else dtype
+
+
+def _as(results: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    return tuple([result if result.dtype is dtype else result.to(dtype) for result in results])
+
+
+def _as_mask(mask: Tensor) -> Tensor:
+    return mask if mask.dtype is torch.bool else mask != 0
+
+
+def _flat(step: Step, w: Any, settings: tuple[Hashable, ...]) -> FlatStep:
+    return lambda invoke, state, inputs: step(tuple(state), tuple(inputs), w, *settings)
 
 
 def _zeros(x: Tensor, state_shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
     return tuple([x.new_zeros((x.shape[0], *shape)) for shape in state_shapes])
 
 
-def _given(
-    state: Sequence[Tensor] | None, count: int, inputs: Sequence[Tensor], weights: Named, rows: Named
-) -> dict[Any, Tensor | None]:
-    """The tensors by their slots on the tape that `trace_equations` records."""
-    constants = [tensor for tensor in (*weights.values(), *rows.values()) if tensor is not None]
-    return dict(enumerate([*([None] * count if state is None else state), *inputs, *constants]))
-
-
 @lru_cache(maxsize=512)
 def trace_equations(
     step: Step,
     settings: tuple[Hashable, ...],
+    dtype: torch.dtype,
     state_shapes: tuple[Sequence[int], ...],
     input_shapes: tuple[Sequence[int], ...],
     weight_shapes: _NamedShapes,
     row_shapes: _NamedShapes,
-    looping: Looping | None,
-) -> tuple[Program, int]:
-    """The program and its number of outputs. Without `looping`, one step from row constants to row totals."""
+    looping: Looping,
+    restarts: int | None = None,
+) -> Program | str:
+    """The program, or why there is none. With resets, `restarts` counts the states that they return to.
+
+    The slots are the states, a waiting mark if resets run backwards, the inputs, the weights and row constants
+    that are not None, the states after a reset, and the marks.
+    """
     # NumPy's numbers equal Python's as keys, so a program that held one would be handed to both.
-    settings, state_shapes = _specialised((settings, state_shapes))
-    dtype = torch.float32  # A body is the same for every dtype.
-    context = Context(ANY_BATCH, dtype, dtype, autocast=None)
-    recorder = Recorder(context, torch.device("meta"), static_numbers=True)
+    settings = _specialised(settings)
+    carried, stepped = (Kind.CONSTANT,) * 2 if looping.is_one_step else (Kind.CARRY, Kind.SEQUENCE)
+    has_resets = restarts is not None
+    groups = [
+        [with_rows(shape, dtype, carried) for shape in state_shapes]
+        + [with_rows((), torch.bool, carried)] * (has_resets and looping.reverse),
+        [with_rows(shape, dtype, stepped) for shape in input_shapes],
+        [shared(shape, dtype) for _, shape in weight_shapes if shape is not None]
+        + [with_rows(shape, dtype, Kind.CONSTANT) for _, shape in row_shapes if shape is not None],
+        [with_rows(shape, dtype, Kind.CONSTANT) for shape in state_shapes[: restarts or 0]],
+        [with_rows((), torch.bool, stepped)] * has_resets,
+    ]
 
-    def argument(shape: Sequence[int] | None, kind: Kind) -> Any:
-        if shape is None:
-            return None
-        if kind is Kind.CAPTURED:
-            return recorder.argument(Spec(tuple(shape), None, dtype, kind))
-        return recorder.argument(Spec((ANY_BATCH, *shape), 0, dtype, Kind.ROW if looping is None else kind))
+    def on_leaves(*tensors: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        given = iter(tensors)
+        state, inputs, constants, restart, marks = [[next(given) for _ in group] for group in groups]
+        named = {
+            name: shape if shape is None else constants.pop(0) for name, shape in weight_shapes + row_shapes
+        }
+        flat = _flat(step, SimpleNamespace(**named), settings)
+        if has_resets:
+            flat = with_resets(flat, (0,) * len(state_shapes), restart, looping.reverse)
+        new_state, outputs = flat(directly, state, inputs + marks)
+        return ((), new_state) if looping.is_one_step else (new_state, outputs)
 
-    state = tuple([argument(shape, Kind.CARRY) for shape in state_shapes])
-    x = tuple([argument(shape, Kind.SEQUENCE) for shape in input_shapes])
-    w = SimpleNamespace(
-        **{name: argument(shape, Kind.CAPTURED) for name, shape in weight_shapes},
-        **{name: argument(shape, Kind.ROW) for name, shape in row_shapes},
-    )
-    new_state, outputs = step(state, x, w, *settings)
-    carried = tuple(map(recorder.slot_of, new_state))
-    emitted = () if looping is None else tuple(map(recorder.slot_of, outputs))
-    if recorder.captured:
-        raise TypeError(
-            f"{step.__name__} must take every tensor as an argument, since it is traced only once"
-        )
-    trace = Trace(recorder.finish(), context, carried, emitted, is_one_step=looping is None)
-    return assemble(trace, looping or Looping()), len(emitted)
+    try:
+        return program_of(on_leaves, [leaf for group in groups for leaf in group], looping)
+    except Obstacles as obstacles:
+        return f"the layer {obstacles.found[0].reason}"

@@ -7,7 +7,7 @@ size compiles anything. Inside the step of a `scan` they join that step's body.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from numbers import Real
 from typing import Any
 
@@ -15,20 +15,19 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.capture import opaque
-from anyorder._bridge.launch import launch
 from anyorder._bridge.promotion import common_dtype
-from anyorder._bridge.scalar_scans import (
-    ScalarStep,
-    exclusive_product_step,
-    linear_step,
-    product_step,
-    scalar_scan,
-)
-from anyorder._bridge.tracing.program import number_operand
-from anyorder._bridge.tracing.proxy import Proxy, first_proxy
-from anyorder._bridge.tracing.table import Spelling
-from anyorder._functional.options import from_numpy
+from anyorder._frontend.equations import program_of, with_rows
+from anyorder._frontend.lowering.decompositions import cumulative
+from anyorder._frontend.lowering.ports import number_operand
+from anyorder._frontend.lowering.program import Looping, Program
+from anyorder._frontend.lowering.tape import Kind
+from anyorder._frontend.recording.proxy import holds_proxy
+from anyorder._frontend.recording.recorder import as_one_call
 from anyorder._frontend.results import standalone
+from anyorder._functional.options import from_numpy
+
+# Takes the carry and one number of each sequence. Gives the next carry and the output.
+ScalarStep = Callable[..., tuple[list[Tensor], list[Tensor]]]
 
 
 @opaque
@@ -62,13 +61,12 @@ def linear_scan(
     if start:
         first, shape = _line_up_init(start[0], shape, dim)
 
-    proxy = first_proxy([a, b, first])
-    if proxy is not None:
-        return _in_step("anyorder.linear_scan", proxy, a, b, first, dim - len(shape), bool(reverse))
+    if holds_proxy([a, b, first]):
+        return _in_step(cumulative.linear_scan, a, b, first, dim - len(shape), bool(reverse)).to(dtype)
     if first is not None:
         first = first.expand(*shape[:dim], 1, *shape[dim + 1 :]).reshape(-1)
     sequences = [x if x.shape == shape else x.expand(shape) for x in (a, b)]
-    return _along(linear_step, sequences, dim, reverse, lambda rows: first).to(dtype)
+    return _along(_linear_step, sequences, dim, reverse, lambda rows: first).to(dtype)
 
 
 @opaque
@@ -85,10 +83,12 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     if not x.ndim and dim in (0, -1):  # As PyTorch does, take a single number for an axis of one.
         return cumprod(x[None], dim, exclusive=exclusive)[0].clone()
     dim = _check_dim(dim, x.shape)
-    if isinstance(x, Proxy):
-        return _in_step("anyorder.cumprod", x, x, dim, bool(exclusive), bool(reverse))
-    step = exclusive_product_step if exclusive else product_step
-    return _along(step, [x], dim, reverse, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device))
+    if holds_proxy(x):
+        return _in_step(cumulative.running_product, x, dim, bool(exclusive), bool(reverse))
+    step = _exclusive_product_step if exclusive else _product_step
+    return _along(step, [x], dim, reverse, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device)).to(
+        x.dtype
+    )
 
 
 @opaque
@@ -106,9 +106,27 @@ def allocation_weights(usage: Tensor) -> Tensor:
     return torch.zeros_like(weights).scatter_add(-1, order, weights)
 
 
-def _in_step(rule: str, proxy: Proxy, *arguments: Any) -> Tensor:
-    result: Tensor = proxy.recorder.record(Spelling(rule), arguments, {})
+def _in_step(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    result: Tensor = as_one_call(function, *arguments)
     return result
+
+
+def _linear_step(h: Tensor, a: Tensor, b: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    return [a * h + b], [a * h + b]
+
+
+def _product_step(product: Tensor, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    return [product * x], [product * x]
+
+
+def _exclusive_product_step(product: Tensor, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    return [product * x], [product]
+
+
+@cache
+def _program(step: ScalarStep, inputs: int, dtype: torch.dtype, reverse: bool) -> Program:
+    leaves = [with_rows((), dtype, Kind.CARRY), *[with_rows((), dtype, Kind.SEQUENCE)] * inputs]
+    return program_of(step, leaves, Looping(reverse, keep_subnormals=True))
 
 
 def _along(
@@ -124,8 +142,8 @@ def _along(
     rows = math.prod(others)
     operands = [x.movedim(dim, 0) if dim else x for x in sequences]
     operands = [x if x.ndim == 2 else x.reshape(steps, rows) for x in operands]
-    scan = scalar_scan(step, len(sequences), bool(reverse))
-    states = launch(scan, [start(rows), *operands], steps, rows)[1]
+    program = _program(step, len(sequences), common_dtype(sequences[0].dtype, torch.float32), bool(reverse))
+    states = program.run(dict(enumerate([start(rows), *operands])), steps, rows, sequences[0].device)[1]
     states = states if len(shape) == 2 else states.reshape(steps, *others)
     if len(shape) == 2 and not dim:
         return states.contiguous()
@@ -133,7 +151,7 @@ def _along(
 
 
 def _check_float_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, (Tensor, Proxy)):
+    if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
     if not value.is_floating_point():
         raise TypeError(f"{name}: expected a real floating-point dtype, got {value.dtype}")
@@ -142,9 +160,9 @@ def _check_float_tensor(name: str, value: Any) -> None:
 def _as_float_tensors(named: dict[str, Any]) -> tuple[list[Tensor], torch.dtype]:
     """Tensors and numbers as tensors, and the dtype that PyTorch's arithmetic would give them."""
     for name, value in named.items():
-        if not isinstance(value, (Tensor, Proxy, Real, torch.SymInt, torch.SymFloat)):
+        if not isinstance(value, (Tensor, Real, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name}: expected a tensor or a number, got {type(value).__name__}")
-    tensors: dict[str, Any] = {name: x for name, x in named.items() if isinstance(x, (Tensor, Proxy))}
+    tensors: dict[str, Any] = {name: x for name, x in named.items() if isinstance(x, Tensor)}
     floats = [x for x in tensors.values() if x.is_floating_point()]
     if not floats or any(x.is_complex() for x in tensors.values()):
         found = ", ".join(str(getattr(x, "dtype", type(x).__name__)) for x in named.values())
@@ -157,9 +175,8 @@ def _as_float_tensors(named: dict[str, Any]) -> tuple[list[Tensor], torch.dtype]
         if x.ndim and x.device != device:
             raise ValueError(f"{name}: expected device {device}, got {x.device}")
     wide = common_dtype(dtype, torch.float32)  # In bfloat16, a factor of 0.999 would be 1.
-    common = wide if first_proxy(floats) is None else dtype  # A step's body is wide already.
     return [
-        x.to(device, common) if name in tensors else number_operand(x, wide, device)
+        x.to(device, wide) if name in tensors else number_operand(x, wide, device)
         for name, x in named.items()
     ], dtype
 

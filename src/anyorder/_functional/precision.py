@@ -1,12 +1,8 @@
 """What autocast does to a scan. Kernels never compute below float32, so it only decides dtypes."""
 
-from collections.abc import Sequence
-from functools import reduce
-
 import torch
 from torch import Tensor
 
-from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.torch_private import is_any_autocast_enabled
 
 
@@ -18,9 +14,3 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     # Older releases of Dynamo cannot trace the general question.
     has_autocast = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(kind)
     return torch.get_autocast_dtype(kind) if has_autocast and torch.is_autocast_enabled(kind) else None
-
-
-def in_widest_dtype(operands: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing here."""
-    dtype = reduce(common_dtype, [operand.dtype for operand in operands if operand is not None])
-    return [operand if operand is None else operand.to(dtype) for operand in operands]

@@ -8,11 +8,15 @@ from torch import Tensor
 
 from anyorder._bridge.capture import refuse_torchscript, unscriptable
 from anyorder._bridge.torch_private import never_compile_alone
+from anyorder._frontend.loop import Loop
+from anyorder._frontend.running import first_line_of, run_loop
+from anyorder._frontend.trees import flatten
 from anyorder._functional.lengths import Lengths
-from anyorder._functional.scan_arguments import Problem, check_arguments
-from anyorder._functional.scan_running import run_problem
+from anyorder._functional.scan_arguments import check_arguments
 
 Carry = TypeVar("Carry")
+
+_DENSE = torch.contiguous_format
 
 
 @unscriptable
@@ -23,6 +27,7 @@ def scan(
     *,
     steps: int | None = None,
     batched: bool = True,
+    batch_first: bool = False,
     reverse: bool = False,
     lengths: Lengths | None = None,
     reset: Tensor | None = None,
@@ -32,15 +37,16 @@ def scan(
 
     The whole loop is one kernel, and so is each of its derivatives. Tensors that the step closes over, and
     the parameters of modules that it calls, get their gradients. A step that cannot be fused runs as a plain
-    loop, with one `FallbackWarning` that says why. Carries, inputs and outputs may be nested tuples, lists
-    and dicts of tensors.
+    loop, with one `FallbackWarning` that says why. Carries, inputs and outputs may be nested tuples, lists,
+    dicts and dataclasses of tensors.
 
     Args:
         step: Pure PyTorch code. The carry must keep its shapes and dtypes. `y` may be None.
-        init: The first carry, of (B, ...) tensors.
-        xs: (T, B, ...) tensors, or None to pass None as each `x`.
+        init: The first carry, of (B, ...) tensors. The batch may also lie on a later axis, or on none.
+        xs: (T, B, ...) tensors, (T,) ones that all rows share, or None to pass None as each `x`.
         steps: T, where there are no `xs`.
         batched: If False there is one row, and nothing has a batch axis.
+        batch_first: `xs`, `ys` and `reset` are (B, T, ...). Those of one axis stay (T,).
         reverse: Run from the last step to the first. `ys[t]` still belongs to `xs[t]`.
         lengths: (B,) numbers of steps. Past its length a row keeps its carry, and its outputs are zero.
         reset: A (T, B) 0/1 mask of any dtype. Before a marked step the row's carry returns to `reset_state`.
@@ -54,15 +60,21 @@ def scan(
     """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         refuse_torchscript()
-    problem = check_arguments(step, init, xs, steps, batched, reverse, lengths, reset, reset_state)
-    return _run(problem)
+    options = (steps, batched, batch_first, reverse, lengths, reset, reset_state)
+    loop, structure = check_arguments(step, init, xs, *options)
+    finals, ys = _run(loop, step)
+    if batch_first and loop.batch is not None:
+        outputs, tree = flatten(ys, "y")
+        ys = tree.build([y.transpose(0, 1).clone(memory_format=_DENSE) if y.ndim > 1 else y for y in outputs])
+    return structure.build(finals), ys
 
 
 @never_compile_alone
-def _run(problem: Problem) -> tuple[Any, Any]:
+def _run(loop: Loop, step: Any) -> tuple[list[Tensor], Any]:
     """If Dynamo cannot capture the step, the graph breaks at this call, which then runs as in eager mode."""
     if torch.compiler.is_dynamo_compiling():
-        from anyorder._functional import scan_dynamo  # Importing Dynamo takes seconds.
+        from anyorder._frontend import dynamo  # Importing Dynamo takes seconds.
 
-        return scan_dynamo.capture_problem(problem)
-    return run_problem(problem)
+        return dynamo.capture_loop(loop)
+    finals, outputs, structure = run_loop(loop, place=first_line_of(step))
+    return finals, structure.build(outputs)

@@ -1,55 +1,41 @@
-"""Checks the arguments of `scan`, and what its step returns."""
+"""Checks the arguments of `scan`, and what its step returns, and makes a `Loop` of them."""
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyorder._frontend.loop import Axes, Invoke, Loop, resetting
+from anyorder._frontend.trees import Structure, describe, flatten
 from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
-from anyorder._functional.loop import Masks
 from anyorder._functional.precision import autocast_dtype
-from anyorder._frontend.trees import Structure, describe, flatten
+
+_NO_BATCH = " Pass batched=False if there is no batch axis."
 
 
-@dataclass
-class Problem:
-    """One call of `scan`, with its trees taken apart. `batch` is None if there is no batch axis."""
+class Stepping(NamedTuple):
+    """A user's step on flat lists. It checks that each carry leaves as it entered."""
 
     step: Callable[[Any, Any], Any]
-    carries: list[Tensor]
-    carry_structure: Structure
-    inputs: list[Tensor]
-    input_structure: Structure
-    steps: int
-    batch: int | None
-    device: torch.device
-    reverse: bool
-    masks: Masks
+    carries: Structure
+    inputs: Structure
 
-    @property
-    def autocast(self) -> torch.dtype | None:
-        return autocast_dtype((self.carries or self.inputs)[0])
-
-    def take_step(self, carries: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Tensor], Any]:
-        """Returns the next carries, checked against the initial ones, and y."""
-        result = self.step(self.carry_structure.build(carries), self.input_structure.build(inputs))
+    def __call__(
+        self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Any]:
+        result = invoke(self.step, self.carries.build(carries), self.inputs.build(inputs))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"step: expected it to return a pair (carry, y), got {describe(result)}")
-        leaving = self.carry_structure.leaves_of(result[0], "the carry that step returned")
-        for position, (old, new) in enumerate(zip(self.carries, leaving, strict=True)):
-            if (
-                new.dtype != old.dtype
-                and self.autocast is not None
-                and new.is_floating_point()
-                and old.is_floating_point()
-            ):
+        leaving = self.carries.leaves_of(result[0], "the carry that step returned")
+        for position, (old, new) in enumerate(zip(carries, leaving, strict=True)):
+            is_float = new.is_floating_point() and old.is_floating_point()
+            if new.dtype != old.dtype and is_float and autocast_dtype(old) is not None:
                 new = leaving[position] = new.to(old.dtype)
             if new.shape != old.shape or new.dtype != old.dtype:
-                name = self.carry_structure.names("carry")[position]
+                name = self.carries.names("carry")[position]
                 raise ValueError(
                     f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. "
                     "A carry keeps its shape and dtype throughout: change the step, or start init that way."
@@ -63,18 +49,21 @@ def check_arguments(
     xs: Any,
     steps: int | None,
     batched: bool,
+    batch_first: bool,
     reverse: bool,
     lengths: Lengths | None,
     reset: Any,
     reset_state: Any,
-) -> Problem:
+) -> tuple[Loop, Structure]:
+    """Returns the loop, and the tree of its first carries."""
     if not callable(step):
         raise TypeError(f"step: expected a function of (carry, x), got {describe(step)}")
+    if batch_first and not batched:
+        raise ValueError("batch_first: expected False, since batched is False")
     carries, carry_structure = flatten(init, "init")
     inputs, input_structure = flatten(xs, "xs")
-    named = list(
-        zip(carry_structure.names("init") + input_structure.names("xs"), carries + inputs, strict=True)
-    )
+    carry_names, input_names = carry_structure.names("init"), input_structure.names("xs")
+    named = list(zip(carry_names + input_names, carries + inputs, strict=True))
     if not named:
         raise ValueError("init and xs: expected at least one tensor between them, got none")
     device = named[0][1].device
@@ -82,36 +71,83 @@ def check_arguments(
         if tensor.device != device:
             raise ValueError(f"{name}: expected device {device}, like {named[0][0]}, got {tensor.device}")
 
-    named_carries, named_inputs = named[: len(carries)], named[len(carries) :]
-    steps = _count_steps(steps, [(name, x, 0) for name, x in named_inputs])
-    batch = None
-    if batched:
-        axes = [(name, carry, 0) for name, carry in named_carries] + [
-            (name, x, 1) for name, x in named_inputs
-        ]
-        batch = _common_size(axes, "batch", " Pass batched=False if there is no batch axis.")
+    steps = _count_steps(
+        steps, [(name, x, int(batch_first and x.ndim > 1)) for name, x in named[len(carries) :]]
+    )
+    if batch_first:
+        inputs = [x.transpose(0, 1) if x.ndim > 1 else x for x in inputs]
+    batch = _batch_size(carries, inputs, carry_names, input_names, batch_first) if batched else None
+    carry_axes = tuple([_axis_of_size(carry, batch) for carry in carries])
+    input_axes = tuple(
+        [0 if x.ndim > 1 and batch is not None and x.shape[1] == batch else None for x in inputs]
+    )
+    if batch is not None and (lengths is not None or reset is not None):
+        _require_rows(carry_names, carries, carry_axes, batch)
 
     live = None
     if lengths is not None:
         live = live_steps(lengths, steps, batch, device)
-        live = live if batched else live[:, 0]
-    if reset is not None:
-        reset = _check_reset(reset, (steps,) if batch is None else (steps, batch), device)
-    restart = None
-    if reset_state is not None:
-        if reset is None:
+        live = live if batch is not None else live[:, 0]
+    stepping = Stepping(step, carry_structure, input_structure)
+    loop = Loop(stepping, carries, inputs, carry_axes, input_axes, steps, batch, bool(reverse), live)
+    if reset is None:
+        if reset_state is not None:
             raise ValueError("reset_state: expected None, since no reset mask was given")
-        restart = carry_structure.leaves_of(reset_state, "reset_state")
-        for name, old, new in zip(carry_structure.names("reset_state"), carries, restart, strict=True):
-            if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, device):
-                raise ValueError(
-                    f"{name}: expected {describe(old)} on {device}, like init, "
-                    f"got {describe(new)} on {new.device}"
-                )
-    masks = Masks(live, reset, restart)
-    return Problem(
-        step, carries, carry_structure, inputs, input_structure, steps, batch, device, bool(reverse), masks
+        return loop, carry_structure
+    shape = (steps,) if batch is None else (batch, steps) if batch_first else (steps, batch)
+    marks = _check_reset(reset, shape, device)
+    restart = None if reset_state is None else _check_restart(reset_state, carry_structure, carries)
+    return resetting(loop, marks.t() if batch_first else marks, restart), carry_structure
+
+
+def _batch_size(
+    carries: list[Tensor],
+    inputs: list[Tensor],
+    carry_names: list[str],
+    input_names: list[str],
+    batch_first: bool,
+) -> int | None:
+    """The size that the carries and the inputs share. A tensor that lacks it is the same for all rows."""
+    with_axes = [(name, carry) for name, carry in zip(carry_names, carries, strict=True) if carry.ndim]
+    with_rows = [(name, x) for name, x in zip(input_names, inputs, strict=True) if x.ndim > 1]
+    if not with_axes or not with_rows:
+        return with_axes[0][1].shape[0] if with_axes else with_rows[0][1].shape[1] if with_rows else None
+    for axis in range(max([carry.ndim for _, carry in with_axes])):
+        for _, x in with_rows:
+            if any([carry.ndim > axis and carry.shape[axis] == x.shape[1] for _, carry in with_axes]):  # noqa: C419
+                return x.shape[1]
+    (first_name, first), (name, x) = with_axes[0], with_rows[0]
+    raise ValueError(
+        f"{name}: expected size {first.shape[0]} on its batch axis, {int(not batch_first)}, as {first_name} has, "
+        f"got {x.shape[1]}.{_NO_BATCH * (first.ndim < 2)}"
     )
+
+
+def _axis_of_size(tensor: Tensor, batch: int | None) -> int | None:
+    for axis, size in enumerate(tensor.shape if batch is not None else ()):
+        if size == batch:
+            return axis
+    return None
+
+
+def _require_rows(names: list[str], carries: list[Tensor], axes: Axes, batch: int) -> None:
+    for name, carry, axis in zip(names, carries, axes, strict=True):
+        if axis is None:
+            raise ValueError(
+                f"{name}: expected an axis of the batch's size, {batch}, since lengths and reset treat each row "
+                f"apart, got shape {tuple(carry.shape)}"
+            )
+
+
+def _check_restart(reset_state: Any, structure: Structure, carries: list[Tensor]) -> list[Tensor]:
+    restart = structure.leaves_of(reset_state, "reset_state")
+    for name, old, new in zip(structure.names("reset_state"), carries, restart, strict=True):
+        if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
+            raise ValueError(
+                f"{name}: expected {describe(old)} on {old.device}, like init, "
+                f"got {describe(new)} on {new.device}"
+            )
+    return restart
 
 
 def _count_steps(steps: int | None, time_axes: list[tuple[str, Tensor, int]]) -> int:
@@ -126,25 +162,19 @@ def _count_steps(steps: int | None, time_axes: list[tuple[str, Tensor, int]]) ->
         if steps is None:
             raise ValueError("steps: expected the number of steps, since there are no xs, got None")
         return steps
-    length = _common_size(time_axes, "time", "")
+    first_name, first, first_axis = time_axes[0]
+    for name, tensor, axis in time_axes:
+        if not tensor.ndim:
+            raise ValueError(f"{name}: expected time as axis 0, got shape ().")
+        if tensor.shape[axis] != first.shape[first_axis]:
+            raise ValueError(
+                f"{name}: expected size {first.shape[first_axis]} on its time axis, {axis}, "
+                f"as {first_name} has, got shape {tuple(tensor.shape)}."
+            )
+    length = first.shape[first_axis]
     if steps is not None and steps != length:
         raise ValueError(f"steps: expected None or the length of xs, {length}, got {steps}")
     return length
-
-
-def _common_size(axes: list[tuple[str, Tensor, int]], what: str, remedy: str) -> int:
-    first_name, first, first_axis = axes[0]
-    for name, tensor, axis in axes:
-        if tensor.ndim <= axis:
-            raise ValueError(
-                f"{name}: expected {what} as axis {axis}, got shape {tuple(tensor.shape)}.{remedy}"
-            )
-        if tensor.shape[axis] != first.shape[first_axis]:
-            raise ValueError(
-                f"{name}: expected size {first.shape[first_axis]} on its {what} axis, {axis}, "
-                f"as {first_name} has, got shape {tuple(tensor.shape)}.{remedy}"
-            )
-    return first.shape[first_axis]
 
 
 def _check_reset(reset: Any, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -154,4 +184,4 @@ def _check_reset(reset: Any, shape: tuple[int, ...], device: torch.device) -> Te
         raise ValueError(
             f"reset: expected shape {shape}, a mark for each step and row, got {tuple(reset.shape)}"
         )
-    return on_device(reset, device)
+    return on_device(reset if reset.dtype is torch.bool else reset != 0, device)

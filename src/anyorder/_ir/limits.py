@@ -2,7 +2,6 @@
 
 # A step with more ops runs as a plain loop.
 MOST_TRACED_OPS = 5_000
-MOST_POSITIONS = 1 << 24
 
 # A body with more ops, as the derivatives of a large step may have, runs on the eager backend.
 MOST_COMPILED_OPS = 20_000

@@ -23,9 +23,9 @@ def _squeezed(work: Rewrite, index: int) -> Value:
         return _only(args[0], kept).transpose(order).reshape(node.shape)
     if op is Op.MATMUL:
         heads = [0] * (len(args[1].shape) - 2)
-        return work.copy(index, [_only(args[0], _long_axes([node.shape], [*heads, rank - 1])), args[1]]).reshape(
-            node.shape
-        )
+        return work.copy(
+            index, [_only(args[0], _long_axes([node.shape], [*heads, rank - 1])), args[1]]
+        ).reshape(node.shape)
     if op in ALONG_LAST_AXIS or op in ON_MATRICES:
         own: Sequence[int] = range(rank - 1 - (op in ON_MATRICES), rank)
     elif op in (Op.SLICE, Op.JOIN):

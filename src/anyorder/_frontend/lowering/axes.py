@@ -35,7 +35,9 @@ def row_shape(shape: Shape, placement: Placement | None, batch: int) -> Shape:
     return shape if placement is None else with_size(shape, placement.axis, shape[placement.axis] // batch)
 
 
-def placements(application: Application, known: int, placement: Placement, batch: int) -> list[Placement | None]:
+def placements(
+    application: Application, known: int, placement: Placement, batch: int
+) -> list[Placement | None]:
     """Where the batch lies in each operand and then each result, given where it lies in one of them."""
     terms = [*application.operands, *application.results]
     rule = entry_for(RULES, application.op)
@@ -55,6 +57,26 @@ def placements(application: Application, known: int, placement: Placement, batch
     if found[known] is None or None in found[len(application.operands) :]:
         raise MixesRows(application)
     return found
+
+
+class Placements(dict[Term, Placement]):
+    """Where the batch lies in the terms that some row's values enter."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__()
+        self._batch = batch
+
+    def layout(self, application: Application) -> list[Placement | None] | None:
+        for known, term in enumerate(application.operands):
+            if term in self:
+                return placements(application, known, self[term], self._batch)
+        return None
+
+    def follow(self, application: Application) -> None:
+        layout = self.layout(application) or []
+        for term, placement in zip(application.results, layout[len(application.operands) :], strict=False):
+            assert placement is not None
+            self[term] = placement
 
 
 def _after_reshape(old: Shape, placement: Placement, new: Shape, batch: int) -> Placement | None:

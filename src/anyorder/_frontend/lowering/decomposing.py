@@ -34,7 +34,16 @@ aten = torch.ops.aten
 _STAND_IN_NUMBERS = {torch.int64: 97, torch.float64: 0.7310585786300049}
 _EXACT_VIEWS = (aten.view.default, aten.permute.default, aten.slice.Tensor)
 # Whether these copy depends on strides, which stand-ins lack, or else they are restated as copies.
-_LOOSE_VIEWS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "diagonal", "unfold", "_reshape_alias"}
+_LOOSE_VIEWS = {
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "ravel",
+    "contiguous",
+    "diagonal",
+    "unfold",
+    "_reshape_alias",
+}
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -236,7 +245,11 @@ class _Tracer(torch_private.QuickDispatchMode):
 
         arguments = {}
         for position, parameter in enumerate(torch_private.schema_of(op).arguments):
-            given = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            given = (
+                args[position]
+                if position < len(args)
+                else kwargs.get(parameter.name, parameter.default_value)
+            )
             given = number(given) if type(given) in (int, float) else mapped(given, Tensor, self._ref)
             arguments[parameter.name if position else "x"] = given
         return arguments

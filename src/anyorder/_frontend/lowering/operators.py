@@ -21,12 +21,12 @@ def _recur(factors: Tensor, addends: Tensor, dim: int, reverse: bool) -> Tensor:
     return (h.flip(dim) if reverse else h).contiguous()
 
 
-def _with_history(x: Tensor, history: Tensor) -> Tensor:
+def with_history(x: Tensor, history: Tensor) -> Tensor:
     """One value, with the derivatives of another."""
     return x.detach() + torch.where(history.isfinite(), history - history.detach(), 0).to(x.dtype)
 
 
 _LIBRARY.impl("recur", _recur, "CompositeImplicitAutograd")
-_LIBRARY.impl("with_history", _with_history, "CompositeImplicitAutograd")
+_LIBRARY.impl("with_history", with_history, "CompositeImplicitAutograd")
 
 recur: Callable[[Tensor, Tensor, int, bool], Tensor] = torch.ops.anyorder.recur.default

@@ -12,6 +12,7 @@ from anyorder._frontend.lowering.axes import Placement
 from anyorder._frontend.lowering.dtypes import held_as
 from anyorder._frontend.lowering.tape import ANY_BATCH
 from anyorder._frontend.lowering.terms import DRAWS, Term
+from anyorder._frontend.results import standalone
 from anyorder._ir.ops import Shape
 from anyorder._ir.scan import Input, Role
 
@@ -30,7 +31,9 @@ class Port(NamedTuple):
         term = self.term
         has_rows = self.placement == Placement(0) and term.shape[1:] == port.shape
         is_shared = port.role is Role.INVARIANT and term.shape == port.shape and self.permutation is None
-        is_ready = not term.is_number and (term.dtype.is_floating_point or term.dtype in TORCH_DTYPES.values())
+        is_ready = not term.is_number and (
+            term.dtype.is_floating_point or term.dtype in TORCH_DTYPES.values()
+        )
         return term.position if term.leaf is not None and is_ready and (has_rows or is_shared) else None
 
 
@@ -123,4 +126,4 @@ class Outlet(NamedTuple):
 
 
 def _reshaped(fresh: Tensor, lead: int, shape: Shape) -> Tensor:
-    return torch_private.reshape_unshared(fresh, (*fresh.shape[:lead], *shape))
+    return standalone(fresh.reshape((*fresh.shape[:lead], *shape)))

@@ -14,7 +14,7 @@ from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.table import RULES, entry_for
-from anyorder._frontend.lowering.tape import ANY_BATCH, Trace
+from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Leaf, Trace
 from anyorder._frontend.lowering.terms import DRAWS, Application, Obstacle, Term, Terms
 from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._ir.graph import Value
@@ -63,6 +63,10 @@ class Program:
     def __post_init__(self) -> None:
         self._slots = list(map(Port.slot_as_it_is, self.ports, self.scan.inputs))
 
+    @property
+    def draws(self) -> bool:
+        return any(port.term.application and port.term.application.op in DRAWS for port in self.ports)
+
     def run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
         """`given` holds what is in each leaf's slot. A carry that starts at zero may be None."""
         batch = 1 if self.is_one_row else batch
@@ -81,7 +85,9 @@ class Program:
     def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:
         gathering, operands = Gathering(given, steps, batch, device), []
         may_keep = not torch_private.is_recording()
-        for position, (slot, port, wanted) in enumerate(zip(self._slots, self.ports, self.scan.inputs, strict=True)):
+        for position, (slot, port, wanted) in enumerate(
+            zip(self._slots, self.ports, self.scan.inputs, strict=True)
+        ):
             application = port.term.application
             if slot is not None and (wanted.shape or given[slot] is None or given[slot].device == device):
                 operands.append(given[slot])
@@ -130,6 +136,18 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         return [refusal.with_traceback(None)]
 
 
+@functools.lru_cache(maxsize=256)
+def obstacles_in(tape: tuple[Leaf | Entry, ...]) -> list[Unfusable]:
+    """Those that show in the start of a step whose recording was cut short."""
+    terms = Terms()
+    try:
+        for entry in tape:
+            terms.replay(entry)
+    except Obstacle as obstacle:
+        return [*_without_rules(terms.applications), obstacle.with_traceback(None)]
+    return _without_rules(terms.applications)
+
+
 def _needed(terms: Terms, results: Sequence[Term]) -> list[Application]:
     def producers(operands: Sequence[Term]) -> list[int]:
         return [order[term.application] for term in operands if term.application is not None]
@@ -150,7 +168,9 @@ def _varies(application: Application) -> bool:
 
 
 def _without_rules(applications: Sequence[Application]) -> list[Unfusable]:
-    names = {each.entry: each.name for each in applications if _varies(each) and not entry_for(RULES, each.op)}
+    names = {
+        each.entry: each.name for each in applications if _varies(each) and not entry_for(RULES, each.op)
+    }
     return [Obstacle(at, f"uses {name}, which is not fused", OUTSIDE_THE_STEP) for at, name in names.items()]
 
 
@@ -158,7 +178,9 @@ def _mixes_rows(application: Application | None) -> Unfusable:
     remedy = "leave out lengths, or use an op that keeps rows apart, such as layer norm"
     if application is None:
         return Unfusable("mixes batch rows, some of which may have ended", remedy)
-    return Obstacle(application.entry, f"mixes batch rows in {application.name}, and some may have ended", remedy)
+    return Obstacle(
+        application.entry, f"mixes batch rows in {application.name}, and some may have ended", remedy
+    )
 
 
 def _close(
@@ -188,13 +210,17 @@ def _close(
         else:  # A batch of one then shares its kernel with any other.
             placement = Placement(0) if trace.batch == 1 and term.shape[:1] == (1,) else None
         if placement is None and looping.padded and rows.batch > 1:
-            raise Unfusable(f"has a {'carry' if is_carry else 'y'} with no batch axis, which lengths cannot cut")
+            raise Unfusable(
+                f"has a {'carry' if is_carry else 'y'} with no batch axis, which lengths cannot cut"
+            )
         value = rows.value(term, placement if rows.batch > 1 else None)
         if placement is not None and value.shape[placement.axis] == 1:
             value = value.reshape(value.shape[: placement.axis] + value.shape[placement.axis + 1 :])
         values.append((Role.CARRY if is_carry else Role.ROW if looping.is_one_step else Role.SEQUENCE, value))
         outlets.append(Outlet(term.shape, term.dtype, placement))
-    counts = [failed.cast(DType.FLOAT32).sum(range(len(failed.shape))).reshape(()) for failed, _ in rows.failures]
+    counts = [
+        failed.cast(DType.FLOAT32).sum(range(len(failed.shape))).reshape(()) for failed, _ in rows.failures
+    ]
     values += [(Role.ROW, sum(counts[1:], counts[0]))] if counts else []
 
     live = rows.live_mask(LIVE) if looping.padded else None
@@ -212,9 +238,9 @@ def _close(
 
 def _restate_all(rows: Rows, applications: Sequence[Application], arguments: Sequence[Term]) -> None:
     """Ops are taken in order where the batch's place is known. The rest wait until a use shows it."""
-    settled = {term for term in arguments if rows.batch == 1 or rows.natural(term) is not None}
+    settled = {term for term in arguments if rows.batch == 1 or term in rows.natural}
     for application in applications:
-        rows.follow(application)
+        rows.natural.follow(application)
     for application in applications:
         if not settled.isdisjoint(application.operands):
             settled.update(application.results)

@@ -10,7 +10,7 @@ import torch
 
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge import torch_private
-from anyorder._frontend.lowering.axes import MixesRows, Placement, placements, row_shape
+from anyorder._frontend.lowering.axes import MixesRows, Placement, Placements, placements, row_shape
 from anyorder._frontend.lowering.dtypes import converted, held_as, stored_as
 from anyorder._frontend.lowering.ports import Port
 from anyorder._frontend.lowering.table import RULES, Rule, entry_for
@@ -27,7 +27,16 @@ aten = torch.ops.aten
 
 _ROLES = {Kind.CARRY: Role.CARRY, Kind.SEQUENCE: Role.SEQUENCE, Kind.CONSTANT: Role.ROW}
 # Arguments that change no value, or whose effect shows in the result's dtype and shape.
-_NEVER_READ = {"dtype", "keepdim", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
+_NEVER_READ = {
+    "dtype",
+    "keepdim",
+    "layout",
+    "device",
+    "pin_memory",
+    "memory_format",
+    "non_blocking",
+    "implicit",
+}
 
 
 class Operand(NamedTuple):
@@ -52,7 +61,9 @@ class Operand(NamedTuple):
 
     def as_input(self, shape: Shape, permutation: Sequence[int] | None = None) -> Value:
         """A weight as an invariant input, permuted and then reshaped before the launch."""
-        order = None if permutation is None or list(permutation) == sorted(permutation) else tuple(permutation)
+        order = (
+            None if permutation is None or list(permutation) == sorted(permutation) else tuple(permutation)
+        )
         return self.rows.input(Port(_before_rounding(self.term), None, order), Role.INVARIANT, shape)
 
 
@@ -90,8 +101,7 @@ class Rows:
         self.ports: list[Port] = []
         self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
         self._static_numbers = static_numbers
-        self._natural: dict[Term, Placement] = {}
-        self._layouts: dict[Application, list[Placement | None]] = {}
+        self.natural = Placements(batch)
         self._values: dict[tuple[Term, Placement | None], Value] = {}
         self._inputs: dict[tuple[Port, Role, Shape, DType], Value] = {}
         self._constants: dict[tuple[Any, ...], Term] = {}
@@ -104,26 +114,13 @@ class Rows:
         shape = term.shape if axis is None else term.shape[:axis] + term.shape[axis + 1 :]
         value = self.input(Port(term, placement), _ROLES[term.leaf.kind], shape)
         if placement is not None and self.batch > 1:
-            self._natural[term] = placement
-        self._values[term, self.natural(term)] = value.reshape(self._shape(term, self.natural(term)))
-
-    def follow(self, application: Application) -> None:
-        """Finds where the step's arguments put the batch in an op's results."""
-        known = next((at for at, term in enumerate(application.operands) if term in self._natural), None)
-        if known is not None:
-            layout = placements(application, known, self._natural[application.operands[known]], self.batch)
-            self._layouts[application] = layout
-            for term, placement in zip(application.results, layout[len(application.operands) :], strict=True):
-                assert placement is not None
-                self._natural[term] = placement
-
-    def natural(self, term: Term) -> Placement | None:
-        return self._natural.get(term)
+            self.natural[term] = placement
+        self._values[term, self.natural.get(term)] = value.reshape(self._shape(term, self.natural.get(term)))
 
     def likely(self, term: Term) -> Placement | None:
         """For a result that no row's values enter: its first axis, if the batch can lie there."""
-        if term in self._natural or self.batch == 1 or term.shape[:1] != (self.batch,):
-            return self.natural(term)
+        if term in self.natural or self.batch == 1 or term.shape[:1] != (self.batch,):
+            return self.natural.get(term)
         try:
             self.value(term, Placement(0))
         except MixesRows:
@@ -133,7 +130,7 @@ class Rows:
     def value(self, term: Term, placement: Placement | None) -> Value:
         """One row of a term, given where the batch lies in it."""
         if (term, placement) not in self._values:
-            if term in self._natural and placement != self._natural[term]:
+            if term in self.natural and placement != self.natural[term]:
                 raise MixesRows(term.application)
             if 0 in term.shape:
                 raise Unfusable("uses an empty tensor")
@@ -161,7 +158,7 @@ class Rows:
 
     def restate(self, application: Application, wanted: tuple[int, Placement] | None = None) -> None:
         """Applies an op's rule. `wanted` places the batch in one operand or result, if it lies in none yet."""
-        layout = self._layouts.get(application)
+        layout = self.natural.layout(application)
         if layout is None:
             count = len(application.operands) + len(application.results)
             layout = [None] * count if wanted is None else placements(application, *wanted, self.batch)
@@ -179,7 +176,9 @@ class Rows:
                 arguments = {name: mapped(x, Operand, lambda x: x.value) for name, x in arguments.items()}
             results = rule.restate(site, **arguments)
             results = [results] if isinstance(results, Value) else results or []
-            for term, place, shape, value in zip(application.results, result_places, shapes, results, strict=True):
+            for term, place, shape, value in zip(
+                application.results, result_places, shapes, results, strict=True
+            ):
                 value = stored_as(value, term.dtype)
                 is_whole = math.prod(value.shape) == math.prod(shape)
                 self._values[term, place] = value.reshape(shape) if is_whole else value.broadcast(shape)
@@ -217,7 +216,9 @@ class Rows:
     def _constant(self, op: Any, argument: float, shape: Shape, dtype: DType) -> Value:
         key = (op, repr(argument), dtype)
         if key not in self._constants:
-            options = dict.fromkeys(("dtype", "layout", "device", "pin_memory")) | {"dtype": TORCH_DTYPES[dtype]}
+            options = dict.fromkeys(("dtype", "layout", "device", "pin_memory")) | {
+                "dtype": TORCH_DTYPES[dtype]
+            }
             application = Application(op, {"x": argument, **options}, 0, "")
             self._constants[key] = Term(shape, TORCH_DTYPES[dtype], True, application)
         return self.input(Port(self._constants[key]), Role.INVARIANT, shape)
@@ -229,7 +230,9 @@ class Rows:
 
     def checked_index(self, index: Value, width: int) -> Value:
         if not self._is_within(index, width):
-            self.fail_if((index < 0) | (index >= width), f"an index is out of the range from 0 to {width - 1}")
+            self.fail_if(
+                (index < 0) | (index >= width), f"an index is out of the range from 0 to {width - 1}"
+            )
         return index
 
     def _is_within(self, index: Value, width: int) -> bool:
@@ -242,7 +245,9 @@ class Rows:
         self.failures.append((condition, message))
 
     def live_mask(self, slot: int) -> Value:
-        term = Term((self.batch,), torch.bool, False, None, Leaf(Spec((), torch.bool), Kind.SEQUENCE, 0), slot)
+        term = Term(
+            (self.batch,), torch.bool, False, None, Leaf(Spec((), torch.bool), Kind.SEQUENCE, 0), slot
+        )
         return self.input(Port(term, Placement(0)), Role.SEQUENCE, ())
 
     def _shape(self, term: Term, placement: Placement | None) -> Shape:

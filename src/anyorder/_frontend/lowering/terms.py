@@ -53,11 +53,17 @@ class Application:
 class _Tensor:
     """What a tensor holds now. A view is derived again after a write to what it is a view of."""
 
-    def __init__(self, term: Term, base: _Tensor | None = None, view: Instruction | None = None) -> None:
+    def __init__(
+        self,
+        term: Term,
+        base: _Tensor | None = None,
+        view: Instruction | None = None,
+        is_outside: bool = False,
+    ) -> None:
         self.term: Term | None = term
         self.base, self.view = base, view  # With a base but no view, it may or may not share memory.
         self.root: _Tensor = self if base is None else base.root
-        self.is_outside = base is None and term.leaf is not None
+        self.is_outside = is_outside
         self.writes: int = 0 if base is None else self.root.writes  # Those that it has caught up with.
 
 
@@ -73,13 +79,14 @@ class Terms:
     def __getitem__(self, slot: int) -> Term:
         return self._read(self._slots[slot])
 
-    def replay(self, entry: Leaf | Entry) -> None:
+    def replay(self, entry: Leaf | Entry, is_own: bool = False) -> None:
+        """A leaf may be written to only if it `is_own`."""
         self._entry += 1
         if isinstance(entry, Leaf):
             shape, dtype = entry.spec
             is_invariant = entry.kind is Kind.CONSTANT and entry.axis is None
             self.leaves.append(Term(shape or (), dtype, is_invariant, None, entry, len(self._slots)))
-            self._slots.append(_Tensor(self.leaves[-1]))
+            self._slots.append(_Tensor(self.leaves[-1], is_outside=not is_own))
             return
         self._name, tensors = entry.call.name, [self._slots[slot] for slot in entry.slots]
         for instruction in entry.call.instructions:
@@ -103,6 +110,8 @@ class Terms:
             name: mapped(value, Ref, lambda ref: self._read(tensors[ref.number]))
             for name, value in given.items()
         }
+        if op is aten._assert_async.msg:
+            arguments["x"] = self._everywhere(arguments["x"])
         if effect is Effect.WRITE:
             old, new = arguments["x"], arguments["value"]
             self._write(tensors[given["x"].number], self._keeping_history(old, new) if is_detached else new)
@@ -113,6 +122,20 @@ class Terms:
             return [_Tensor(term) for term in results]
         base = tensors[given.get("base", given["x"]).number]
         return [_Tensor(results[0], base, instruction if effect is Effect.VIEW else None)]
+
+    def _everywhere(self, condition: Term) -> Term:
+        """A check of `all(x)`, or of `not any(x)`, is one of each element, and so mixes no rows."""
+        op, source = _made_by(condition)
+        if op in (aten.all, aten._is_all_true):
+            return self._everywhere(source)
+        if op is aten.logical_not:
+            inner, each = _made_by(source)
+            if inner is aten.logical_not:
+                return self._everywhere(each)
+            if inner is aten.any:
+                negated = self.apply(aten.logical_not.default, {"x": each}, [Spec(each.shape, torch.bool)])
+                return self._everywhere(negated[0])
+        return condition
 
     def _detached(self, term: Term) -> Term:
         return self.apply(aten.detach.default, {"x": term}, [term])[0]
@@ -163,3 +186,11 @@ class Terms:
         else:
             op, arguments = view.op, {"x": term, "size": list(base.shape)}
         return self.apply(op, arguments, [base])[0]
+
+
+def _made_by(term: Term) -> tuple[Any, Term]:
+    """The op of one operand that gave a term, and that operand."""
+    application = term.application
+    if application is None or len(application.operands) != 1:
+        return None, term
+    return application.op.overloadpacket, application.operands[0]

@@ -55,7 +55,9 @@ def cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
 
 
 @decomposition("prod.default", "prod.dim_int")
-def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+def prod(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     if dim is None or not x.ndim:
         return prod(x.flatten(), 0, dtype=dtype)
     x = _accumulated(x, dtype)

@@ -71,7 +71,9 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
             raise IndexError("the mask's shape differs")
         if math.prod(values.shape[: max(0, values.ndim - after)]) == 1:  # All picks get the same.
             values = values.reshape(values.shape[max(0, values.ndim - after) :])
-            return torch.where(last.bool().view(*last.shape, *[1] * after), x + values if accumulate else values, x)
+            return torch.where(
+                last.bool().view(*last.shape, *[1] * after), x + values if accumulate else values, x
+            )
     dims, table, rows, at = _as_table(x, indices)
     rest = table.shape[len(dims) :]
     picked = (*rest[:at], *rows.shape, *rest[at:])

@@ -77,7 +77,9 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Tensor:
     groups = x.unflatten(1, (num_groups, -1))
-    return affine(standardised(groups, range(2, groups.ndim), eps).flatten(1, 2), *_by_channel(x, weight, bias))
+    return affine(
+        standardised(groups, range(2, groups.ndim), eps).flatten(1, 2), *_by_channel(x, weight, bias)
+    )
 
 
 @decomposition("batch_norm")
@@ -147,7 +149,9 @@ def lstm(
             own, h, c = weights[at * count : (at + 1) * count], state[0][at], state[1][at]
             order, hs = slice(None, None, -1 if at % directions else 1), []
             for below in sequence[order]:
-                gates = F.linear(below, own[0], *own[2:3] * has_biases) + F.linear(h, own[1], *own[3:4] * has_biases)
+                gates = F.linear(below, own[0], *own[2:3] * has_biases) + F.linear(
+                    h, own[1], *own[3:4] * has_biases
+                )
                 i, f, g, o = gates.chunk(4, -1)
                 c = f.sigmoid() * c + i.sigmoid() * g.tanh()
                 h = o.sigmoid() * c.tanh()

@@ -54,7 +54,9 @@ def transpose_matrix(x: Tensor) -> Tensor:
 @decomposition("slice.Tensor")
 def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     """All of the batch axis is no cut of it."""
-    return alias(x) if slice(start, end, step).indices(x.shape[dim]) == (0, x.shape[dim], 1) else NotImplemented
+    return (
+        alias(x) if slice(start, end, step).indices(x.shape[dim]) == (0, x.shape[dim], 1) else NotImplemented
+    )
 
 
 @decomposition("select.int")

@@ -166,8 +166,12 @@ def _bounded(site: Site, x: Value, given: Operand | float | None, op: Op) -> Val
 
 
 @rule("clamp", "clamp_min", "clamp_max", axes=broadcasting, lazy=True)
-def clamp(site: Site, x: Operand, min: Operand | float | None = None, max: Operand | float | None = None) -> Value:
-    return _bounded(site, _bounded(site, site.value_of(x, as_numbers(site)), min, Op.MAXIMUM), max, Op.MINIMUM)
+def clamp(
+    site: Site, x: Operand, min: Operand | float | None = None, max: Operand | float | None = None
+) -> Value:
+    return _bounded(
+        site, _bounded(site, site.value_of(x, as_numbers(site)), min, Op.MAXIMUM), max, Op.MINIMUM
+    )
 
 
 @rule("where.self", axes=broadcasting, lazy=True)

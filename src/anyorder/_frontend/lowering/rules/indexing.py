@@ -34,7 +34,9 @@ def scatter_add(site: Site, x: Value, dim: int, index: Value, src: Value) -> Val
 
 
 @rule("scatter.src", "scatter.value", axes=along(), may_fail=True)
-def scatter(site: Site, x: Value, dim: int, index: Value, src: Value | None = None, value: float = 0) -> Value:
+def scatter(
+    site: Site, x: Value, dim: int, index: Value, src: Value | None = None, value: float = 0
+) -> Value:
     axis = axis_of(x, dim)
     base, places = _counted(to_last(x, axis)), _places(site, x, axis, index)
     is_written = places.full(1).scatter(places, base.shape[-1]) > 0

@@ -37,7 +37,9 @@ def sliced(site: Site, x: Value, dim: int, start: int | None, end: int | None, s
 
 
 @rule("slice_scatter", axes=along())
-def put_slice(site: Site, x: Value, src: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+def put_slice(
+    site: Site, x: Value, src: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
     axis, width = dim % len(x.shape), x.shape[dim]
     start, middle = slice(start, end, step).indices(width)[0], spread(src.cast(x.dtype), axis, step)
     end = start + middle.shape[axis]

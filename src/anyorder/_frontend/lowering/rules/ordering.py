@@ -58,4 +58,6 @@ for _name, _largest in (("max", True), ("min", False)):
 @rule("recur", axes=along())
 def recur(site: Site, x: Value, addend: Value, dim: int, reverse: bool) -> Value:
     axis = axis_of(x, dim)
-    return from_last(to_last(site.value_of(x), axis).recur(to_last(site.value_of(addend), axis), reverse), axis)
+    return from_last(
+        to_last(site.value_of(x), axis).recur(to_last(site.value_of(addend), axis), reverse), axis
+    )

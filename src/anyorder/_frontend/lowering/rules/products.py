@@ -59,7 +59,11 @@ def _is_matrix(site: Site, x: Operand, shape: Shape) -> bool:
 def _by_weight(x: Value, weight: Operand, shape: Shape, transposed: bool) -> Value:
     """The axes on which the weight is a stack of matrices become heads."""
     stacks = broadcast_shapes([x.shape[:-2], shape[:-2]])
-    heads = [axis for axis in range(len(stacks)) if len(stacks) - axis <= len(shape) - 2 and shape[axis - len(stacks) - 2] > 1]
+    heads = [
+        axis
+        for axis in range(len(stacks))
+        if len(stacks) - axis <= len(shape) - 2 and shape[axis - len(stacks) - 2] > 1
+    ]
     x = x.broadcast(stacks + x.shape[-2:])
     if not heads:
         return x.matmul(weight.as_input(shape[-2:]), transposed)

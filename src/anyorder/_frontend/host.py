@@ -1,0 +1,81 @@
+"""Joins the watcher, which sees a step's Python, to the recorder, which sees its tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._frontend.lowering.rules.creation import require
+from anyorder._frontend.purity import Watcher
+from anyorder._frontend.recording.recorder import Recorder, as_one_call
+from anyorder._frontend.refusal import Unfusable
+
+_FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+_local = threading.local()
+
+
+class Host:
+    """One recorded run of a step."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.is_traced = recorder, recorder.is_traced
+        self.watcher = Watcher(self)
+        recorder.locate = self.watcher.position
+
+    @staticmethod
+    def current() -> Host | None:
+        """That of the step in which this thread is running."""
+        host: Host | None = getattr(_local, "host", None)
+        return host
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        had_gradients, _local.host = torch.is_grad_enabled(), self
+        try:
+            with self.recorder:
+                yield
+            if torch.is_grad_enabled() != had_gradients:
+                raise Unfusable("switches gradients off or on, and does not switch them back")
+        finally:
+            torch.set_grad_enabled(had_gradients)  # A refusal skips the step's `with` blocks.
+            _local.host, self.recorder.is_open, self.recorder.locate = None, False, type(None)
+
+    def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The containers in which a step gets its tensors are made for it, so it may change them."""
+        self._adopt(args)
+        return self.watcher.call(function, args)
+
+    def intercept(self, function: Any) -> Callable[..., Any] | None:
+        return _refuse_function if getattr(function, "__func__", None) is _FUNCTION_APPLY else None
+
+    def assume(self, value: Tensor, truth: bool) -> None:
+        if value.numel() != 1:
+            raise Unfusable("tests the truth of more than one value")
+        as_one_call(_assumption, value, truth)
+
+    def _adopt(self, tree: Any) -> None:
+        if isinstance(tree, (tuple, list)):
+            members: Any = tree
+        elif isinstance(tree, dict):
+            members = tree.values()
+        elif dataclasses.is_dataclass(tree):
+            members = [getattr(tree, field.name) for field in dataclasses.fields(tree)]
+        else:
+            return
+        self.watcher.adopt(tree)
+        for member in members:
+            self._adopt(member)
+
+
+def _assumption(value: Tensor, truth: bool) -> None:
+    require(value if truth else value.logical_not(), "a check that the step makes has failed")
+
+
+def _refuse_function(*args: Any, **kwargs: Any) -> None:
+    raise Unfusable("uses an autograd.Function", "use detach, as in x + (f(x) - x).detach()")

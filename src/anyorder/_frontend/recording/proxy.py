@@ -1,0 +1,98 @@
+"""What a step gets in place of tensors while it is recorded."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from anyorder._frontend.lowering.tape import Spec
+from anyorder._frontend.refusal import Unfusable
+
+if TYPE_CHECKING:
+    from anyorder._frontend.recording.recorder import Recorder
+
+
+class Answers:
+    """Questions about shape and type, which need not go through the recorder."""
+
+    recorder: Recorder
+    slot: int
+    spec: Spec
+    is_nested = is_sparse = is_quantized = False
+    layout = torch.strided
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.recorder.shape_shown(self.spec.shape or ())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape or ())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.spec.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.recorder.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def data(self: Any) -> Any:
+        return self.detach()
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    ndimension, nelement = dim, numel
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:
+        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device} | options)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __repr__(self) -> str:
+        """Its text could decide what the step does, and would not be the tensor's."""
+        if self.recorder.is_open:
+            raise Unfusable("turns a tensor into text")
+        return f"<traced {self.dtype} tensor of shape {self.spec.shape}>"
+
+
+class Proxy(Answers, torch.Tensor):  # type: ignore[misc, override]
+    """Beneath it is a meta tensor, so code that bypasses the recorder finds no data."""
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        raise Unfusable("hands a tensor to code that is not recorded")
+
+
+def holds_proxy(items: Any) -> bool:
+    if isinstance(items, (tuple, list)):
+        return any(map(holds_proxy, items))
+    return isinstance(items, Proxy)

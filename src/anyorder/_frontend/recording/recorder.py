@@ -1,0 +1,170 @@
+"""Sees every torch call of one run of a step, and writes the tape."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from anyorder._bridge import torch_private
+from anyorder._frontend.lowering.decomposing import decompose, name_of
+from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Spec
+from anyorder._frontend.recording.freezing import Freezer
+from anyorder._frontend.recording.outside import Draws, Outside
+from anyorder._frontend.recording.proxy import Proxy, holds_proxy
+from anyorder._frontend.recording.respelling import ANSWERS, RESPELLINGS
+from anyorder._frontend.refusal import Unfusable
+from anyorder._ir.ops import Shape
+
+_NO_DATA = torch.empty((), device="meta")
+
+
+class Recorder(TorchFunctionMode):
+    """With `static_numbers`, all the step's Python numbers are compiled into the body."""
+
+    def __init__(
+        self, device: torch.device, *, static_numbers: bool = False, free_batch: torch.SymInt | None = None
+    ) -> None:
+        super().__init__()
+        self.device, self.is_open = device, True
+        self.tape: list[Leaf | Entry] = []
+        self.given: dict[int, Any] = {}  # The tensor or number in each slot that the step closes over.
+        self.positions: dict[int, Any] = {}  # For each call on the tape, what `locate` then gave.
+        self.locate: Callable[[], Any] = type(None)
+        self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
+        self._outside = Outside()
+        self._had_gradients = torch.is_grad_enabled()
+        self._slots = 0
+        self._captured: dict[int, int] = {}
+        # Real tensors of the step's making that a recorded call has changed, and what stands for each now.
+        self._taken_over: dict[int, Proxy] = {}
+
+    def argument(self, leaf: Leaf) -> Proxy:
+        """A proxy to pass to the step."""
+        return self._proxy(self._add_leaf(leaf), leaf.spec)
+
+    def is_traced(self, value: Any) -> bool:
+        return type(value) is Proxy or id(value) in self._taken_over
+
+    def slot_of(self, operand: Any) -> int:
+        """The slot of a proxy, or of a tensor or number from outside."""
+        operand = self._taken_over.get(id(operand), operand)
+        if type(operand) is Proxy:
+            if operand.recorder is not self:
+                raise Unfusable("uses a tensor that it kept from another step")
+            return operand.slot
+        if not isinstance(operand, Tensor):
+            spec = Spec(None, torch.int64 if isinstance(operand, torch.SymInt) else torch.float64)
+        elif id(operand) in self._captured:
+            return self._captured[id(operand)]
+        else:
+            check_plain_class(operand)
+            self._outside.note_read(operand)
+            spec, self._captured[id(operand)] = self._freezer.spec_of(operand), self._slots
+        self.given[self._slots] = operand
+        return self._add_leaf(Leaf(spec, Kind.CONSTANT))
+
+    def shape_shown(self, shape: Shape) -> torch.Size:
+        if self._free_batch is None:
+            return torch.Size(shape)
+        sizes: list[Any] = [
+            n if n % ANY_BATCH or not n else self._free_batch * (n // ANY_BATCH) for n in shape
+        ]
+        return torch.Size(sizes)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._taken_over:
+            args, kwargs = (
+                self._current(args),
+                dict(zip(kwargs, self._current(list(kwargs.values())), strict=True)),
+            )
+        if (
+            Proxy not in types
+            and not holds_proxy(args)
+            and not (kwargs and holds_proxy(list(kwargs.values())))
+        ):
+            for kind in types:
+                check_plain_class(kind)
+            try:
+                return self._outside.run(function, args, kwargs)
+            except Draws:
+                pass
+        elif function in ANSWERS:
+            return ANSWERS[function](*args, **kwargs)
+        elif function in RESPELLINGS:
+            with self:
+                result = RESPELLINGS[function](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return self.record(function, args, kwargs)
+
+    def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Notes one call, and returns proxies for its results."""
+        if isinstance(function, torch_private.HigherOrderOperator):
+            raise Unfusable(f"uses an autograd.Function, or other control flow ({name_of(function)})")
+        is_detached = self._had_gradients and not torch.is_grad_enabled()
+        if is_detached and torch_private.forward_mode_active():  # Tangents still flow there.
+            raise Unfusable("switches gradients off under forward mode", "use detach")
+        call, operands = self._freezer.call(function, args, kwargs, is_detached)
+        decomposed = decompose(call)
+        for position in decomposed.written:
+            if type(operands[position]) is not Proxy:
+                operands[position] = self._take_over(operands[position])
+        slots = tuple(
+            [x.slot if type(x) is Proxy and x.recorder is self else self.slot_of(x) for x in operands]
+        )
+        self.positions[len(self.tape)] = self.locate()
+        self.tape.append(Entry(decomposed, slots))
+        first = self._slots
+        self._slots += len(decomposed.specs)
+        results = [
+            operands[ref.number] if ref.number < len(operands) else self._proxy(slot, spec)
+            for slot, (ref, spec) in enumerate(zip(decomposed.returned, decomposed.specs, strict=True), first)
+        ]
+        return results[0] if decomposed.build is None else decomposed.build(results)
+
+    def _take_over(self, tensor: Tensor) -> Proxy:
+        self._outside.check_write(tensor)
+        proxy: Proxy = self.record(Tensor.clone, (tensor,), {})
+        self._taken_over[id(tensor)] = proxy
+        self._outside.give_up(tensor)
+        return proxy
+
+    def _current(self, items: Sequence[Any]) -> Any:
+        current = [
+            self._current(item) if type(item) in (tuple, list) else self._taken_over.get(id(item), item)
+            for item in items
+        ]
+        return current if isinstance(items, list) else tuple(current)
+
+    def _add_leaf(self, leaf: Leaf) -> int:
+        self.tape.append(leaf)
+        self._slots += 1
+        return self._slots - 1
+
+    def _proxy(self, slot: int, spec: Spec) -> Proxy:
+        proxy: Proxy = torch_private.make_tensor_subclass(Proxy, _NO_DATA)
+        proxy.recorder, proxy.slot, proxy.spec = self, slot, spec
+        return proxy
+
+
+def as_one_call(function: Callable[..., Any], *args: Any) -> Any:
+    """Within a step: hands a function of ours to the recorder, as PyTorch's own functions hand themselves."""
+    return handle_torch_function(function, [x for x in args if isinstance(x, Tensor)], *args)
+
+
+_INHERITED = (Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
+
+
+def check_plain_class(tensor: Tensor | type[Tensor]) -> None:
+    """A subclass may give any op another meaning, or count its calls."""
+    kind = tensor if isinstance(tensor, type) else type(tensor)
+    if (
+        kind is not Tensor
+        and getattr(kind.__torch_function__, "__func__", kind.__torch_function__) not in _INHERITED
+    ):
+        raise Unfusable(f"uses a {kind.__name__}, which has a __torch_function__ of its own")

@@ -1,0 +1,102 @@
+"""Calls that PyTorch carries out in C++ by reading a tensor directly, where stand-ins would not show it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._frontend.recording.proxy import Proxy, holds_proxy
+from anyorder._frontend.refusal import ReadsValues
+
+# Lists of at most this many positions become slices, which fuse with their neighbours.
+_MOST_SLICES = 16
+
+
+def _shaped_like(x: Any) -> Any:
+    return torch.empty((0,) * bool(x.ndim), dtype=x.dtype) if isinstance(x, Tensor) else x
+
+
+def _from_data(data: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(data, Proxy):
+        raise ReadsValues
+    return NotImplemented
+
+
+def _reads_second(x: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(arg, Tensor) or holds_proxy(arg) for arg in (*args, *kwargs.values())):
+        raise ReadsValues
+    return NotImplemented
+
+
+def _is_whole_scalar(item: Any) -> bool:
+    return isinstance(item, Tensor) and not item.ndim and item.dtype not in (torch.bool, torch.uint8)
+
+
+def _axis_of(x: Tensor, index: tuple[Any, ...], position: int) -> int:
+    def covered(items: tuple[Any, ...]) -> int:
+        masks = [
+            item for item in items if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+        ]
+        others = [item for item in items if item is not None and not isinstance(item, bool)]
+        return len(others) + sum([mask.ndim - 1 for mask in masks])
+
+    before = index[:position]
+    return x.ndim - covered(index[position:]) if any(item is ... for item in before) else covered(before)
+
+
+def _getitem(x: Tensor, index: Any) -> Any:
+    """A tensor of one integer selects, as a Python integer does."""
+    index = index if type(index) is tuple else (index,)
+    lists = [position for position, item in enumerate(index) if isinstance(item, (list, tuple))]
+    if any(holds_proxy(index[position]) for position in lists):
+        raise ReadsValues
+    for position, item in enumerate(index):
+        if _is_whole_scalar(item):
+            picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
+            return picked[(*index[:position], 0, *index[position + 1 :])]
+    if len(lists) == 1 and len(index) > 1 and not any(isinstance(item, (Tensor, int)) for item in index):
+        places, axis = index[lists[0]], _axis_of(x, index, lists[0])
+        if 0 < len(places) <= _MOST_SLICES and all(type(place) is int for place in places):
+            picked = torch.stack([x.select(axis, place) for place in places], axis)
+            return picked[(*index[: lists[0]], slice(None), *index[lists[0] + 1 :])]
+    return NotImplemented
+
+
+def _setitem(x: Tensor, index: Any, value: Any) -> Any:
+    items = (*(index if type(index) is tuple else (index,)), value)
+    if any(isinstance(item, (list, tuple)) and holds_proxy(item) for item in items):
+        raise ReadsValues
+    return NotImplemented
+
+
+def _made_alike(restate: Callable[[Tensor, Proxy], Tensor]) -> Callable[..., Any]:
+    """An outside tensor that takes only a proxy's type or shape stays outside."""
+
+    def respell(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Proxy) and not isinstance(x, Proxy)
+        return restate(x, args[0]) if is_plain else NotImplemented
+
+    return respell
+
+
+# Each gives the call's result by other calls, which are recorded, or NotImplemented if it needs none.
+RESPELLINGS: dict[Any, Callable[..., Any]] = {
+    Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_data),
+    Tensor.new_tensor: lambda x, data, **options: _from_data(data),
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split, Tensor.new), _reads_second),
+    **dict.fromkeys((Tensor.to, Tensor.type_as), _made_alike(lambda x, like: x.to(like.device, like.dtype))),
+    Tensor.view_as: _made_alike(lambda x, like: x.view(like.shape)),
+    Tensor.reshape_as: _made_alike(lambda x, like: x.reshape(like.shape)),
+}
+ANSWERS: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(Tensor, name).__get__: getattr(Proxy, name).fget
+        for name in ("shape", "ndim", "dtype", "device")
+    },
+    **{getattr(Tensor, name): getattr(Proxy, name) for name in ("size", "dim", "numel", "__len__")},
+    **{getattr(torch, name): getattr(Proxy, name) for name in ("numel", "is_floating_point", "is_complex")},
+    torch.result_type: lambda *args: torch.result_type(*map(_shaped_like, args)),
+}
