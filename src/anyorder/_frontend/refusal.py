@@ -13,6 +13,10 @@ class Place(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+class Fault(Exception):
+    """A bug of ours. No handler in the step sees it, and it never becomes a refusal."""
+
+
 class Unfusable(Exception):
     """`reason` completes "the step ...", and `remedy` completes "to fuse it, ...". Both use the user's terms."""
 

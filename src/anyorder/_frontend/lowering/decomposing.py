@@ -5,6 +5,7 @@ PyTorch itself then parses the arguments, promotes the dtypes, applies autocast 
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge import torch_private
-from anyorder._frontend.lowering import decompositions, rules  # noqa: F401  Fills the tables.
+from anyorder._frontend.lowering import decompositions, rules  # noqa: F401  They fill the tables.
 from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES, entry_for
 from anyorder._frontend.lowering.tape import (
     ANY_BATCH,
@@ -26,7 +27,7 @@ from anyorder._frontend.lowering.tape import (
     mapped,
 )
 from anyorder._frontend.lowering.terms import DRAWS
-from anyorder._frontend.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
+from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Fault, ReadsValues, Unfusable
 
 aten = torch.ops.aten
 
@@ -72,10 +73,36 @@ def decompose(call: Call) -> Decomposed:
         except _NoRule:
             raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP) from None
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            if _is_our_fault(call, error):
+                raise Fault(f"anyorder failed while it decomposed {name}: {error!r}") from error
             # If the arguments are simply wrong, the plain loop raises this again.
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             raise Unfusable(f"calls {name} in a way that cannot be traced ({summary})") from error
         return tracer.finish(result, call.is_detached)
+
+
+def _is_our_fault(call: Call, error: Exception) -> bool:
+    """Whether a decomposition of ours raised where PyTorch's own op does not."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if not frame.f_globals.get("__name__", "").startswith(decompositions.__name__):
+        return False
+    tracer = _Tracer("")
+    args, values = tracer.thaw(call.args), tracer.thaw(call.values)
+    try:
+        with _WithoutDraws():
+            call.function(*args, **dict(zip(call.keywords, values, strict=True)))
+    except Exception:
+        return False
+    return True
+
+
+class _WithoutDraws(torch_private.QuickDispatchMode):
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise _NoRule
+        return op(*args, **kwargs or {})
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ class Program:
             self._check(results.pop())
         return [
             outlet.restore(result, int(port.role is Role.SEQUENCE), batch)
-            for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=True)
+            for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)
         ]
 
     def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:

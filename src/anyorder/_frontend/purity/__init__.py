@@ -2,8 +2,8 @@
 
 from anyorder._frontend.purity import allowed, opcodes  # noqa: F401  They fill the tables.
 from anyorder._frontend.purity.decoding import Position, place_of
-from anyorder._frontend.purity.errors import Fault
 from anyorder._frontend.purity.stores import OutsideStores
 from anyorder._frontend.purity.watcher import Host, Watcher
+from anyorder._frontend.refusal import Fault
 
 __all__ = ["Fault", "Host", "OutsideStores", "Position", "Watcher", "place_of"]

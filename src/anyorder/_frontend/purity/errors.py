@@ -7,22 +7,12 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, NoReturn, TypeVar
 
-from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._frontend.refusal import Fault, HasEffect, Unfusable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEPUTIES: set[int] = set()
 
 
-class Fault(Exception):
-    """A bug of ours. No handler in the step sees it, and it never becomes a refusal."""
-
-
-def on_the_steps_behalf(function: F) -> F:
-    _DEPUTIES.add(id(function.__code__))
-    return function
-
-
-@on_the_steps_behalf
 def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Does what a guard has let through."""
     return function(*args, **kwargs)

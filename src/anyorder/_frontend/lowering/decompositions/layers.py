@@ -38,14 +38,20 @@ for _name, _multiply in {"addmm": torch.mm, "baddbmm": torch.bmm, "addmv": torch
     decomposition(f"{_name}.default")(_added(_multiply))
 
 
+@decomposition("bilinear")
+def bilinear(first: Tensor, second: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = F.linear(second, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    return affine((halfway @ first.unsqueeze(-1)).squeeze(-1), None, bias)
+
+
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     scaled = x if weight is None else x * weight
     return (scaled if bias is None else scaled + bias).to(x.dtype)
 
 
 def standardised(x: Tensor, dims: Sequence[int], eps: float) -> Tensor:
-    centred = x - x.mean(dims, keepdim=True)
-    return centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    centred = x - x.mean(list(dims), keepdim=True)
+    return centred * ((centred * centred).mean(list(dims), keepdim=True) + eps).rsqrt()
 
 
 @decomposition("layer_norm")
