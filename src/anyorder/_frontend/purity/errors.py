@@ -13,6 +13,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _DEPUTIES: set[int] = set()
 
 
+def on_the_steps_behalf(function: F) -> F:
+    _DEPUTIES.add(id(function.__code__))
+    return function
+
+
+@on_the_steps_behalf
 def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Does what a guard has let through."""
     return function(*args, **kwargs)
