@@ -40,14 +40,6 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture
-def splits(monkeypatch, fresh_kernels):
-    """The split of each launch that is planned during the test."""
-    seen, split_launch = [], launcher.split_launch
-    monkeypatch.setattr(launcher, "split_launch", lambda *args: seen.append(split_launch(*args)) or seen[-1])
-    return seen
-
-
 @pytest.mark.parametrize("bits", [128, 256])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
@@ -56,7 +48,7 @@ def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
     monkeypatch.setenv("ANYORDER_VECTOR_BITS", str(bits))
     for make in (gated, normalised, shuffled, addressed):
         assert_matches_loop(make(), "cpu", dtype, order=2 if make is gated else 1)
-    assert choose(gated().scan(), torch.device("cpu"), "cpu").kernel._target.vector_bits == bits
+    assert choose(gated().scan(), torch.device("cpu"), "cpu").kernel._variants.target.vector_bits == bits
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ import pytest
 import torch
 from support.bodies import CARRY, KINDS, ROW, SEQUENCE, WEIGHT, Body, assert_matches_loop
 from support.guarded import SIDES, guard_pages
-from support.machine import cpu_settings
+from support.machine import bundling, cpu_settings
 
 import anyorder
-from anyorder._backends.cpu.target import host
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge.launch import launch
 from anyorder._ir.graph import Graph
@@ -20,9 +19,10 @@ LEAST, MOST = -(2**63), 2**63 - 1
 every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
-@pytest.fixture(params=sorted({128, host().vector_bits}), autouse=True)
-def vector_bits(request):
-    with cpu_settings(request.param, threads=2, split_axis="rows"):
+@pytest.fixture(params=["narrowest vectors", "widest vectors", "bundles"], autouse=True)
+def settings(request):
+    bits = 128 if request.param == "narrowest vectors" else 512
+    with cpu_settings(bits, threads=2, split_axis="rows"), bundling(request.param == "bundles"):
         yield
 
 

@@ -1,6 +1,7 @@
 """Changes how CPU kernels are compiled and launched, for the length of a `with` block."""
 
 import contextlib
+import math
 import os
 from unittest import mock
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from anyorder._backends import cpu
-from anyorder._backends.cpu import product_calls, scalar_scan, split
+from anyorder._backends.cpu import product_calls, split, variants
 from anyorder._bridge import derivatives
 from anyorder._bridge.choice import choose
 
@@ -55,8 +56,14 @@ def splitting(axis):
     with (
         mock.patch.multiple(split, _cost_of_rows=cost, _MOST_BLOCK_ROWS=5, _WEIGHT_BYTES_WORTH_SHARING=0),
         mock.patch.object(product_calls, "WORTH_A_THREAD", 1),
-        mock.patch.object(scalar_scan, "WORTH_A_THREAD", 1),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def bundling(always=True):
+    """Rows go side by side in vectors wherever they can, whatever that costs, or else never."""
+    with mock.patch.object(variants, "_LEAST_GAIN", 0 if always else math.inf):
         yield
 
 

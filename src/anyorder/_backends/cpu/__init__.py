@@ -5,20 +5,16 @@ import functools
 
 import llvmlite.binding
 
-from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.launcher import CpuKernel
 from anyorder._backends.cpu.limits import check_limits
-from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.memory import settle_allocator
-from anyorder._backends.cpu.program import Program
-from anyorder._backends.cpu.runtime import load_runtime
-from anyorder._backends.cpu.scalar_scan import is_scalar_scan, scalar_module
-from anyorder._backends.cpu.target import MachineCode, Target, current_target
+from anyorder._backends.cpu.target import current_target
+from anyorder._backends.cpu.variants import Variants
 from anyorder._backends.kernel import Kernel, Unsupported
-from anyorder._ir.scan import Scan
-from anyorder._transforms.schedule import Schedule, schedule
-from anyorder._transforms.slices import push_slices
+from anyorder._transforms.schedule import Schedule
+
+_compile = functools.lru_cache(maxsize=64)(Variants)
 
 
 def compile_kernel(scheduled: Schedule) -> Kernel:
@@ -36,17 +32,7 @@ def _kernel(scheduled: Schedule) -> Kernel:
         raise Unsupported(f"there is no kernel for this processor ({target.cpu}, {target.triple})")
     # The direction of time is only the sign of a stride.
     forwards = dataclasses.replace(scheduled.scan, reverse=False)
-    return CpuKernel(scheduled.scan, *_compile(forwards, target), target)
-
-
-@functools.lru_cache(maxsize=64)
-def _compile(scan: Scan, target: Target) -> tuple[Program | None, MachineCode]:
-    if is_scalar_scan(scan):
-        return None, MachineCode(target, scalar_module(scan, target))
-    program = lower(schedule(push_slices(scan)), target)
-    return program, MachineCode(
-        target, kernel_module(program, target, functools.partial(load_runtime, target))
-    )
+    return CpuKernel(scheduled.scan, _compile(forwards, target))
 
 
 def _require_executable_memory() -> None:

@@ -21,7 +21,13 @@ def allocate(program: Program) -> Program:
             within_step = all(program.stages[number].phase is Phase.LOOP for number in stages)
             buffer.space = Space.STEP if within_step else Space.BLOCK
 
-    buffers = [*program.carries.values(), *users, *(matrix.packed for matrix in program.matrices)]
+    buffers = [
+        *program.carries.values(),
+        *users,
+        *(matrix.packed for matrix in program.matrices),
+    ]
+    buffers += [transfer.staged.buffer for transfer in program.staged]
+    buffers += [program.counts] if program.counts else []
     buffers += [part for total in program.totals for part in total.buffers]
     sizes = program.sizes = dict.fromkeys(
         (Space.SCRATCH, Space.STEP, Space.BLOCK, Space.TOTAL, Space.PACKED), 0

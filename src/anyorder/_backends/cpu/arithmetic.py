@@ -95,8 +95,7 @@ def lanes_for(count: int) -> int:
 
 
 def first_lanes(function: Function, count: int, lanes: int) -> Register:
-    bits = ", ".join(f"i1 {int(lane < count)}" for lane in range(lanes))
-    return Register(function, Type("i1", lanes), f"<{bits}>")
+    return function.literal([int(lane < count) for lane in range(lanes)], BOOL)
 
 
 def load(pointer: Register, type: Type, count: int, stride: Operand) -> Register:
@@ -140,12 +139,21 @@ def across_lanes(value: Register, combine: Op) -> Register:
 
 
 def transposed(rows: list[Register]) -> list[Register]:
-    """Interleaving the two halves of the rows, once for each bit of the size, transposes a square."""
-    size, half = len(rows), len(rows) // 2
-    patterns = [[side * size + start + i for i in range(half) for side in (0, 1)] for start in (0, half)]
-    for _ in range(size.bit_length() - 1):
+    """The columns, for sizes that are powers of two. Short rows are first joined into fewer vectors."""
+    height, width = len(rows), rows[0].type.lanes
+    if width == 1:
+        return [rows[0].function.vector(rows, height)]
+    while rows[0].type.lanes < height:
+        span = range(2 * rows[0].type.lanes)
+        rows = [first.shuffle(second, span) for first, second in zip(rows[::2], rows[1::2], strict=True)]
+    lanes, half = rows[0].type.lanes, len(rows) // 2
+    # Each round interleaves the two halves of all the numbers, which turns their positions by one bit.
+    patterns = [
+        [side * lanes + at + i for i in range(lanes // 2) for side in (0, 1)] for at in (0, lanes // 2)
+    ]
+    for _ in range(height.bit_length() - 1):
         rows = [rows[i].shuffle(rows[half + i], pattern) for i in range(half) for pattern in patterns]
-    return rows
+    return [row.shuffle(row, range(at, at + height)) for row in rows for at in range(0, lanes, height)]
 
 
 def fill(pointer: Register, vector: Type, size: int, number: float) -> None:

@@ -2,15 +2,17 @@
 
 import math
 
+from anyorder._backends.cpu.arithmetic import across_lanes
 from anyorder._backends.cpu.frame import Frame, Reading
-from anyorder._backends.cpu.llvm import POINTER, Module, Register
+from anyorder._backends.cpu.llvm import POINTER, Module, Register, Variable
 from anyorder._backends.cpu.places import GroupTask
-from anyorder._backends.cpu.program import Program
+from anyorder._backends.cpu.program import Buffer, Program
 from anyorder._backends.cpu.rows import emit_rows
 from anyorder._backends.cpu.runtime import Runtimes, call_add_up
 from anyorder._backends.cpu.split import Split
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import fork, pack_context, share, task_function
+from anyorder._ir.ops import Op
 
 
 def kernel_module(program: Program, target: Target, runtimes: Runtimes) -> Module:
@@ -64,6 +66,9 @@ def _emit_packing(task: GroupTask) -> None:
 def _emit_totals(task: GroupTask) -> None:
     """Adds the row tasks' sums in a fixed order, so that results repeat bitwise."""
     for total in task.program.totals:
+        if task.program.bundle > 1 and total.earlier:
+            _emit_total_of_bundles(task, total.earlier, task.result(total.result))
+            continue
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
         # Each part, its pitch, and how many tasks have already written it to the result.
         parts = [(total.sums.buffer, total.sums.pitch, int(total.sums.is_shared))] if total.sums else []
@@ -83,3 +88,14 @@ def _emit_totals(task: GroupTask) -> None:
                     copies=copies,
                     copy_step=task.frame.size("task_bytes"),
                 )
+
+
+def _emit_total_of_bundles(task: GroupTask, sums: Buffer, result: Register) -> None:
+    """Each element has a sum for each row of a bundle."""
+    function, vector = task.function, sums.scalar.times(task.program.bundle)
+    with function.loop(*_share_of_weights(task, sums.size // vector.lanes)) as element:
+        total = Variable(function.const(0, vector))
+        with function.loop(0, task.frame.size("row_tasks")) as row_task:
+            place = task.total(sums, row_task) + element * (vector.lanes * vector.itemsize)
+            total.set(total.get() + place.load(vector))
+        (result + element * vector.itemsize).store(across_lanes(total.get(), Op.ADD))

@@ -11,21 +11,20 @@ from torch import Tensor
 from anyorder._backends.cpu import memory
 from anyorder._backends.cpu.frame import Layout
 from anyorder._backends.cpu.interrupts import off_main_thread
-from anyorder._backends.cpu.program import Program, Space, dense_strides
-from anyorder._backends.cpu.scalar_scan import ScalarSplit
-from anyorder._backends.cpu.split import Split, is_long, split_launch, with_reading
-from anyorder._backends.cpu.target import MachineCode, Target
+from anyorder._backends.cpu.program import dense_strides
+from anyorder._backends.cpu.split import Split, is_long, with_reading
 from anyorder._backends.cpu.threads import thread_count
 from anyorder._backends.cpu.tiles import STORED
+from anyorder._backends.cpu.variants import Entry, Variant, Variants
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Role, Scan
 
-_RUN = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _MOST_PLANS = 64
 
 
 class _Plan(NamedTuple):
+    run: Entry
     text: bytes
     workspace_bytes: int
     allocators: list[Callable[[], Tensor]]  # One for each result.
@@ -33,22 +32,13 @@ class _Plan(NamedTuple):
 
 
 class CpuKernel:
-    """`program` is None for the kernel of a scalar scan."""
-
-    def __init__(self, scan: Scan, program: Program | None, code: MachineCode, target: Target) -> None:
-        self._scan, self._program, self._code, self._target = scan, program, code, target
-        self._run = _RUN(code.address("run"))
+    def __init__(self, scan: Scan, variants: Variants) -> None:
+        self._scan, self._variants = scan, variants
         self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
         largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
         self._zeros = ctypes.create_string_buffer(largest_carry * 8)
         # By sizes and strides: a plan, or the operands that must be copied first.
         self._plans: dict[object, _Plan | list[int]] = {}
-        # Packing takes any strides. Loops need each value dense.
-        self._matrices = {matrix.operand for matrix in program.matrices} if program else set()
-        views = (
-            [v for stage in program.stages for work in stage.row_work for v in work.views] if program else []
-        )
-        self._only_packed = self._matrices - {v.buffer.start for v in views if v.buffer.space is Space.TENSOR}
 
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
         threads = thread_count()
@@ -57,8 +47,7 @@ class CpuKernel:
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            scattered = [i for i, operand in enumerate(operands) if not self._is_readable(i, operand)]
-            plan = self._plans[key] = scattered or self._plan(operands, extent, threads)
+            plan = self._plans[key] = self._plan(operands, extent, threads)
         if isinstance(plan, list):
             return self(
                 [self._gathered(i, x) if x is not None and i in plan else x for i, x in enumerate(operands)],
@@ -71,7 +60,7 @@ class CpuKernel:
             self._run_interruptibly(plan, pointers, (*operands, *results))
         else:
             workspace = memory.workspace(plan.workspace_bytes)
-            self._run(plan.text, self._pack_pointers(workspace.address, *pointers))
+            plan.run(plan.text, self._pack_pointers(workspace.address, *pointers))
         return results
 
     def _run_interruptibly(self, plan: _Plan, pointers: list[int], tensors: Sequence[Tensor | None]) -> None:
@@ -79,13 +68,13 @@ class CpuKernel:
 
         def run(kept_alive: object = tensors) -> None:
             workspace = memory.Block.allocate(plan.workspace_bytes)
-            self._run(text, self._pack_pointers(workspace.address, *pointers))
+            plan.run(text, self._pack_pointers(workspace.address, *pointers))
 
         off_main_thread(run, lambda: struct.pack_into("q", text, 8 * Split._fields.index("is_cancelled"), 1))
 
     def _is_readable(self, index: int, operand: Tensor | None) -> bool:
         shape = self._scan.inputs[index].shape
-        if operand is None or index in self._only_packed:
+        if operand is None:
             return True
         strides = zip(
             shape, operand.stride()[operand.dim() - len(shape) :], dense_strides(shape), strict=True
@@ -98,46 +87,60 @@ class CpuKernel:
         once = tuple(slice(0, 1 if stride == 0 else None) for stride in leading)
         return operand.detach()[once].contiguous().expand(operand.shape)
 
-    def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan:
-        scan = self._scan
-        shapes = [extent.group_axis + shape for shape in scan.result_shapes(extent.steps, extent.batch)]
-        results = [(shape, dense_strides(shape)) for shape in shapes]
+    def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan | list[int]:
+        scan, target = self._scan, self._variants.target
+        rows_apart = self._has_rows_apart(operands)
+        variant, split = self._variants.cheapest(extent, threads, rows_apart)
+        scattered = [
+            index
+            for index, operand in enumerate(operands)
+            if index not in variant.only_packed and not self._is_readable(index, operand)
+        ]
+        if scattered:
+            return scattered
+        layouts = self._operand_layouts(operands, extent, variant)
+        # Results of single numbers follow the operand, so that a scan along the last axis copies nothing.
+        is_turned = rows_apart and not any(node.shape for node in scan.nodes)
+        allocators = []
+        shapes = scan.result_shapes(extent.steps, extent.batch)
+        for (role, _), dtype, shape in zip(scan.results, scan.result_dtypes, shapes, strict=True):
+            strides = dense_strides(extent.group_axis + shape)
+            if is_turned and role is Role.SEQUENCE:
+                strides = (*strides[:-2], 1, extent.steps)
+            layouts.append(self._layout(role, dtype, strides, extent, False))
+            allocators.append(memory.allocator(extent.group_axis + shape, strides, TORCH_DTYPES[dtype]))
+        numbers = [*split, *(number for layout in layouts for number in layout)]
+        text, workspace_bytes = (
+            struct.pack(f"{len(numbers)}q", *numbers),
+            split.group_tasks * split.group_bytes,
+        )
+        return _Plan(
+            variant.entry(), text, workspace_bytes, allocators, is_long(variant.program, target, extent)
+        )
+
+    def _operand_layouts(
+        self, operands: Sequence[Tensor | None], extent: Extent, variant: Variant
+    ) -> list[Layout]:
         layouts = [
             Layout()
             if operand is None
-            else self._layout(role, dtype, operand.stride(), extent, index in self._matrices)
-            for index, ((role, _, dtype), operand) in enumerate(zip(scan.inputs, operands, strict=True))
+            else self._layout(role, dtype, operand.stride(), extent, index in variant.matrices)
+            for index, ((role, _, dtype), operand) in enumerate(zip(self._scan.inputs, operands, strict=True))
         ]
-        sequences = [
-            layout for layout, port in zip(layouts, scan.inputs, strict=True) if port.role is Role.SEQUENCE
-        ]
-        if self._program is None:
-            full = next((layout for layout in sequences if layout.step and layout.row), Layout())
-            time_is_innermost = abs(full.step) < full.row
-            if (
-                time_is_innermost
-            ):  # Results follow the operand, so that a scan along the last axis copies nothing.
-                results = [
-                    (shape, (*strides[:-2], 1, extent.steps) if role is Role.SEQUENCE else strides)
-                    for (shape, strides), (role, _) in zip(results, scan.results, strict=True)
-                ]
-            adjacent = not time_is_innermost and all(
-                layout.row == STORED[scan.nodes[0].dtype].itemsize for layout in sequences
+        for matrix in variant.program.matrices:
+            layouts[matrix.operand] = with_reading(
+                layouts[matrix.operand], matrix, self._variants.target, extent
             )
-            head: tuple[int, ...] = ScalarSplit.of(scan, extent, threads, adjacent)
-            workspace_bytes = 0
-        else:
-            head = split = split_launch(self._program, self._target, extent, threads)
-            workspace_bytes = split.group_tasks * split.group_bytes
-            for matrix in self._program.matrices:
-                layouts[matrix.operand] = with_reading(layouts[matrix.operand], matrix, self._target, extent)
-        allocators = []
-        for (role, _), dtype, (shape, strides) in zip(scan.results, scan.result_dtypes, results, strict=True):
-            layouts.append(self._layout(role, dtype, strides, extent, False))
-            allocators.append(memory.allocator(shape, strides, TORCH_DTYPES[dtype]))
-        numbers = [*head, *(number for layout in layouts for number in layout)]
-        takes_long = self._program is not None and is_long(self._program, self._target, extent)
-        return _Plan(struct.pack(f"{len(numbers)}q", *numbers), workspace_bytes, allocators, takes_long)
+        return layouts
+
+    def _has_rows_apart(self, operands: Sequence[Tensor | None]) -> bool:
+        """Whether steps lie closer together than rows, in the first sequence that varies with both."""
+        for position in self._scan.positions[Role.SEQUENCE]:
+            operand, rank = operands[position], len(self._scan.inputs[position].shape)
+            step, row = (0, 0) if operand is None else operand.stride()[-rank - 2 :][:2]
+            if step and row:
+                return step < row
+        return False
 
     def _layout(self, role: Role, dtype: DType, strides: Shape, extent: Extent, is_matrix: bool) -> Layout:
         steps = [stride * STORED[dtype].itemsize for stride in strides]

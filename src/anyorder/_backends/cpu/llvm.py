@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,9 @@ class Type(NamedTuple):
 BOOL, INT32, INT, POINTER, VOID = Type("i1"), Type("i32"), Type("i64"), Type("ptr"), Type("void")
 BYTE, FLOAT, DOUBLE = Type("i8"), Type("float"), Type("double")
 
+# LLVM keeps stack memory in registers only if its offsets are already constants.
+_FOLDED = {"add": operator.add, "mul": operator.mul}
+
 
 class Register:
     """A value in a function. Integers are signed, pointers move in bytes, and floats are never contracted."""
@@ -57,11 +61,19 @@ class Register:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @property
+    def number(self) -> int | None:
+        """Its value, if it is a small constant such as an index."""
+        return int(self.name) if self.type == INT and self.name.isdigit() and len(self.name) < 10 else None
+
     def like(self, other: Operand) -> Register:
         return other if isinstance(other, Register) else self.function.const(other, self.type)
 
     def binary(self, instruction: str, other: Operand) -> Register:
-        return self.function.emit(self.type, f"{instruction} {self}, {self.like(other).name}")
+        other = self.like(other)
+        if instruction in _FOLDED and self.number is not None and other.number is not None:
+            return self.like(_FOLDED[instruction](self.number, other.number))
+        return self.function.emit(self.type, f"{instruction} {self}, {other.name}")
 
     def compare(self, predicate: str, other: Operand) -> Register:
         instruction = "fcmp" if self.type.is_float else "icmp"
@@ -260,6 +272,10 @@ class Function:
             vector = self.emit(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
         return vector
 
+    def literal(self, numbers: Sequence[int], scalar: Type) -> Register:
+        text = ", ".join(f"{scalar} {number}" for number in numbers)
+        return Register(self, scalar.times(len(numbers)), f"<{text}>")
+
     def address_of(self, name: str) -> Register:
         return Register(self, POINTER, f"@{name}")
 
@@ -285,6 +301,10 @@ class Function:
         self.do(text)
         return Register(self, VOID, "")
 
+    def leave(self) -> None:
+        """Returns early."""
+        self.do(f"ret void\n{self._fresh_name()}:")
+
     @contextmanager
     def when(self, condition: Register) -> Iterator[None]:
         then, after = self._fresh_name(), self._fresh_name()
@@ -296,10 +316,10 @@ class Function:
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Register]:
         """Counts upwards, as `range` does."""
         first = self.integer(start)
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):  # noqa: SIM102
-            if start < stop <= start + step:
-                yield first
-                return
+        low, high, stride = (self.integer(edge).number for edge in (start, stop, step))
+        if low is not None and high is not None and stride is not None and low < high <= low + stride:
+            yield first
+            return
         counter = Variable(first)
         body, after = self._fresh_name(), self._fresh_name()
         self.do(f"br {first < stop}, label %{body}, label %{after}\n{body}:")

@@ -1,17 +1,21 @@
 """Emits one `Loop` for one row, with explicit vectors along its best axis."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arithmetic import INSTRUCTIONS, across_lanes, first_lanes, identity, lanes_for
 from anyorder._backends.cpu.arrays import Array
+from anyorder._backends.cpu.elementary import FUNCTIONS
 from anyorder._backends.cpu.llvm import Function, Operand, Register, Variable
 from anyorder._backends.cpu.program import Loop, Space, View
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile, round_up
 from anyorder._ir.ops import DType, Node
+
+_FUNCTION_COST = 12
 
 
 class _Axis(NamedTuple):
@@ -19,16 +23,51 @@ class _Axis(NamedTuple):
     strides: tuple[int, ...]  # One for each of the loop's views.
 
 
-def lanes_of(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
+def _lanes_of(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
     """The narrowest numbers of a loop fill a vector. LLVM gives wider ones two."""
     dtypes = {nodes[index].dtype for index in (*loop.loads, *loop.computes)} - {DType.BOOL} or {DType.BOOL}
     return max(Tile.of(target, dtype).lanes for dtype in dtypes)
 
 
+def loop_cost(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
+    """A rough count of instructions."""
+    lanes = _lanes_of(loop, nodes, target)
+    *outer_axes, inner = _ordered_axes(loop, lanes)
+    functions = sum(nodes[index].op in FUNCTIONS for index in loop.computes)
+    one_pass = _cost_of_pass(loop, inner, lanes) + _FUNCTION_COST * functions * -(-inner.size // lanes)
+    return math.prod(axis.size for axis in outer_axes) * (one_pass + 2) + len(loop.views)
+
+
+def _cost_of_pass(loop: Loop, axis: _Axis, lanes: int) -> int:
+    one_by_one = sum(stride > 1 for stride in axis.strides) * axis.size
+    across = 6 * axis.strides[len(loop.loads) :].count(0)
+    return -(-axis.size // lanes) * (len(loop.computes) + len(axis.strides)) + one_by_one + across
+
+
+def _ordered_axes(loop: Loop, lanes: int) -> list[_Axis]:
+    """The last is the one along which vectors lie."""
+    views = loop.views
+    axes: list[_Axis] = []
+    for position, size in enumerate(loop.shape):
+        if size > 1:
+            axis = _Axis(size, tuple(view.strides[position] for view in views))
+            if axes and axes[-1].strides == tuple(stride * size for stride in axis.strides):
+                axis = axis._replace(size=axes.pop().size * size)
+            axes.append(axis)
+    inner = min(
+        reversed(axes),
+        key=lambda axis: _cost_of_pass(loop, axis, lanes) / axis.size,
+        default=_Axis(1, (1,) * len(views)),
+    )
+    outer = [axis for axis in axes if axis is not inner]
+    # With summed axes outermost, neighbouring passes do not wait for each other.
+    return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
+
+
 class LoopEmitter:
     def __init__(self, function: Function, target: Target, nodes: Sequence[Node], loop: Loop) -> None:
         self.function, self.target, self.nodes, self.loop = function, target, nodes, loop
-        self.lanes = lanes_of(loop, nodes, target)
+        self.lanes = _lanes_of(loop, nodes, target)
 
     def emit(self, address: Callable[[View], Register]) -> None:
         views = self.loop.views
@@ -40,7 +79,7 @@ class LoopEmitter:
                 )
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
-        *outer_axes, inner = self._order_axes()
+        *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
                 index = nest.enter_context(self.function.loop(0, axis.size))
@@ -49,27 +88,6 @@ class LoopEmitter:
                     for view, pointer, stride in zip(views, pointers, axis.strides, strict=True)
                 ]
             self._innermost(inner, pointers, is_whole_loop=not outer_axes)
-
-    def _order_axes(self) -> list[_Axis]:
-        loop, views = self.loop, self.loop.views
-        axes: list[_Axis] = []
-        for position, size in enumerate(loop.shape):
-            if size > 1:
-                axis = _Axis(size, tuple(view.strides[position] for view in views))
-                if axes and axes[-1].strides == tuple(stride * size for stride in axis.strides):
-                    axis = axis._replace(size=axes.pop().size * size)
-                axes.append(axis)
-
-        def cost_per_element(axis: _Axis) -> float:
-            vectors = -(-axis.size // self.lanes)
-            one_by_one = sum(stride > 1 for stride in axis.strides) * axis.size
-            across = 6 * axis.strides[len(loop.loads) :].count(0)
-            return (vectors * (len(loop.computes) + len(views)) + one_by_one + across) / axis.size
-
-        inner = min(reversed(axes), key=cost_per_element, default=_Axis(1, (1,) * len(views)))
-        outer = [axis for axis in axes if axis is not inner]
-        # With summed axes outermost, neighbouring passes do not wait for each other.
-        return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
 
     def _innermost(self, axis: _Axis, pointers: list[Register], is_whole_loop: bool) -> None:
         loop, lanes, first_store = self.loop, self.lanes, len(self.loop.loads)

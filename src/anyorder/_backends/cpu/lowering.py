@@ -19,17 +19,19 @@ from anyorder._backends.cpu.program import (
     Program,
     Put,
     Routine,
+    RowWork,
     Space,
     Stage,
     Store,
     Sums,
     Total,
+    Transfer,
     View,
 )
 from anyorder._backends.cpu.row_products import is_worth_copying
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import Tile, round_up
-from anyorder._ir.ops import Node, Op, Shape
+from anyorder._ir.ops import DType, Node, Op, Shape
 from anyorder._ir.scan import Role
 from anyorder._ir.signatures import ELEMENTWISE, ON_MATRICES, REDUCTIONS, TERMS, VIEWS
 from anyorder._transforms.analysis import closure
@@ -50,12 +52,12 @@ class Moment(NamedTuple):
 _START, _END = Moment(Phase.BEFORE), Moment(Phase.AFTER, 1 << 30)
 
 
-def lower(schedule: Schedule, target: Target) -> Program:
+def lower(schedule: Schedule, target: Target, bundle: int = 1) -> Program:
     """Work that could be done early would have to store its intermediate values for the loop.
 
     So a first pass finds the loop's busiest stage, and a second moves to it all the work that can wait.
     """
-    draft = _Lowering(schedule, target, {})
+    draft = _Lowering(schedule, target, bundle, {})
     program = draft.program()
     computes: Counter[Moment] = Counter()
     for (when, _), loop in draft.loops.items():
@@ -67,12 +69,16 @@ def lower(schedule: Schedule, target: Target) -> Program:
     nodes = schedule.scan.nodes
     products = [i for i, node in enumerate(nodes) if node.op is Op.MATMUL and draft.ready[i] <= busiest]
     urgent = closure(products, lambda index: nodes[index].args)
-    return _Lowering(schedule, target, {i: busiest for i in range(len(nodes)) if i not in urgent}).program()
+    return _Lowering(
+        schedule, target, bundle, {i: busiest for i in range(len(nodes)) if i not in urgent}
+    ).program()
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule, target: Target, not_before: dict[int, Moment]) -> None:
-        self.not_before = not_before
+    def __init__(
+        self, schedule: Schedule, target: Target, bundle: int, not_before: dict[int, Moment]
+    ) -> None:
+        self.bundle, self.not_before = bundle, not_before
         self.scan, self.phases, self.target = schedule.scan, schedule.phases, target
         self.nodes = self.scan.nodes
         self.ready: dict[int, Moment] = {}  # When a loop can first use each node.
@@ -83,6 +89,9 @@ class _Lowering:
         self.products: dict[Moment, list[MatMul | Outer | Put]] = defaultdict(list)
         self.matrices: dict[tuple[int, bool], Matrix] = {}
         self.carries: dict[int, Buffer] = {}
+        self.transfers: dict[Role, list[Transfer]] = defaultdict(list)
+        self.operands = len(self.scan.inputs) - (bundle > 1)
+        self.counts = Buffer(bundle, DType.BOOL, Space.STEP) if bundle > 1 else None
         # Stores that may happen at any time in a range, and so can join a loop that exists anyway.
         self.movable: list[tuple[Moment, Moment, Store]] = []
 
@@ -96,7 +105,19 @@ class _Lowering:
             self._store(min(existing, default=earliest), store)
         self._fill_loops()
         matrices, present = list(self.matrices.values()), [total for total in totals if total]
-        return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}))
+        return allocate(
+            Program(
+                self.scan,
+                self._stages(),
+                self.carries,
+                matrices,
+                present,
+                {},
+                self.bundle,
+                self.transfers[Role.ROW],
+                self.counts,
+            )
+        )
 
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
@@ -126,13 +147,25 @@ class _Lowering:
         return latest.next_level()
 
     def _place_input(self, index: int, node: Node) -> Moment:
-        size = math.prod(node.shape)
-        if index not in self.scan.carries:
-            self.memory[index] = View.dense(Buffer(size, node.dtype, Space.TENSOR, index), node.shape)
+        if self.counts and index == self.operands:
+            self.memory[index] = View.dense(self.counts, node.shape)
             return _START
-        self.carries[index] = Buffer(size, node.dtype, Space.BLOCK)
+        if index not in self.scan.carries:
+            self.memory[index] = self._tensor(index, self.scan.inputs[index].role, node)
+            return _START
+        self.carries[index] = Buffer(math.prod(node.shape), node.dtype, Space.BLOCK)
         self.memory[index] = View.dense(self.carries[index], node.shape)
         return Moment(Phase.LOOP)
+
+    def _tensor(self, position: int, role: Role, node: Node) -> View:
+        size = math.prod(node.shape)
+        if self.bundle == 1 or role is Role.INVARIANT:
+            return View.dense(Buffer(size, node.dtype, Space.TENSOR, position), node.shape)
+        view = View.dense(
+            Buffer(size, node.dtype, Space.STEP if role is Role.ROW else Space.SCRATCH), node.shape
+        )
+        self.transfers[role].append(Transfer(position, view))
+        return view
 
     def _place_view(self, index: int, node: Node) -> Moment:
         (arg,) = node.args
@@ -213,7 +246,7 @@ class _Lowering:
             store = Store(index, View.dense(Buffer(size, dtype, Space.NEXT, carry), shape))
             self.movable.append((max(ready, Moment(Phase.LOOP)), Moment(Phase.AFTER), store))
         else:
-            target = View.dense(Buffer(size, dtype, Space.TENSOR, len(self.scan.inputs) + position), shape)
+            target = self._tensor(self.operands + position, role, self.nodes[index])
             self.movable.append((ready, _END, Store(index, target, Op.ADD if role is Role.ROW else None)))
         return None
 
@@ -269,14 +302,16 @@ class _Lowering:
                     kept.setdefault(store.node, store.target)
 
     def _stages(self) -> list[Stage]:
-        row_work: list[tuple[Moment, Loop | Routine]] = [
-            (when, loop) for (when, _), loop in self.loops.items()
-        ]
+        row_work: list[tuple[Moment, RowWork]] = [(when, loop) for (when, _), loop in self.loops.items()]
         row_work += [(when, op) for when, ops in self.routines.items() for op in ops]
         moments = {when._replace(level=0) for when, _ in row_work} | set(self.products)
         stages = {when: Stage(when.phase, [], self.products[when]) for when in sorted(moments)}
+        # A sequence is read just before its first use, and written just after it is computed.
+        pending = {transfer.staged.buffer: transfer for transfer in self.transfers[Role.SEQUENCE]}
         for when, work in sorted(row_work, key=lambda item: item[0]):
-            stages[when._replace(level=0)].row_work.append(work)
+            due = [pending.pop(view.buffer) for view in work.views if view.buffer in pending]
+            reads = [transfer for transfer in due if transfer.tensor < self.operands]
+            stages[when._replace(level=0)].row_work += [*reads, work, *(t for t in due if t not in reads)]
         return list(stages.values())
 
 

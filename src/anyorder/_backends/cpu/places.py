@@ -1,5 +1,6 @@
 """Where a task's buffers and tensors are, as addresses in generated code."""
 
+from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.frame import Frame
 from anyorder._backends.cpu.llvm import POINTER, Function, Operand, Register
 from anyorder._backends.cpu.program import Buffer, Matrix, Program, Space, Sums
@@ -24,6 +25,12 @@ class GroupTask:
     def tile(self, buffer: Buffer) -> Tile:
         return Tile.of(self.target, buffer.dtype)
 
+    def clear(self, pointer: Register, like: Buffer) -> None:
+        arithmetic.fill(pointer, self.tile(like).vector, like.size, 0)
+
+    def copy(self, destination: Register, source: Register, like: Buffer) -> None:
+        arithmetic.copy(destination, source, self.tile(like).vector, like.size)
+
     def total(self, buffer: Buffer, row_task: Operand) -> Register:
         """A row task's own part starts with its totals."""
         return self.own_part(row_task) + buffer.start
@@ -36,7 +43,7 @@ class GroupTask:
         return self.workspace + (self.frame.size("task_bytes") * row_task + self.bytes[Space.PACKED])
 
     def result(self, position: int) -> Register:
-        return self.frame.start(len(self.program.scan.inputs) + position, self.group)
+        return self.frame.start(self.program.operands + position, self.group)
 
     def packed(self, matrix: Matrix, head: Register) -> Register:
         tile = self.tile(matrix.packed)
@@ -58,25 +65,42 @@ class Chunk:
     """Some rows of one row task. A step is counted from the start of the current block of time."""
 
     def __init__(self, task: GroupTask, row_task: Register, first_row: Register, rows: Register) -> None:
-        self.task, self.row_task, self.rows = task, row_task, rows
+        self.task, self.row_task, self.first_row, self.rows = task, row_task, first_row, rows
         frame, scan = task.frame, task.program.scan
         totals = task.own_part(row_task)
         scratch = totals + task.bytes[Space.TOTAL]
         step = scratch + task.bytes[Space.SCRATCH]
         block = step + frame.size("chunk_rows") * task.bytes[Space.STEP]
         self._spaces = {Space.TOTAL: totals, Space.SCRATCH: scratch, Space.STEP: step, Space.BLOCK: block}
-        self._roles = [port.role for port in scan.inputs] + [result.role for result in scan.results]
+        self._roles = [port.role for port in scan.inputs[: task.program.operands]]
+        self._roles += [result.role for result in scan.results]
+        tensors = range(len(self._roles))
+        self._steps = [(frame.stride(tensor, "step"), frame.stride(tensor, "row")) for tensor in tensors]
+        self._last_start = frame.size("batch") - task.program.bundle
+        self._first_start = self.in_batch(0)
         self._tensors = [
-            frame.start(tensor, task.group)
-            + (0 if role is Role.INVARIANT else first_row * frame.stride(tensor, "row"))
-            for tensor, role in enumerate(self._roles)
+            frame.start(i, task.group)
+            + (0 if role is Role.INVARIANT else self.row_step(i) * self._first_start)
+            for i, role in enumerate(self._roles)
         ]
 
-    def in_tensor(self, tensor: int, time: Operand, row: Operand) -> Register:
-        pointer, role, frame = self._tensors[tensor], self._roles[tensor], self.task.frame
+    def in_batch(self, row: Operand) -> Register:
+        """The last bundle overlaps the one before, so that all are full. Both write the same numbers."""
+        bundle, position = self.task.program.bundle, self.first_row + row
+        return position if bundle == 1 else (position * bundle).at_most(self._last_start)
+
+    def in_tensor(self, tensor: int, time: Operand, row: Register) -> Register:
+        pointer, role, (time_step, row_step) = self._tensors[tensor], self._roles[tensor], self._steps[tensor]
         if role is Role.SEQUENCE:
-            pointer += frame.stride(tensor, "step") * time
-        return pointer if role is Role.INVARIANT else pointer + frame.stride(tensor, "row") * row
+            pointer += time_step * time
+        if role is Role.INVARIANT or row.number == 0:
+            return pointer
+        return pointer + row_step * (
+            row if self.task.program.bundle == 1 else self.in_batch(row) - self._first_start
+        )
+
+    def row_step(self, tensor: int) -> Register:
+        return self._steps[tensor][1]
 
     def in_workspace(self, buffer: Buffer, step: Operand, row: Operand) -> Register:
         return self.record(buffer.space, step, row) + buffer.start

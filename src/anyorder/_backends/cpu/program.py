@@ -13,6 +13,8 @@ from anyorder._ir.ops import DType, Op, Shape
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import Phase
 
+_FEW_OPS = 24
+
 
 class Space(Enum):
     TENSOR = auto()  # An operand or a result. The others are in the workspace.
@@ -121,6 +123,20 @@ class Routine(NamedTuple):
         return [*self.args, self.target, *self.scratch]
 
 
+class Transfer(NamedTuple):
+    """Reads an operand into a bundle's buffer, or writes a result from it."""
+
+    tensor: int
+    staged: View
+
+    @property
+    def views(self) -> list[View]:
+        return [self.staged]
+
+
+RowWork = Loop | Routine | Transfer
+
+
 class Matrix(NamedTuple):
     """An operand that is packed before the loop, as `heads` matrices of `depth` by `width`."""
 
@@ -179,7 +195,7 @@ class Stage:
     """Work on one row at a time, then products over all the rows at once."""
 
     phase: Phase
-    row_work: list[Loop | Routine] = field(default_factory=list)
+    row_work: list[RowWork] = field(default_factory=list)
     products: list[MatMul | Outer | Put] = field(default_factory=list)
 
 
@@ -205,6 +221,21 @@ class Program:
     matrices: list[Matrix]
     totals: list[Total]
     sizes: dict[Space, int]  # In bytes, of one copy of each space of the workspace.
+    bundle: int  # How many rows of the batch make one row of the program.
+    staged: list[Transfer]  # The constants and the totals of a bundle's rows.
+    counts: (
+        Buffer | None
+    )  # Which rows of a bundle count in totals. It is the scan's last input, and has no tensor.
+
+    @property
+    def is_tiny(self) -> bool:
+        """A few ops on single numbers. Going from row to row at each step would cost more than they do."""
+        nodes = self.scan.nodes
+        return len(nodes) <= _FEW_OPS and all(math.prod(node.shape) <= self.bundle for node in nodes)
+
+    @property
+    def operands(self) -> int:
+        return len(self.scan.inputs) - (self.bundle > 1)
 
 
 def dense_strides(shape: Shape) -> Shape:

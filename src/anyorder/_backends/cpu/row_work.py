@@ -1,48 +1,80 @@
-"""Emits one row's loops and routines, in place or as functions of their own."""
+"""Emits the work of one stage on one row, in place or as functions of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from anyorder._backends.cpu.llvm import POINTER, Function, Register
+from anyorder._backends.cpu.llvm import Function, Register
 from anyorder._backends.cpu.loops import LoopEmitter
 from anyorder._backends.cpu.places import GroupTask
-from anyorder._backends.cpu.program import Buffer, Loop, Routine, Space, View
+from anyorder._backends.cpu.program import Buffer, Loop, Program, Routine, RowWork, Space, Transfer, View
 from anyorder._backends.cpu.routines import emit_routine
+from anyorder._backends.cpu.staging import emit_staging
 
 # LLVM's time grows faster than the number of loops in a function, so a large program is cut into several.
 _MOST_LOOPS_IN_PLACE = 48
 _LOOPS_PER_FUNCTION = 6
 
-Work = Sequence[Loop | Routine]
-# A tensor, by its position, or a space of the workspace.
-Base = int | Space
+
+class RowStep(NamedTuple):
+    tensor: int
 
 
-def emit_row_work(task: GroupTask, work: Work, start_of: Callable[[Base], Register]) -> None:
-    if sum(len(stage.row_work) for stage in task.program.stages) <= _MOST_LOOPS_IN_PLACE:
-        _emit(task.function, task, work, start_of)
+# What addresses are made from: a tensor's position, a space of the workspace, or a step between rows.
+Base = int | Space | RowStep
+# Stack memory that stands for some buffers of the workspace, by their space and start.
+Slots = Mapping[tuple[Space, int], Register]
+
+
+def is_in_place(program: Program) -> bool:
+    return sum(len(stage.row_work) for stage in program.stages) <= _MOST_LOOPS_IN_PLACE
+
+
+def emit_row_work(
+    task: GroupTask, work: Sequence[RowWork], value_of: Callable[[Base], Register], slots: Slots
+) -> None:
+    if is_in_place(task.program):
+        _emit(task.function, task, work, value_of, slots)
         return
     module = task.function.module
     for first in range(0, len(work), _LOOPS_PER_FUNCTION):
         part = work[first : first + _LOOPS_PER_FUNCTION]
-        bases = list(dict.fromkeys(_base(view.buffer) for each in part for view in each.views))
-        callee = module.function(f"part_{len(module.functions)}", [POINTER] * len(bases), "noinline")
-        _emit(callee, task, part, dict(zip(bases, callee.parameters, strict=True)).__getitem__)
-        task.function.call(callee.name, list(map(start_of, bases)))
+        bases = list(dict.fromkeys(base for each in part for base in _bases(each)))
+        args = list(map(value_of, bases))
+        callee = module.function(f"part_{len(module.functions)}", [arg.type for arg in args], "noinline")
+        _emit(callee, task, part, dict(zip(bases, callee.parameters, strict=True)).__getitem__, {})
+        task.function.call(callee.name, args)
+
+
+def _bases(work: RowWork) -> list[Base]:
+    bases = [_base(view.buffer) for view in work.views]
+    return [*bases, work.tensor, RowStep(work.tensor)] if isinstance(work, Transfer) else bases
 
 
 def _base(buffer: Buffer) -> Base:
     return buffer.start if buffer.space is Space.TENSOR else buffer.space
 
 
-def _emit(function: Function, task: GroupTask, work: Work, start_of: Callable[[Base], Register]) -> None:
-    nodes = task.program.scan.nodes
+def _emit(
+    function: Function,
+    task: GroupTask,
+    work: Sequence[RowWork],
+    value_of: Callable[[Base], Register],
+    slots: Slots,
+) -> None:
+    program, nodes = task.program, task.program.scan.nodes
 
     def address(view: View) -> Register:
-        start = 0 if view.buffer.space is Space.TENSOR else view.buffer.start
-        return start_of(_base(view.buffer)) + (start + view.offset * view.itemsize)
+        buffer, offset = view.buffer, view.offset * view.itemsize
+        if slot := slots.get((buffer.space, buffer.start)):
+            return slot + offset
+        return value_of(_base(buffer)) + (offset + (0 if buffer.space is Space.TENSOR else buffer.start))
 
     for each in work:
         if isinstance(each, Loop):
             LoopEmitter(function, task.target, nodes, each).emit(address)
-        else:
+        elif isinstance(each, Routine):
             emit_routine(function, task.target, nodes[each.node], each, address)
+        else:
+            tensor, view = each
+            places = address(view), value_of(tensor), value_of(RowStep(tensor))
+            emit_staging(view.buffer, program.bundle, *places, inwards=tensor < program.operands)

@@ -7,8 +7,8 @@ import math
 from typing import NamedTuple
 
 from anyorder._backends.cpu.frame import Layout, Reading
-from anyorder._backends.cpu.loops import lanes_of
-from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Space
+from anyorder._backends.cpu.loops import loop_cost
+from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Routine, Space
 from anyorder._backends.cpu.routines import routine_cost
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
@@ -25,6 +25,7 @@ _BLOCK_BYTES = _TYPICAL_L2_BYTES // 4
 _ROWS_PER_PASS = 192
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
+_MOST_BUNDLES = 8
 # Rows times steps. Past these, packing a matrix repays its cost.
 _MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_DOTS = 32, 6
 _WEIGHT_BYTES_WORTH_SHARING = 64 << 10
@@ -35,6 +36,7 @@ class Split(NamedTuple):
 
     steps: int
     batch: int
+    rows: int  # As the program counts them: the batch, or its bundles.
     groups: int
     group_tasks: int  # They split the groups. If there are several, the other counts of tasks are 1.
     row_tasks: int  # They split the rows, and each runs the whole sequence.
@@ -47,20 +49,21 @@ class Split(NamedTuple):
     is_cancelled: int = 0  # Set while the kernel runs, which then skips its remaining blocks of time.
 
 
-def split_launch(program: Program, target: Target, extent: Extent, threads: int) -> Split:
-    steps, batch, groups = extent.steps, extent.batch, extent.groups or 1
+def split_launch(program: Program, target: Target, extent: Extent, threads: int) -> tuple[int, Split]:
+    """The cheapest split, after its cost."""
+    steps, rows, groups = extent.steps, -(-extent.batch // program.bundle), extent.groups or 1
     sizes = program.sizes
     weight_bytes = sizes[Space.PACKED] + sizes[Space.TOTAL]
 
     def cost(tasks: tuple[int, int, int]) -> int:
         group_tasks, row_tasks, feature_tasks = tasks
-        one_group = _cost_of_rows(program, target, steps, -(-batch // row_tasks), feature_tasks)
+        one_group = _cost_of_rows(program, target, steps, -(-rows // row_tasks), feature_tasks)
         # Row tasks fetch the packed weights from one another's caches, and then one another's totals.
         one_group += weight_bytes // CACHE_LINE * (16 if row_tasks > 1 else 4) // feature_tasks
         one_group += WORTH_A_THREAD * (row_tasks > 1 or feature_tasks > 1)
         return -(-groups // group_tasks) * one_group + WORTH_A_THREAD * (group_tasks > 1)
 
-    choices = [(1, 1, 1), (min(threads, groups), 1, 1), (1, min(threads, batch), 1), (1, 1, threads)]
+    choices = [(1, 1, 1), (min(threads, groups), 1, 1), (1, min(threads, rows), 1), (1, 1, threads)]
     tasks = _, row_tasks, feature_tasks = min(choices, key=cost)
     weight_tasks = max(row_tasks, feature_tasks) if weight_bytes > _WEIGHT_BYTES_WORTH_SHARING else 1
 
@@ -69,31 +72,34 @@ def split_launch(program: Program, target: Target, extent: Extent, threads: int)
     if weight_bytes > _BLOCK_BYTES:
         block_rows = max(block_rows, min(_ROWS_PER_PASS, _LARGEST_BLOCK_BYTES // row_bytes))
     block_rows = max(1, min(block_rows, _MOST_BLOCK_ROWS))
-    chunk_rows = _even_part(-(-batch // row_tasks), block_rows)
+    most_rows = block_rows if program.bundle == 1 else min(block_rows, _MOST_BUNDLES)
+    chunk_rows = _even_part(-(-rows // row_tasks), 1 if program.is_tiny else most_rows)
     block_steps = _even_part(steps, block_rows // chunk_rows)
 
     # A carry is written one step ahead. Loops may read one vector past the end of the workspace.
     task_bytes = chunk_rows * ((block_steps + 1) * sizes[Space.BLOCK] + sizes[Space.STEP]) + 2 * CACHE_LINE
     task_bytes += sizes[Space.SCRATCH] + sizes[Space.TOTAL]
     group_bytes = sizes[Space.PACKED] + row_tasks * task_bytes
-    return Split(steps, batch, groups, *tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
+    pieces = (*tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
+    return cost(tasks), Split(steps, extent.batch, rows, groups, *pieces)
 
 
 def is_long(program: Program, target: Target, extent: Extent) -> bool:
-    return (
-        _cost_of_rows(program, target, extent.steps, extent.batch, 1) * (extent.groups or 1) > _ABOUT_A_SECOND
-    )
+    rows = -(-extent.batch // program.bundle) * (extent.groups or 1)
+    return _cost_of_rows(program, target, extent.steps, rows, 1) > _ABOUT_A_SECOND
 
 
 def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
-    cost, nodes = 0, program.scan.nodes
+    nodes = program.scan.nodes
+    cost = 0
     for stage in program.stages:
         for work in stage.row_work:
             if isinstance(work, Loop):
-                vectors = -(-math.prod(work.shape) // lanes_of(work, nodes, target))
-                cost += steps * rows * vectors * 2 * (len(work.computes) + len(work.views))
-            else:
+                cost += steps * rows * 2 * loop_cost(work, nodes, target)
+            elif isinstance(work, Routine):
                 cost += steps * rows * routine_cost(nodes[work.node], work, target)
+            else:
+                cost += steps * rows * (4 + work.staged.buffer.size // 2)
         for product in stage.products:
             first, second = product.views
             tile = Tile.of(target, first.buffer.dtype)
