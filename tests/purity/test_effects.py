@@ -260,7 +260,7 @@ def test_an_effect_is_refused_before_it_happens(step):
     [
         (lambda: CASES.append(1), "appends to a list that it did not make"),
         (lambda: random.random(), "calls random.random, which"),
-        (lambda: random.uniform(0, 1), "calls random.uniform"),
+        (lambda: random.uniform(0, 1), r"calls random\.(Random\.)?uniform"),
         (lambda: np.random.rand(), "rand"),
         (lambda: time.time(), "calls time.time"),
         (lambda: print(), "calls print"),

@@ -368,7 +368,7 @@ def own_instances():
 
 @case
 def closures(start=1):
-    def bump(by: int = 1, *, times: typing.Optional[int] = 2) -> tuple[int, int]:  # noqa: UP045
+    def bump(by: int = 1, *, times: typing.Optional[int] = 2) -> tuple[int, int] | None:  # noqa: UP045
         nonlocal start
         start += by * times
         return start

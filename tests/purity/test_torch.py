@@ -142,3 +142,9 @@ def test_setting_an_attribute_to_what_it_is_changes_nothing():
 
     norm = nn.BatchNorm1d(2)
     assert watch(step, norm) is norm.running_mean
+
+
+def test_a_transform_that_nobody_intercepts_is_refused():
+    with pytest.raises(Unfusable, match="calls"):
+        watch(lambda x: torch.vmap(torch.sum)(x), torch.ones(2, 2))
+    assert not torch._C._are_functorch_transforms_active()

@@ -186,3 +186,31 @@ def test_a_store_is_not_deferred_past_an_alias_of_the_dict():
     alias = vars(space)
     with pytest.raises(HasEffect):
         watch(lambda: setattr(space, "t", alias["t"] + 1))
+
+
+def test_our_own_functions_run_natively_but_what_they_are_given_is_watched():
+    ours, log = {"__name__": "anyorder._frontend.example"}, []
+    exec("def run(log, callback): log.append('ours'); return callback()", ours)
+    with pytest.raises(HasEffect, match="appends"):
+        watch(lambda: ours["run"](log, lambda: log.append("theirs")))
+    assert log == ["ours"]
+
+
+def test_a_mode_sees_each_torch_call_and_its_refusal_gets_a_place():
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append((function.__name__, place_of(watcher.position()).line))
+            if function is torch.asinh:
+                raise Unfusable("uses asinh")
+            return function(*args, **(kwargs or {}))
+
+    def step(h):
+        h = norm(h * 2)
+        return torch.asinh(h)
+
+    norm, h, seen, watcher = torch.nn.LayerNorm(2), torch.ones(2), [], Watcher(Host())
+    with pytest.raises(Unfusable) as caught, Mode():
+        watcher.call(step, [h])
+    line = step.__code__.co_firstlineno
+    assert seen == [("mul", line + 1), ("layer_norm", line + 1), ("asinh", line + 2)]
+    assert caught.value.place == (__file__, line + 2)

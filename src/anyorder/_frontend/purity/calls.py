@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 NO_KEYWORDS: Kwargs = {}
 _UNBOUND = (MethodDescriptorType, WrapperDescriptorType)
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+# A function here that can go to `__torch_function__` always does under a mode. Elsewhere in PyTorch, not so.
+_OVERRIDABLE = {"torch", "torch._tensor", "torch.autograd", "torch.functional", "torch.nn.functional"}
 
 # By address, since code from two files can compare equal. An entry keeps its code alive.
 _VERDICTS: dict[int, tuple[CodeType, Program | Rule]] = {}
@@ -141,7 +143,7 @@ def _judge(function: FunctionType) -> tuple[CodeType, Program | Rule]:
     verdict: Program | Rule | None
     if is_ours(module):
         verdict = _call_ours
-    elif module.partition(".")[0] == "torch" and "handle_torch_function" in code.co_names:
+    elif module in _OVERRIDABLE and "handle_torch_function" in code.co_names:
         verdict = call_torch
     elif code.co_flags & _ASYNCHRONOUS:
         raise Unfusable(f"calls the asynchronous function {code.co_name}")

@@ -60,6 +60,8 @@ def name_of(function: Any) -> str:
     if not issubclass(cls, type) and not any("__name__" in vars(base) for base in cls.__mro__):
         return f"a {cls.__name__}"
     owner = function.__self__ if cls is BuiltinFunctionType else None
+    if type(owner).__module__ == "pybind11_builtins":  # Its name means nothing to users.
+        return f"{function.__module__}.{function.__name__}"
     if owner is not None and not isinstance(owner, (ModuleType, type)):
         module, name = type(owner).__module__, f"{type(owner).__name__}.{function.__name__}"
         if module == "random":

@@ -107,7 +107,8 @@ class Watcher(Ownership):
         while frame is not None and frame.program.module.partition(".")[0] in sys.stdlib_module_names:
             entry, frame = frame.program, frame.caller
         if entry is not None:
-            refusal.reason = f"calls {entry.module}.{entry.code.co_name}, and so {refusal.reason}"
+            name = getattr(entry.code, "co_qualname", entry.code.co_name)
+            refusal.reason = f"calls {entry.module}.{name}, and so {refusal.reason}"
             refusal.args = (refusal.reason,)
 
     def _check_generators(self) -> None:

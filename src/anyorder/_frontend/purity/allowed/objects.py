@@ -10,6 +10,7 @@ from functools import partial
 from types import (
     CellType,
     FunctionType,
+    GenericAlias,
     GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
@@ -87,7 +88,7 @@ allow_methods((*_ORDINARY, property), "__new__", allocate)
 allow_methods((object,), "__init__ __eq__ __lt__ __le__ __gt__ __ge__ __hash__ __repr__", unchecked)
 allow_methods((SimpleNamespace, property, *_EXCEPTIONS), "__init__ with_traceback", changing(unchecked))
 allow_methods((type,), "__repr__ __or__ __ror__ __class_getitem__ __subclasscheck__", unchecked)
-allow_methods((UnionType,), "__or__ __ror__", unchecked)
+allow_methods((UnionType, GenericAlias), "__or__ __ror__", unchecked)
 allow_methods((MethodType, type(len)), "__eq__ __ne__ __hash__", asking(COMPARING))
 allow_methods((FunctionType,), "__repr__", unchecked)
 allow(unchecked, callable, slice, MethodType, property, staticmethod, classmethod)

@@ -27,13 +27,12 @@ def push_length(frame: Frame, _: None) -> None:
 
 def _push_match(frame: Frame, parts: Any) -> None:
     """Takes parts until one is absent."""
-    found: list[Any] | None = []
+    found: tuple[Any, ...] | None = ()
     for part in parts:
-        if part is _ABSENT or found is None:
-            found = None
+        found = None if part is _ABSENT else (*(found or ()), part)
+        if found is None:
             break
-        found.append(part)
-    frame.stack.append(None if found is None else tuple(found))
+    frame.stack.append(found)
     if VERSION < (3, 11):
         frame.stack.append(found is not None)
 
