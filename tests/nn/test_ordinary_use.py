@@ -254,3 +254,18 @@ def test_a_batch_first_output_may_be_changed_in_place():
     expected = torch.autograd.grad(stock(sequences())[0].relu().sum(), stock.weight_hh_l0)
     found = anyorder.convert(stock)(sequences())[0].relu_().sum()
     assert_close(torch.autograd.grad(found, stock.weight_hh_l0), expected)
+
+
+@pytest.mark.filterwarnings("ignore:::sru")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"layer_norm": True, "normalize_after": True}])
+def test_a_converted_sru_with_numpy_options_under_autocast(sru, options, dtype):
+    layer, x = sru.SRU(np.array(WIDTH), np.int64(WIDTH), np.array(2), **options), sequences().to(dtype)
+    with torch.autocast("cpu"):
+        expected = layer(x)
+        assert_close(anyorder.convert(layer)(x), expected, atol=0.1, rtol=0.1)
+
+
+def test_an_sru_takes_no_steps_as_the_package_does_in_inference():
+    c0 = torch.randn(2, BATCH, WIDTH)
+    assert_close(make("SRU")(sequences()[:0], c0), (sequences()[:0], c0))

@@ -86,7 +86,7 @@ def arrange(
     reset: Input | None,
     reset_state: object,
     width_error: type[Exception] = RuntimeError,
-    has_mask: bool = False,
+    may_be_empty: bool = False,
 ) -> Timeline:
     """Checks a layer's input and masks. The exception types are torch.nn's."""
     live, packing = None, None
@@ -110,7 +110,7 @@ def arrange(
         raise width_error(f"input: expected a last axis of input_size, {input_size}, got {width}")
     if lengths is not None:
         live = live_steps(lengths, steps, batch if batched else None, x.device)
-    elif steps == 0 and not has_mask:
+    elif steps == 0 and not may_be_empty:
         raise RuntimeError("input: expected at least 1 step, got 0")
     timeline = Timeline(x, live, None, batched, batch_first, packing)
     if reset is not None:

@@ -191,7 +191,7 @@ class SRUCellBase(nn.Module):
             reset,
             reset_state,
             ValueError,
-            has_mask=mask_pad is not None,
+            may_be_empty=True,
         )
         x, batch, bias = timeline.x, timeline.x.shape[1], self.bias
         check_dtype("input", x, bias, ValueError)
@@ -209,6 +209,8 @@ class SRUCellBase(nn.Module):
         h, c = recur(call, x if norm is None or self.normalize_after else norm(zero_padding(x, live)))
         if norm is not None and self.normalize_after:
             h = zero_padding(norm(h), timeline.live)  # Under `mask_pad` the norm's bias stays, as in `sru`.
+        if h.dtype != x.dtype:  # Autocast let a narrow input meet wide weights.
+            h = h.to(x.dtype)
         return h.squeeze(0).clone() if one_step else timeline.restore(h, is_shared=True), c
 
     def _mask(self, size: tuple[int, int], rate: float) -> Tensor | None:

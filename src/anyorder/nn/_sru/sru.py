@@ -275,7 +275,7 @@ class SRU(SRUStackBase):
             reset_state: Shaped like `c0`, and zero by default.
         """
         timeline = self._arrange(input, lengths, reset, reset_state)
-        h, c, _ = self._run(timeline, c0, mask_pad, reset_state, [{}] * self.num_layers)
+        h, c, _ = self._run(timeline, c0, mask_pad, reset_state, [{} for _ in range(self.num_layers)])
         return h, c
 
 

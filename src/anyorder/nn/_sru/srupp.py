@@ -228,7 +228,7 @@ class SRUpp(SRUStackBase):
         """
         timeline = self._arrange(input, lengths, None, None)
         if memory is None:
-            memory = [None] * self.num_layers
+            memory = [None for _ in range(self.num_layers)]
         elif not isinstance(memory, (list, tuple)) or len(memory) != self.num_layers:
             found = len(memory) if isinstance(memory, (list, tuple)) else type(memory).__name__
             raise ValueError(f"memory: expected a list of {self.num_layers}, one for each layer, got {found}")

@@ -66,7 +66,16 @@ class SRUStackBase(nn.Module):
             raise ValueError(
                 f"input: expected 3-D, ({axes}, {self.input_size}), got shape {tuple(input.shape)}"
             )
-        return arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state, ValueError)
+        return arrange(
+            input,
+            self.input_size,
+            self.batch_first,
+            lengths,
+            reset,
+            reset_state,
+            ValueError,
+            may_be_empty=True,
+        )
 
     def _run(
         self,
@@ -103,7 +112,7 @@ class SRUStackBase(nn.Module):
     def _states_by_layer(self, name: str, state: Tensor | None, x: Tensor) -> Sequence[Tensor | None]:
         """Takes (layers, B, output_size), and also the layout in which the final state is returned."""
         if state is None:
-            return [None] * self.num_layers
+            return [None for _ in range(self.num_layers)]
         check_is_tensor(name, state)
         layers, batch = self.num_layers, x.shape[1]
         if self.nn_rnn_compatible_return and self.bidirectional and state.shape[-1:] != (self.output_size,):
