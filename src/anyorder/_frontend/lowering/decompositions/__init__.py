@@ -8,5 +8,6 @@ from anyorder._frontend.lowering.decompositions import (  # noqa: F401
     cumulative,
     indexing,
     layers,
+    losses,
     movement,
 )

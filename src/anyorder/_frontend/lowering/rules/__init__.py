@@ -6,8 +6,10 @@ from anyorder._frontend.lowering.rules import (  # noqa: F401
     creation,
     functions,
     indexing,
+    inverses,
     movement,
     ordering,
     products,
     reductions,
+    special,
 )
