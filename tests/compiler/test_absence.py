@@ -9,6 +9,8 @@ from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, gated, normalised, sca
 from support.machine import FULL_LENGTH
 
 import anyorder
+from anyorder import scan
+from anyorder._bridge import launch
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import Op
 from anyorder._transforms.hazards import tracking_absence
@@ -216,3 +218,45 @@ def test_a_program_with_free_steps_tracks_absence():
         expected = torch.autograd.grad(y.sum(), x)
         for run in (program, compiled):
             torch.testing.assert_close(torch.autograd.grad(run(x).sum(), x), expected)
+
+
+def test_a_root_of_a_constant_zero_start():
+    def run(x):
+        return scan(lambda h, x: (h.sqrt() + x, None), torch.zeros(1, dtype=x.dtype), x)[0]
+
+    x = torch.ones(2, 1, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(run(x).sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), x)[0].flatten().tolist() == [-0.25, 0]
+    assert torch.func.jvp(run, (x,), (torch.ones_like(x),))[1].item() == 1.5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_last_carry_that_nobody_reads(compiled):
+    def run(x):
+        return scan(lambda h, x: (x.sqrt(), h + x), torch.zeros(1), x)[1]
+
+    x = torch.tensor([[1.0], [4.0], [0.0]], requires_grad=True)
+    (torch.compile(run, backend="aot_eager", fullgraph=True) if compiled else run)(x).sum().backward()
+    assert x.grad.flatten().tolist() == [1.5, 1.25, 1.0]
+
+
+def test_a_detached_carry_ends_the_graph():
+    w, h = torch.randn(3, requires_grad=True), torch.zeros(2, 3)
+
+    def step(h, x):
+        new = (h + x * w).tanh()
+        return new.detach(), new
+
+    for chunk in torch.randn(2, 4, 2, 3):
+        h, ys = scan(step, h, chunk)
+        ys.sum().backward()
+    assert not h.requires_grad
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "SRU", "LayerNormLSTM", "LayerNormGRU"])
+def test_built_in_layers_carry_no_flags(kind, monkeypatch):
+    scans, execute = [], launch.execute
+    monkeypatch.setattr(launch, "execute", lambda call, xs: scans.append(call.scan) or execute(call, xs))
+    with anyorder.backend("eager"):
+        getattr(anyorder.nn, kind)(3, 4)(torch.randn(2, 2, 3))
+    assert scans and not any(each.tracks_absence for each in scans)

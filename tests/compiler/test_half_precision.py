@@ -70,3 +70,17 @@ def test_it_does_not_stand_for_float64():
     xs = BODY.operands(5, 2)
     with pytest.raises(RuntimeError, match=r"expected a torch\.float64 tensor"):
         narrow(*xs[:5], xs[5].half())
+
+
+def test_a_cell_in_a_loop_saves_no_copy_of_its_weights():
+    cell, state, storages = anyorder.nn.LSTMCell(128, 128, dtype=torch.bfloat16), None, {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        for x in torch.ones(50, 1, 128, dtype=torch.bfloat16):
+            state = cell(x, state)
+    weights = sum(weight.nbytes for weight in cell.parameters())
+    assert sum(storage.nbytes() for storage in storages.values()) < 2 * weights

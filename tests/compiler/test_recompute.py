@@ -67,6 +67,14 @@ def test_under_torch_func_it_warns_and_is_right():
         torch.testing.assert_close(gradient(body.fused), gradient(body.loop))
 
 
+def test_a_layer_inside_checkpoint_with_backward_after_the_block():
+    layer, x = anyorder.nn.GRU(4, 8), torch.randn(12, 2, 4)
+    with anyorder.recompute(4):
+        loss = checkpoint(lambda x: layer(x)[0], x, use_reentrant=False).sum()
+    gradients = [torch.autograd.grad(y, list(layer.parameters())) for y in (loss, layer(x)[0].sum())]
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("around", ["forward", "backward", "both"])
 @pytest.mark.parametrize("depth", [1, 2])
 def test_checkpoint_repeats_each_launch_as_it_first_ran(around, depth):

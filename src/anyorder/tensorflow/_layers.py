@@ -161,7 +161,7 @@ class _Batch:
         if mask is not None:
             mask = tf.convert_to_tensor(mask)
             _check_shape("mask", mask, tuple(x.shape[:2]))
-            self._live = self._swap(tf.cast(tf.cast(mask, tf.bool), self._wide))
+            self._live = self._swap(tf.cast(mask, tf.bool))
 
     def checked(self, name: str, value: Any, shape: tuple[int | None, ...]) -> Tensor:
         tensor = tf.convert_to_tensor(value, dtype_hint=self._dtype)

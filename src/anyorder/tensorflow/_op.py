@@ -14,8 +14,9 @@ from anyorder._bridge import derivatives
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
-from anyorder._bridge.tracing.program import LIVE, Looping
+from anyorder._frontend.lowering.program import LIVE, Looping
 from anyorder._functional.equations import Step, trace_equations
+from anyorder._ir.ops import Shape
 from anyorder._ir.scan import Role, Scan
 
 Tensor: TypeAlias = tf.Tensor
@@ -33,23 +34,39 @@ def run_equations(
     reverse: bool,
 ) -> tuple[list[Tensor], Tensor]:
     """A built-in cell over a (T, B, features) input. Returns the final states and the output."""
-    program, _ = trace_equations(
+    program = trace_equations(
         step,
         settings,
+        torch.float64 if x.dtype == tf.float64 else torch.float32,
         tuple(tuple(member.shape[1:]) for member in state),
         (tuple(x.shape[2:]),),
         tuple((name, None if weight is None else tuple(weight.shape)) for name, weight in weights.items()),
         (),
         Looping(reverse, padded=live is not None),
     )
-    slots = enumerate([*state, x, *(weight for weight in weights.values() if weight is not None)])
-    given: dict[int | str, Tensor] = {**dict(slots), LIVE: live}
+    assert not isinstance(program, str), program
+    given = dict(enumerate([*state, x, *(weight for weight in weights.values() if weight is not None)]))
+    given[LIVE] = live
     operands = []
-    for origin, permutation, shape in program.ports:
-        operand = given[origin] if permutation is None else tf.transpose(given[origin], permutation)
-        operands.append(operand if shape is None else tf.reshape(operand, shape))
+    for port, (role, shape, _) in zip(program.ports, program.scan.inputs, strict=True):
+        assert port.term.leaf is not None  # These cells' weights go into the body with no work done on them.
+        operand = given[port.term.position]
+        operand = operand if port.permutation is None else tf.transpose(operand, port.permutation)
+        operands.append(_reshaped(operand, role, shape))
     results = _scan(derivatives.tracking_absence(program.scan), operands, 0)
-    return results[: len(state)], results[len(state)]
+    *finals, output = [
+        _reshaped(result, role, outlet.shape[1:])
+        for result, (role, _), outlet in zip(results, program.scan.results, program.outlets, strict=False)
+    ]
+    return finals, output
+
+
+def _reshaped(tensor: Tensor, role: Role, shape: Shape) -> Tensor:
+    """The axes of time and batch stay as they are, whether or not their sizes are known."""
+    leading = len(role.leading_axes(0, 0))
+    if tuple(tensor.shape[leading:]) == shape:
+        return tensor
+    return tf.reshape(tensor, [*[tf.shape(tensor)[axis] for axis in range(leading)], *shape])
 
 
 def _scan(scan: Scan, operands: Sequence[Tensor | None], order: int) -> list[Tensor]:
