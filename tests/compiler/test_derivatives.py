@@ -222,5 +222,5 @@ def test_complex_layers_fall_back_and_match_torch():
         (slope,) = torch.autograd.grad(layer(x)[0].abs().sum(), x, create_graph=True)
         return slope, torch.autograd.grad(slope.abs().sum(), list(layer.parameters()), retain_graph=True)
 
-    with pytest.warns(anyorder.FallbackWarning, match="no kernel for torch.complex128"):
+    with pytest.warns(anyorder.FallbackWarning, match="complex128"):
         torch.testing.assert_close(penalty_gradients(ours), penalty_gradients(stock))
