@@ -203,7 +203,7 @@ class Rows:
         """Most are inputs, so that a rate or a count that changes from call to call compiles nothing."""
         if dtype is DType.INT64 and isinstance(number, float):
             number = int(number) if abs(number) < 2**63 else -(2**63)
-        is_plain = number in (0, 1) and not isinstance(number, float)
+        is_plain = (number in (0, 1) and not isinstance(number, float)) or number in _EPSILONS
         if self._static_numbers or is_plain or dtype is DType.BOOL or not math.isfinite(number):
             return self.graph.const(number, (), dtype)
         held = self.graph.const(number, (), dtype).node.number
@@ -254,6 +254,8 @@ class Rows:
         return row_shape(term.shape, placement, self.batch)
 
 
+# Compiled in, these show that a norm's root is finite, which spares its derivatives the tracking of absence.
+_EPSILONS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 TOO_MANY_OPS = f"has more than {MOST_TRACED_OPS:,} ops"
 
 
