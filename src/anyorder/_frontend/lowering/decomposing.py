@@ -78,7 +78,7 @@ def decompose(call: Call) -> Decomposed:
             # If the arguments are simply wrong, the plain loop raises this again.
             summary = f"{type(error).__name__}: {error}".splitlines()[0]
             raise Unfusable(f"calls {name} in a way that cannot be traced ({summary})") from error
-        return tracer.finish(result, call.is_detached)
+        return tracer.finish(result, call)
 
 
 def _is_our_fault(call: Call, error: Exception) -> bool:
@@ -154,7 +154,8 @@ class _Tracer(torch_private.QuickDispatchMode):
             return frozen.make(*self.thaw(frozen.parts))
         return tuple([self.thaw(item) for item in frozen]) if type(frozen) is tuple else frozen
 
-    def finish(self, result: Any, is_detached: bool) -> Decomposed:
+    def finish(self, result: Any, call: Call) -> Decomposed:
+        is_detached = call.is_detached
         is_tuple = isinstance(result, (tuple, list))
         members = [result] if not is_tuple else list(result)
         if not all(member is None or isinstance(member, Tensor) for member in members):
@@ -180,6 +181,7 @@ class _Tracer(torch_private.QuickDispatchMode):
             tuple([_spec(self._tensors[ref.number]) for ref in returned]),
             None if isinstance(result, Tensor) else build,
             frozenset([ref.number for ref in self._written if ref.number < self._arguments]),
+            call.autocast,
         )
 
     def __torch_dispatch__(

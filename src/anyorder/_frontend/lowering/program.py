@@ -191,7 +191,7 @@ def _close(
     looping: Looping,
     as_one_row: bool,
 ) -> Program:
-    rows = Rows(1 if as_one_row else trace.batch or 1, looping.static_numbers)
+    rows = Rows(1 if as_one_row else trace.batch or 1, looping.static_numbers, terms.storage_dtypes)
     arguments = [term for term in terms.leaves if not term.is_invariant]
     axes = [None if as_one_row or term.leaf is None else term.leaf.axis for term in arguments]
     for term, axis in zip(arguments, axes, strict=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -96,8 +96,8 @@ class Site(NamedTuple):
 class Rows:
     """The body under construction. With a `batch` of 1, no term has a placement, and rows cannot mix."""
 
-    def __init__(self, batch: int, static_numbers: bool) -> None:
-        self.batch, self.graph = batch, Graph()
+    def __init__(self, batch: int, static_numbers: bool, storage_dtypes: Container[torch.dtype | None]) -> None:
+        self.batch, self.graph, self.storage_dtypes = batch, Graph(), storage_dtypes
         self.ports: list[Port] = []
         self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
         self._static_numbers = static_numbers

@@ -89,6 +89,7 @@ class Decomposed:
     specs: tuple[Spec, ...]
     build: Callable[[list[Any]], Any] | None  # None if it returns one tensor.
     written: frozenset[int]  # The arguments that it changes.
+    autocast: torch.dtype | None
 
 
 class Entry(NamedTuple):

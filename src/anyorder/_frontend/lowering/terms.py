@@ -73,6 +73,7 @@ class Terms:
     def __init__(self) -> None:
         self.applications: list[Application] = []
         self.leaves: list[Term] = []
+        self.storage_dtypes: set[torch.dtype | None] = set()  # Those of the step's arguments, and autocast's.
         self._slots: list[_Tensor] = []
         self._entry, self._name = -1, ""
 
@@ -85,10 +86,12 @@ class Terms:
         if isinstance(entry, Leaf):
             shape, dtype = entry.spec
             is_invariant = entry.kind is Kind.CONSTANT and entry.axis is None
+            self.storage_dtypes.add(None if is_invariant else dtype)
             self.leaves.append(Term(shape or (), dtype, is_invariant, None, entry, len(self._slots)))
             self._slots.append(_Tensor(self.leaves[-1], is_outside=not is_own))
             return
         self._name, tensors = entry.call.name, [self._slots[slot] for slot in entry.slots]
+        self.storage_dtypes.add(entry.call.autocast)
         for instruction in entry.call.instructions:
             tensors += self._carry_out(instruction, tensors)
         self._slots += [tensors[ref.number] for ref in entry.call.returned]

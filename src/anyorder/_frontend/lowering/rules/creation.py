@@ -12,9 +12,19 @@ from anyorder._frontend.refusal import Unfusable
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType
 
-elementwise("clone", "_to_copy", working=as_result)(lambda x: x)
+elementwise("clone", working=as_result)(lambda x: x)
 elementwise("detach", working=as_result)(lambda x: x.detach())
 elementwise("with_history", working=as_result)(lambda x, history: with_history(x, history))
+
+
+@rule("_to_copy", axes=broadcasting)
+def cast(site: Site, x: Value) -> Value:
+    """A return to the precision of the step's arguments, or autocast's, is bookkeeping. Others quantise."""
+    source, target = site.application.operands[0].dtype, site.application.results[0].dtype
+    is_half = target in (torch.float16, torch.bfloat16)
+    if is_half and source not in (target, torch.bool) and target not in site.rows.storage_dtypes:
+        raise Unfusable(f"rounds {source} to {target}", "compute in the state's dtype")
+    return x
 
 
 @rule("full", "full_like", "fill.Scalar", axes=broadcasting, lazy=True)
