@@ -11,40 +11,19 @@ from support.steps import assert_matches_loop, loop, randn
 from torch import nn
 
 import anyorder
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-def without_gradient(h):
-    with torch.no_grad():
-        scale = h.abs()
-    return h * scale
+from anyorder._frontend.lowering.table import RULES
 
 
 def swallowing(h):
     try:
-        return h.asinh()
+        return torch.special.bessel_j0(h.detach()) * h
     except Exception:
         return h
 
 
-def through_a_view(h):
+def through_a_possible_view(h):
     h = h * 2
-    h[:, :2].mul_(3)
-    return h
-
-
-def assigning(h):
-    h = h.clone()
-    h[:, ::2] = 1
+    h.reshape(-1).mul_(3)
     return h
 
 
@@ -56,31 +35,15 @@ def reusing_a_buffer(h):
 
 UNFUSABLE = {
     "after using it": reusing_a_buffer,
-    "uses asinh": lambda h: h.asinh(),
-    "uses fft_fft": lambda h: torch.fft.fft(h).real,
-    "uses requires_grad": lambda h: h * h.requires_grad,
-    "branches on": lambda h: h if h[:, 0].new_ones(()) > 0 else -h,
-    "mixes batch rows at": lambda h: h - h.mean(0),
-    "mixes": lambda h: h + h.T,
-    "mixes batch": lambda h: torch.eye(4, dtype=h.dtype).roll(1, 0) @ h,
-    "batch rows": lambda h: h @ h,
-    "rows at": lambda h: h.roll(1, 0) + h[0],
-    "reshapes the batch axis": lambda h: h.reshape(2, 8).flip(1).reshape(4, 4),
-    "the batch axis together": lambda h: h.view(8, 2).softmax(0).view(4, 4),
-    "batch axis together with": lambda h: (torch.ones(8, 8, dtype=h.dtype) @ h.view(8, 2)).view(4, 4),
-    "axis together with others": lambda h: h.T.reshape(8, 2).softmax(1).view(4, 4),
-    "autograd.Function": Reverse.apply,
-    "switches gradients": without_gradient,
-    "asinh, which": swallowing,
-    "another view": through_a_view,
-    "assigns to a slice with a step": assigning,
+    "uses special_bessel_j0": swallowing,
+    "uses linalg_matrix_exp": torch.linalg.matrix_exp,
+    "uses stride": lambda h: h * h.stride(1),
+    "branches on": lambda h: h if h[0, 0] > 0 else -h,
+    "reads them into Python": lambda h: h * torch.tensor([h[0, 0].detach()], dtype=h.dtype),
+    "decide a shape": lambda h: h * h[h > 0].sum(),
+    "may be a view": through_a_possible_view,
     "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
-    "arithmetic on integers": lambda h: h * ((h.long() + 5000) * (h.long() + 5001) == 0),
-    "does arithmetic on": lambda h: h * nn.functional.relu6(h.long()),
-    "integers beyond": lambda h: h * (h.long() < torch.tensor(2**40)),
-    "in a tensor of integers": lambda h: h * (torch.where(h > 0, 2**63 - 1, 0) > 0),
-    "negative or out of range": lambda h: h[:, torch.tensor([-1, 0, 1, 2])],
-    "indices that may be out of range": lambda h: h.gather(1, (h > 0).long()),
+    "into text": lambda h: h * len(str(h)),
 }
 
 
@@ -94,23 +57,35 @@ def test_an_unfusable_step_is_right_and_warns_once(cause):
         warnings.simplefilter("always")
         for _ in range(2):
             assert_matches_loop(step, init, xs, backend=None)
+        (launch,) = anyorder.explain(anyorder.scan, step, init, xs).launches
     assert [cause in str(warning.message) for warning in caught] == [True]
     assert __file__ in str(caught[0].message)
-    (launch,) = anyorder.explain(anyorder.scan, step, init, xs).launches
     assert launch.backend == "loop"
     with anyorder.backend("cpu"), pytest.raises(RuntimeError, match=cause):
         anyorder.scan(step, init, xs)
 
 
-def test_the_warning_names_the_line_inside_a_module():
+def test_the_warning_names_every_obstacle_with_its_line_and_a_remedy():
     class Cell(nn.Module):
         def forward(self, h, x):
-            h = h + x
-            return h.asinh(), h
+            h = torch.linalg.matrix_exp(h)
+            h = h + torch.special.bessel_j0(x)
+            return h * h.sum().item(), h
 
-    line = Cell.forward.__code__.co_firstlineno + 2
-    with pytest.warns(anyorder.FallbackWarning, match=f"test_fallback.py:{line}$"):
-        anyorder.scan(Cell(), randn(2, 3), randn(2, 2, 3))
+    first = Cell.forward.__code__.co_firstlineno
+    parts = zip(("matrix_exp", "bessel_j0", "reads them"), range(first + 1, first + 4), strict=True)
+    words = "; and it .*".join(rf"{what}.*to fuse it.*test_fallback.py:{line}" for what, line in parts)
+    with pytest.warns(anyorder.FallbackWarning, match=f"{words}$"):
+        anyorder.scan(Cell(), randn(2, 3, 3), randn(2, 2, 3, 3))
+
+
+def test_a_fault_of_the_compiler_is_raised_and_does_not_pass_for_a_limit(monkeypatch):
+    def broken(site, x):
+        raise KeyError("planted")
+
+    monkeypatch.setitem(RULES, "neg", RULES["neg"]._replace(restate=broken))
+    with pytest.raises(KeyError, match="planted"):
+        anyorder.scan(lambda h, x: (-h, None), torch.ones(2, 13), steps=2)
 
 
 # Each returns a step with a side effect, and a function that reads what the effect has left.
@@ -202,10 +177,6 @@ def iterating():
     return lambda h, x: (h * next(masks) + x, h), list
 
 
-def drawing_by_shape():
-    return lambda h, x: (h + x + torch.randn(h.shape), h), torch.get_rng_state
-
-
 def rarely_branching():
     return lambda h, x: (h + x if torch.rand(()) < 0.999 else h, h), torch.get_rng_state
 
@@ -237,7 +208,6 @@ IMPURE = [
     batch_norm,
     power_iteration,
     iterating,
-    drawing_by_shape,
     rarely_branching,
     own_generator,
     python_random,
@@ -257,20 +227,17 @@ def test_side_effects_happen_as_in_the_plain_loop(make):
     torch.testing.assert_close(actual, run(loop), rtol=0, atol=0)
 
 
-def test_state_that_is_not_watched_shows_as_traces_that_differ():
+def test_a_variable_of_a_module_changes_as_in_the_plain_loop():
     clock = ModuleType("clock")
-    clock.time, clock.rate = 2.0, 0.0
+    clock.time = 0.0
 
     def step(h, x):
-        clock.time += clock.rate
-        return h * clock.time + x, h
+        clock.time += 1
+        return h + clock.time, None
 
-    init, xs = randn(2, 3), randn(4, 2, 3)
-    for _ in range(2):
-        assert_matches_loop(step, init, xs, order=0)
-    clock.rate = 1.0
-    with pytest.warns(anyorder.FallbackWarning, match="different numbers"):
-        anyorder.scan(step, init, xs)
+    with pytest.warns(anyorder.FallbackWarning, match="sets the attribute 'time' of clock"):
+        final, _ = anyorder.scan(step, torch.zeros(1), steps=4)
+    assert (final.item(), clock.time) == (10, 4)
 
 
 def test_a_step_that_changes_its_carry_in_place_does_so():
@@ -282,7 +249,9 @@ def test_a_step_that_changes_its_carry_in_place_does_so():
 
 def test_no_steps_of_an_unfusable_step():
     with pytest.warns(anyorder.FallbackWarning):
-        final, ys = anyorder.scan(lambda h, x: (h.asinh(), x), torch.ones(2, 3), torch.ones(0, 2, 5))
+        final, ys = anyorder.scan(
+            lambda h, x: (h + 0 * h.sum().item(), x), torch.ones(2, 3), torch.ones(0, 2, 5)
+        )
     assert final.eq(1).all()
     assert ys.shape == (0, 2, 5)
 
@@ -325,7 +294,7 @@ def test_a_mistake_raises_pytorchs_own_error(mistake):
 def test_a_carry_that_changes_is_named(fusable, change, words):
     def step(carry, _):
         h, c = carry["state"]
-        return {"state": (h if fusable else h.asinh(), change(c))}, None
+        return {"state": (h if fusable else h * h.sum().item(), change(c))}, None
 
     with pytest.raises(ValueError, match=rf"carry\['state'\]\[1\] enters .*{words}"):
         anyorder.scan(step, {"state": (torch.ones(3, 4), torch.ones(3, 4))}, steps=2)
@@ -343,7 +312,8 @@ def test_a_carry_that_changes_is_named(fusable, change, words):
         ),
         ({"step": lambda h, x: (h, 1.5)}, TypeError, "y: expected a tensor, got float"),
         ({"init": (torch.ones(3, 4), 0)}, TypeError, r"init\[1\]: expected a tensor, got int"),
-        ({"init": torch.ones(())}, ValueError, "init: expected batch as axis 0.*batched=False"),
+        ({"init": torch.ones(()), "lengths": [1, 2, 3]}, ValueError, "init: expected an axis of the batch"),
+        ({"batched": False, "batch_first": True}, ValueError, "batch_first: expected False"),
         ({"init": torch.ones(2, 4)}, ValueError, "xs: expected size 2 on its batch axis"),
         ({"init": torch.ones(3, 4, device="meta")}, ValueError, "xs: expected device meta"),
         ({"xs": [torch.ones(5, 3), torch.ones(4, 3)]}, ValueError, r"xs\[1\]: expected size 5 on its time"),

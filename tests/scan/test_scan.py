@@ -144,7 +144,7 @@ def pieces_apart(step, init, xs, lengths, reset, restart, reverse):
 @pytest.mark.parametrize("own_state", [False, True])
 def test_lengths_and_resets_equal_the_pieces_apart(fused, reverse, own_state):
     inner, weights = elman()
-    step = inner if fused else lambda h, x: inner(h.asinh(), x)
+    step = inner if fused else lambda h, x: inner(h + 0 * h.sum().item(), x)
     lengths, init, restart, xs = [2, 5, 0, 4], randn(4, 19), randn(4, 19), randn(6, 4, 19)
     reset = torch.tensor([[0, 1, 0, 0], [0, 0, 1, 0], [1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 0, 1], [1, 0, 0, 0]])
     padded = xs.masked_fill(torch.arange(6)[:, None, None] >= torch.tensor(lengths)[:, None], torch.nan)
@@ -310,15 +310,20 @@ def test_a_call_leaves_no_cycle_and_keeps_no_tensor():
 
 
 def test_another_thread_s_draws_are_not_taken_for_the_step_s():
-    def step(h, x):
-        drawing = threading.Thread(target=torch.rand, args=(1,))
-        drawing.start()
-        drawing.join()
-        return h + x, h
+    problem, is_done = (randn(3, 4), randn(2, 3, 4)), threading.Event()
 
-    problem = randn(3, 4), randn(2, 3, 4)
-    with anyorder.backend("cpu"):
-        torch.testing.assert_close(anyorder.scan(step, *problem), loop(step, *problem))
+    def draw():
+        while not is_done.wait(1e-4):
+            torch.rand(1)
+
+    drawing = threading.Thread(target=draw)
+    drawing.start()
+    try:
+        for _ in range(20):
+            assert_matches_loop(lambda h, x: (h + x, h), *problem, order=0)
+    finally:
+        is_done.set()
+        drawing.join()
 
 
 def test_threads_trace_at_once():

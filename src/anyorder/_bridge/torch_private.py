@@ -244,6 +244,11 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
     return torch._decomp.decomposition_table.get(op)
 
 
+def lets_autocast_in(op: Any) -> bool:
+    """Whether autocast passes the op by, and then meets the ops that it is made of."""
+    return op._can_decompose() and not op.has_kernel_for_dispatch_key(_Key.AutocastCPU)
+
+
 def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Of an op that is marked as random: attention and dropout are so only at a rate above zero."""
     given = _by_name(op, args, kwargs)

@@ -44,7 +44,12 @@ class Host:
                 raise Unfusable("switches gradients off or on, and does not switch them back")
         finally:
             torch.set_grad_enabled(had_gradients)  # A refusal skips the step's `with` blocks.
-            _local.host, self.recorder.is_open, self.recorder.locate = None, False, type(None)
+            _local.host, self.recorder.is_open = None, False
+
+    def close(self) -> None:
+        """Breaks the cycles, so that the step's tensors are freed as soon as the user drops them."""
+        del self.watcher.host, self.watcher.intercept
+        self.recorder.close()
 
     def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
         """The containers in which a step gets its tensors are made for it, so it may change them."""

@@ -128,6 +128,8 @@ def _attempt(
         refusals = obstacles.found
     except Unfusable as refusal:
         refusals = [*obstacles_in(tuple(recorder.tape)), refusal.with_traceback(None)]
+    finally:
+        host.close()
     reasons = dict.fromkeys([_in_words(refusal, recorder, place) for refusal in refusals])
     return _Refused("the step " + "; and it ".join(reasons), isinstance(refusals[-1], HasEffect))
 

@@ -46,6 +46,7 @@ _LOOSE_VIEWS = {
     "_reshape_alias",
 }
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
+_AS_IT_IS = contextlib.nullcontext()
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -62,7 +63,8 @@ def name_of(function: Any) -> str:
 
 @functools.lru_cache(maxsize=8192)
 def decompose(call: Call) -> Decomposed:
-    name, tracer = name_of(call.function), _Tracer(name_of(call.function))
+    name = name_of(call.function)
+    tracer = _Tracer(name, call.autocast)
     with _on_stand_ins(call):
         args, values = tracer.thaw(call.args), tracer.thaw(call.values)
         try:
@@ -86,7 +88,7 @@ def _is_our_fault(call: Call, error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if not frame.f_globals.get("__name__", "").startswith(decompositions.__name__):
         return False
-    tracer = _Tracer("")
+    tracer = _Tracer("", None)
     args, values = tracer.thaw(call.args), tracer.thaw(call.values)
     try:
         with _WithoutDraws():
@@ -130,9 +132,9 @@ def _sizes_in(frozen: Any) -> Iterator[int]:
 
 
 class _Tracer(torch_private.QuickDispatchMode):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, autocast: torch.dtype | None) -> None:
         super().__init__()
-        self._name = name
+        self._name, self._autocast = name, autocast
         self._instructions: list[Instruction] = []
         self._tensors: list[Any] = []  # By their `Ref`. Holding them also keeps their ids apart.
         self._refs: dict[int, Ref] = {}
@@ -220,8 +222,10 @@ class _Tracer(torch_private.QuickDispatchMode):
 
     def _through(self, op: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._open.append(op)
+        # The dispatcher has switched autocast off by now. In the plain loop it reaches a composite's parts.
+        is_cast = self._autocast is not None and all(map(torch_private.lets_autocast_in, self._open))
         try:
-            with self:
+            with self, torch.autocast("cpu", self._autocast, cache_enabled=False) if is_cast else _AS_IT_IS:
                 result = function(*args, **kwargs)
         finally:
             self._open.pop()

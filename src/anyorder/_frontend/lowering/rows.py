@@ -96,7 +96,9 @@ class Site(NamedTuple):
 class Rows:
     """The body under construction. With a `batch` of 1, no term has a placement, and rows cannot mix."""
 
-    def __init__(self, batch: int, static_numbers: bool, storage_dtypes: Container[torch.dtype | None]) -> None:
+    def __init__(
+        self, batch: int, static_numbers: bool, storage_dtypes: Container[torch.dtype | None]
+    ) -> None:
         self.batch, self.graph, self.storage_dtypes = batch, Graph(), storage_dtypes
         self.ports: list[Port] = []
         self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
@@ -154,6 +156,7 @@ class Rows:
         shape = self._shape(term, placement)
         is_apart = placement is not None and shape[placement.axis] == 1
         own = shape[: placement.axis] + shape[placement.axis + 1 :] if placement and is_apart else shape
+        own = own if term.is_invariant else tuple([size for size in shape if size > 1])  # As for any batch.
         self._values[term, placement] = self.input(Port(term, placement), role, own).reshape(shape)
 
     def restate(self, application: Application, wanted: tuple[int, Placement] | None = None) -> None:

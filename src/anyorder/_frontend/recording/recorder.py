@@ -14,7 +14,7 @@ from anyorder._frontend.recording.freezing import Freezer
 from anyorder._frontend.recording.outside import Draws, Outside
 from anyorder._frontend.recording.proxy import Proxy, holds_proxy
 from anyorder._frontend.recording.respelling import ANSWERS, RESPELLINGS
-from anyorder._frontend.refusal import Unfusable
+from anyorder._frontend.refusal import Fault, Unfusable
 from anyorder._ir.ops import Shape
 
 _NO_DATA = torch.empty((), device="meta")
@@ -43,6 +43,10 @@ class Recorder(TorchFunctionMode):
     def argument(self, leaf: Leaf) -> Proxy:
         """A proxy to pass to the step."""
         return self._proxy(self._add_leaf(leaf), leaf.spec)
+
+    def close(self) -> None:
+        self.is_open, self.locate = False, type(None)
+        self._taken_over.clear()
 
     def is_traced(self, value: Any) -> bool:
         return type(value) is Proxy or id(value) in self._taken_over
@@ -100,7 +104,12 @@ class Recorder(TorchFunctionMode):
                 result = RESPELLINGS[function](*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        return self.record(function, args, kwargs)
+        try:
+            return self.record(function, args, kwargs)
+        except (Unfusable, Fault, RecursionError):
+            raise
+        except Exception as error:  # The step would take it for its own.
+            raise Fault(f"anyorder failed while it recorded {name_of(function)}: {error!r}") from error
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Notes one call, and returns proxies for its results."""
