@@ -66,10 +66,6 @@ def test_a_derivative_of_too_many_ops_runs_on_the_eager_backend(monkeypatch):
     assert [each.backend for each in report.launches] == ["cpu", "eager"]
 
 
-def test_a_wide_sort_runs_on_the_eager_backend():
-    assert_falls_back(repeated(lambda h, x: h.sort().values, 1), 4097, "eager", "sorts more than 4,096")
-
-
 def test_a_position_that_float32_cannot_hold_runs_as_a_plain_loop():
     xs = torch.zeros(1, 1, 2**24 + 2)
     xs[..., -1] = 1
@@ -118,7 +114,7 @@ def test_a_high_order_of_a_large_body_is_refused(mode, monkeypatch):
 def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
     numbers = [value for name, value in vars(limits).items() if name.startswith("MOST")]
-    numbers += [cpu_limits.WIDEST_SORT, *(most for _, most in cpu_limits.MOST_OF_A_KIND.values())]
+    numbers += [most for _, most in cpu_limits.MOST_OF_A_KIND.values()]
     assert {f"{number:,}" for number in numbers} <= set(re.findall(r"\| ([\d,]+) \|", page))
 
 

@@ -14,7 +14,6 @@ MOST_OF_A_KIND = {
     "sines and cosines": ({Op.SIN, Op.COS}, 128),
     "functions such as exp and tanh": (FUNCTIONS.keys(), 1_500),
 }
-WIDEST_SORT = 4_096  # The kernel's sort is quadratic.
 
 
 def check_limits(scan: Scan) -> None:
@@ -22,5 +21,3 @@ def check_limits(scan: Scan) -> None:
     for kind, (ops, most) in MOST_OF_A_KIND.items():
         if sum(counts[op] for op in ops) > most:
             raise Unsupported(f"the step or its derivative has more than {most:,} {kind}")
-    if any(node.op is Op.ARGSORT and node.shape[-1] > WIDEST_SORT for node in scan.nodes):
-        raise Unsupported(f"the step sorts more than {WIDEST_SORT:,} numbers")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -155,6 +155,11 @@ class Register:
         """Two plain numbers are taken as integers."""
         model = if_true if isinstance(if_true, Register) else self.function.integer(if_false)
         return self.function.emit(model.type, f"select {self}, {model.like(if_true)}, {model.like(if_false)}")
+
+    def any(self) -> Register:
+        """Whether any lane of a vector of booleans is true."""
+        bits = Type(f"i{self.type.lanes}")
+        return self.function.emit(bits, f"bitcast {self} to {bits}").differs(0)
 
     def at_most(self, limit: Operand) -> Register:
         """A NaN stays; a NaN limit is ignored."""
@@ -328,6 +333,15 @@ class Function:
         following = index + step
         counter.set(following)
         self.do(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Register]) -> Iterator[None]:
+        """For as long as the condition holds."""
+        test = self._fresh_name()
+        self.do(f"br label %{test}\n{test}:")
+        with self.when(condition()):
+            yield
+            self.do(f"br label %{test}\n{self._fresh_name()}:")
 
     def runs(self, size: int, most: int) -> Iterator[tuple[Register, int]]:
         """The start and the length of a run: once within a loop over the full runs, and once for the rest."""

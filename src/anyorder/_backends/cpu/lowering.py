@@ -29,6 +29,7 @@ from anyorder._backends.cpu.program import (
     View,
 )
 from anyorder._backends.cpu.row_products import is_worth_copying
+from anyorder._backends.cpu.sorting import needed_part, scratch_shapes
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import Tile, round_up
 from anyorder._ir.ops import DType, Node, Op, Shape
@@ -105,19 +106,8 @@ class _Lowering:
             self._store(min(existing, default=earliest), store)
         self._fill_loops()
         matrices, present = list(self.matrices.values()), [total for total in totals if total]
-        return allocate(
-            Program(
-                self.scan,
-                self._stages(),
-                self.carries,
-                matrices,
-                present,
-                {},
-                self.bundle,
-                self.transfers[Role.ROW],
-                self.counts,
-            )
-        )
+        of_bundles = self.bundle, self.transfers[Role.ROW], self.counts
+        return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}, *of_bundles))
 
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
@@ -186,18 +176,19 @@ class _Lowering:
         return ready
 
     def _place_routine(self, index: int, node: Node) -> Moment:
-        tile, scratch = Tile.of(self.target, node.dtype), []
         placed = list(map(self._stored if node.op in ON_MATRICES else self._dense, node.args))
+        first, tile, shapes = placed[0][0], Tile.of(self.target, node.dtype), []
+        target = self.memory[index] = _new_view(node)
         if node.op is Op.BMM:
-            if is_worth_copying(placed[0][0], placed[1][0], tile):
+            if is_worth_copying(first, placed[1][0], tile):
                 placed[1] = self._dense(node.args[1])
         elif node.op in ON_MATRICES:
-            scratch = [
-                _new_view(node._replace(shape=working_shape(self.nodes[a].shape, tile))) for a in node.args
-            ]
-        when = max(ready for _, ready in placed)
-        self.memory[index] = _new_view(node)
-        self.routines[when].append(Routine(index, [view for view, _ in placed], self.memory[index], scratch))
+            shapes = [working_shape(view.shape, tile) for view, _ in placed]
+        elif node.op is Op.ARGSORT:
+            target = needed_part(self.scan, index, target)
+            shapes = scratch_shapes(first, target, self.target)
+        when, scratch = max(ready for _, ready in placed), [_new_view(node._replace(shape=s)) for s in shapes]
+        self.routines[when].append(Routine(index, [view for view, _ in placed], target, scratch))
         return when.next_level()
 
     def _place_matmul(self, index: int, node: Node) -> Moment:

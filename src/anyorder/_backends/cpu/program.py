@@ -111,7 +111,7 @@ class Loop:
 
 
 class Routine(NamedTuple):
-    """An op on one row's lines or matrices, which has code of its own. Its target is dense."""
+    """An op on one row's lines or matrices, which has code of its own."""
 
     node: int
     args: list[View]

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 
-from anyorder._backends.cpu import last_axis, linear_algebra
+from anyorder._backends.cpu import last_axis, linear_algebra, sorting
 from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.llvm import Function, Register
 from anyorder._backends.cpu.program import Routine, View
@@ -16,7 +16,7 @@ from anyorder._ir.signatures import INVARIANT_ARGUMENT, ON_MATRICES
 
 # Each takes the function, the target, the node, and an array for each of the routine's views.
 _EMITTERS: dict[Op, Callable[..., None]] = {
-    Op.ARGSORT: last_axis.argsort,
+    Op.ARGSORT: sorting.argsort,
     Op.GATHER: last_axis.gather,
     Op.SCATTER: last_axis.scatter,
     Op.RECUR: last_axis.recur,
@@ -51,5 +51,6 @@ def routine_cost(node: Node, work: Routine, target: Target) -> int:
         return math.prod(first.shape) * node.shape[-1] // lanes + math.prod(node.shape) // 4 + 8
     if node.op in ON_MATRICES:
         return math.prod(first.shape) * (8 + 2 * (first.shape[-1] + node.shape[-1]) // lanes)
-    shape = max(view.shape for view in work.views)
-    return math.prod(shape) * 4 * (1 + (node.op is Op.ARGSORT) * shape[-1] // lanes)
+    if node.op is Op.ARGSORT:
+        return math.prod(first.shape) * sorting.sorting_cost(first, work.target, target)
+    return 4 * math.prod(work.args[-1].shape) + math.prod(node.shape) // lanes

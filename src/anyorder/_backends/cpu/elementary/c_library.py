@@ -19,10 +19,8 @@ def call_per_lane(name: str, *args: Register, attributes: str = "") -> Register:
 
 def with_library_lanes(chosen: Register, value: Register, name: str, *args: Register) -> Register:
     """Only the chosen lanes change, so that no result depends on its neighbours."""
-    function, mask_type = value.function, Type(f"i{value.type.lanes}")
-    mask = function.emit(mask_type, f"bitcast {chosen} to {mask_type}")
     result = Variable(value)
-    with function.when(mask.differs(0)):
+    with value.function.when(chosen.any()):
         result.set(chosen.select(call_per_lane(name, *args, attributes="cold"), value))
     return result.get()
 
