@@ -5,7 +5,7 @@ import torch
 from support import bodies
 from support.bodies import CARRY, ROW, SEQUENCE, WEIGHT, Body, assert_matches_loop, derivatives
 from support.guarded import SIDES, guard_pages
-from support.machine import bundling, cpu_settings, using_threads
+from support.machine import cpu_settings, other_variants, using_threads
 
 import anyorder
 from anyorder._backends.cpu import row_work
@@ -52,7 +52,7 @@ NARROW = {
 @pytest.mark.parametrize("name", NARROW)
 def test_bundles_match_the_loop(name, programs):
     dtype = torch.float64 if name in ("normalised", "solving", "two precisions") else torch.float32
-    with cpu_settings(512, threads=2, split_axis="rows"), bundling(), guard_pages("end"):
+    with cpu_settings(512, threads=2, split_axis="rows"), other_variants(), guard_pages("end"):
         assert_matches_loop(
             NARROW[name](), "cpu", dtype, 7, 19, order=1, live=torch.rand(7, 19) < 0.8, reverse=True
         )
@@ -76,7 +76,7 @@ def test_values_of_any_size_and_layout_are_staged(batch, bits, programs):
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
         lambda x: x[:, :1].expand(x.shape),
     ]
-    with cpu_settings(bits, threads=2, split_axis="rows"), bundling(), anyorder.backend("cpu"):
+    with cpu_settings(bits, threads=2, split_axis="rows"), other_variants(), anyorder.backend("cpu"):
         for side in SIDES:
             for laid_out in layouts:
                 xs = [laid_out(x) for x in body.operands(3, batch, torch.float32)]
@@ -95,7 +95,7 @@ def test_bundles_in_groups_and_in_a_program_that_is_cut_up(programs, monkeypatch
     def gradient(run):
         return torch.func.grad(lambda w: run([w, *rest], 3, 9)[2].sin().sum())
 
-    with cpu_settings(512, threads=2, split_axis="groups"), bundling(), anyorder.backend("cpu"):
+    with cpu_settings(512, threads=2, split_axis="groups"), other_variants(), anyorder.backend("cpu"):
         got = torch.func.vmap(gradient(body.fused))(torch.stack([weight, -weight]))
     torch.testing.assert_close(got, torch.stack([gradient(body.loop)(w) for w in (weight, -weight)]))
     assert all(program.bundle > 1 for program in programs)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.bodies import CARRY, KINDS, ROW, SEQUENCE, WEIGHT, Body, assert_matches_loop
 from support.guarded import SIDES, guard_pages
-from support.machine import bundling, cpu_settings
+from support.machine import cpu_settings, other_variants
 
 import anyorder
 from anyorder._backends.kernel import TORCH_DTYPES
@@ -22,7 +22,7 @@ every_float = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.fixture(params=["narrowest vectors", "widest vectors", "bundles"], autouse=True)
 def settings(request):
     bits = 128 if request.param == "narrowest vectors" else 512
-    with cpu_settings(bits, threads=2, split_axis="rows"), bundling(request.param == "bundles"):
+    with cpu_settings(bits, threads=2, split_axis="rows"), other_variants(request.param == "bundles"):
         yield
 
 
@@ -126,6 +126,20 @@ def test_sorts_are_stable_with_nan_last(dtype):
     lines = [numbers[torch.randint(10, (3, width))] for width in (2, 21, 300, 1025)]
     got = on_rows(lambda *xs: [x.argsort() for x in xs], *lines)
     assert_equal(got, [x.argsort(dim=1, stable=True) for x in lines])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_long_lines_are_sorted_whole_or_only_at_one_end(dtype):
+    width = 643
+    x = (torch.randn(6, width, dtype=torch.float64) * 1e3).pow(5).to(dtype)
+    x[1], x[2], x[3] = x[1].sort().values, x[2].sort(descending=True).values, x[3, torch.randint(9, (width,))]
+    x[4] = x[5, ::50] = math.nan if dtype.is_floating_point else MOST
+    x[5, 1::50] = -math.inf if dtype.is_floating_point else LEAST
+    ends = [(0, width), (0, 1), (2, 20), (width - 1, width), (width - 32, width - 3)]
+    got = on_rows(
+        lambda *xs: [x.argsort().slice(0, *end) for x, end in zip(xs, ends, strict=True)], *[x] * len(ends)
+    )
+    assert_equal(got, [x.argsort(dim=1, stable=True)[:, start:stop] for start, stop in ends])
 
 
 def test_rows_are_taken_from_tables_of_every_dtype_and_never_from_outside():

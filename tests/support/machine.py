@@ -61,8 +61,8 @@ def splitting(axis):
 
 
 @contextlib.contextmanager
-def bundling(always=True):
-    """Rows go side by side in vectors wherever they can, whatever that costs, or else never."""
+def other_variants(always=True):
+    """Rows go side by side, or few rows are cut in parts, wherever that can be done, or else never."""
     with mock.patch.object(variants, "_LEAST_GAIN", 0 if always else math.inf):
         yield
 

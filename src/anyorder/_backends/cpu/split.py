@@ -26,6 +26,7 @@ _ROWS_PER_PASS = 192
 _LARGEST_BLOCK_BYTES = 8 << 20
 _MOST_BLOCK_ROWS = 256
 _MOST_BUNDLES = 8
+LARGEST_CACHED_ROW = _BLOCK_BYTES // 2
 # Rows times steps. Past these, packing a matrix repays its cost.
 _MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_DOTS = 32, 6
 _WEIGHT_BYTES_WORTH_SHARING = 64 << 10
@@ -91,7 +92,9 @@ def is_long(program: Program, target: Target, extent: Extent) -> bool:
 
 def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
     nodes = program.scan.nodes
-    cost = 0
+    # A row that fills a block by itself is copied at every step, and at worst from beyond the L2 cache.
+    row_bytes = program.sizes[Space.BLOCK]
+    cost = steps * rows * (row_bytes > LARGEST_CACHED_ROW) * 12 * row_bytes // CACHE_LINE
     for stage in program.stages:
         for work in stage.row_work:
             if isinstance(work, Loop):

@@ -4,15 +4,16 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from anyorder._backends import forks
 from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.limits import check_limits
 from anyorder._backends.cpu.lowering import lower
-from anyorder._backends.cpu.program import Program, Space
+from anyorder._backends.cpu.program import Space
 from anyorder._backends.cpu.runtime import load_runtime
-from anyorder._backends.cpu.split import Split, split_launch
+from anyorder._backends.cpu.split import LARGEST_CACHED_ROW, Split, split_launch
 from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent, Unsupported
@@ -20,6 +21,7 @@ from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
 from anyorder._transforms.bundles import bundle
+from anyorder._transforms.parts import Independence, independence, one_part
 from anyorder._transforms.schedule import schedule
 from anyorder._transforms.slices import push_slices
 
@@ -32,16 +34,30 @@ _LARGEST_BUNDLED_VALUE = 512
 _LEAST_GAIN = 1.3
 # A tiny body waits on memory, where many rows that lie apart would push one another out of the cache.
 _ROWS_APART = 4
+_MOST_PARTS = 256
+
+
+class Parts(NamedTuple):
+    """A launch takes each part of an independent axis as a group."""
+
+    number: int
+    # For each operand and result, counted from the end. Each part has its own copy of a result with none.
+    axes: list[int | None]
+    shares: set[int]  # The positions of the results whose copies are to be summed. Other copies are equal.
 
 
 class Variant:
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program, self._target = program, target
+    def __init__(self, scan: Scan, target: Target, bundle: int = 1, parts: Parts | None = None) -> None:
+        self.program = program = lower(schedule(scan), target, bundle)
+        self.parts, self._target = parts, target
         self._code: MachineCode | None = None
         self.matrices = {matrix.operand for matrix in program.matrices}
         views = [view for stage in program.stages for work in stage.row_work for view in work.views]
         # Packing takes any strides. Loops need each value dense.
         self.only_packed = self.matrices - {v.buffer.start for v in views if v.buffer.space is Space.TENSOR}
+
+    def own_extent(self, extent: Extent) -> Extent:
+        return extent._replace(groups=self.parts.number) if self.parts else extent
 
     def entry(self) -> Entry:
         """An exception between two of llvmlite's calls could leave its lock held, or free an object twice."""
@@ -61,17 +77,40 @@ class Variant:
 class Variants:
     def __init__(self, scan: Scan, target: Target) -> None:
         self.scan, self.target = push_slices(scan), target
+        self._plain = Variant(self.scan, target)
         self._bundled: dict[int, Variant | None] = {}
-        self._plain = Variant(lower(schedule(self.scan), target), target)
+        self._parted: dict[int, Variant] = {}
+        self._independence = independence(self.scan)
 
     def cheapest(self, extent: Extent, threads: int, rows_apart: bool) -> tuple[Variant, Split]:
         cost, split = split_launch(self._plain.program, self.target, extent, threads)
-        other = self._in_bundles(extent.batch, rows_apart)
-        if other is not None:
-            other_cost, other_split = split_launch(other.program, self.target, extent, threads)
-            if other_cost * _LEAST_GAIN < cost:
-                return other, other_split
-        return self._plain, split
+        offers: list[tuple[float, Variant, Split]] = [(cost, self._plain, split)]
+        for other in (self._in_bundles(extent.batch, rows_apart), self._in_parts(extent, threads)):
+            if other is not None:
+                cost, split = split_launch(other.program, self.target, other.own_extent(extent), threads)
+                offers.append((cost * _LEAST_GAIN, other, split))
+        return min(offers, key=lambda offer: offer[0])[1:]
+
+    def _in_parts(self, extent: Extent, threads: int) -> Variant | None:
+        """Enough parts for each to stay in the cache, and for threads that too few rows would leave idle."""
+        found = self._independence
+        if found is None or extent.groups is not None:
+            return None
+        tasks = threads if extent.batch < 2 * threads and extent.batch % threads else 1
+        fewest = -(-self._plain.program.sizes[Space.BLOCK] // LARGEST_CACHED_ROW)
+        numbers = [n for n in range(1, min(found.size, _MOST_PARTS) + 1) if found.size % n == 0]
+        number = min([n for n in numbers if n >= fewest] or numbers[-1:], key=lambda n: -(-n // tasks) / n)
+        if number > 1 and number not in self._parted:
+            self._parted[number] = self._cut(found, number)
+        return self._parted.get(number)
+
+    def _cut(self, found: Independence, number: int) -> Variant:
+        scan = self.scan
+        ports = [*range(len(scan.inputs)), *(result.node for result in scan.results)]
+        shares = {position for position, result in enumerate(scan.results) if result.node in found.shares}
+        axes = [found.axes[i] - len(scan.nodes[i].shape) if i in found.axes else None for i in ports]
+        parts = Parts(number, axes, shares)
+        return Variant(one_part(scan, found, number), self.target, parts=parts)
 
     def _in_bundles(self, batch: int, rows_apart: bool) -> Variant | None:
         nodes = self.scan.nodes
@@ -84,9 +123,8 @@ class Variants:
             rows = min(rows, _ROWS_APART)
         if rows not in self._bundled:
             scan = bundle(self.scan, rows)
-            fits = scan is not None and _is_within_limits(scan)
             self._bundled[rows] = (
-                Variant(lower(schedule(scan), self.target, rows), self.target) if scan and fits else None
+                Variant(scan, self.target, rows) if scan and _is_within_limits(scan) else None
             )
         return self._bundled[rows]
 
