@@ -16,6 +16,7 @@ _remember = functools.lru_cache(maxsize=512)
 with_saved, vjp, jvp = _remember(saving.with_saved), _remember(_vjp), _remember(_jvp)
 tracking_absence = _remember(hazards.tracking_absence)
 with_carry_witnesses = _remember(presence.with_carry_witnesses)
+without_idle_witnesses = _remember(presence.without_idle_witnesses)
 constant_results, inputs_behind = _remember(dependence.constant_results), _remember(dependence.inputs_behind)
 
 

@@ -11,7 +11,12 @@ from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
-from anyorder._bridge.torch_private import below_autograd, count_dispatch_modes, is_profiling
+from anyorder._bridge.torch_private import (
+    below_autograd,
+    count_dispatch_modes,
+    forward_mode_active,
+    is_profiling,
+)
 from anyorder._bridge.vetting import Operands, vet
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
@@ -56,6 +61,22 @@ def execute(call: Call, operands: Operands) -> list[Tensor]:
 
 
 def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
+    if not call.scan.input_witnesses and not call.scan.result_witnesses:
+        return _execute_all(call, operands)
+    lean = derivatives.without_idle_witnesses(call.scan, call.visible)
+    results = _execute_all(call.of(lean.scan, call.visible), [operands[position] for position in lean.inputs])
+    shape = (*call.extent.group_axis, call.extent.steps, call.extent.batch)
+    for position in lean.blank_results:
+        dtype, device = TORCH_DTYPES[call.scan.result_dtypes[position]], results[0].device
+        if forward_mode_active():  # A tangent is given the strides of its tensor.
+            blank = torch.empty(shape, dtype=dtype, device=device)
+        else:
+            blank = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+        results.insert(position, blank)
+    return results
+
+
+def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
     scan, extent = call.scan, call.extent
     vetted, device, obstacle = vet(scan, extent, operands)
     if 0 in extent or device == _META:

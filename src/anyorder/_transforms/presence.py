@@ -94,3 +94,31 @@ def with_carry_witnesses(scan: Scan) -> Scan:
             *[(longer.carries[a], longer.carries[b]) for a, b in pairs],
         ),
     )
+
+
+class Lean(NamedTuple):
+    """A scan without some of its ports."""
+
+    scan: Scan
+    inputs: list[int]  # Those that stay.
+    blank_results: list[int]  # Those that go, in order.
+
+
+def without_idle_witnesses(scan: Scan, visible: int) -> Lean:
+    """Only the derivative of a saved witness means anything, so no kernel need write or be given one."""
+    read = {arg for node in scan.nodes for arg in node.args} | {t for r in scan.results for t in r.terms}
+    idle = {witness for _, witness in scan.input_witnesses if witness not in scan.carries} - read
+    saved = {at for at, result in enumerate(scan.results) if at >= visible and result.role is Role.SEQUENCE}
+    blank = sorted(saved & {witness for _, witness in scan.result_witnesses})
+    graph, count = Graph(), len(scan.inputs)
+    values = {index: graph.input(*port) for index, port in enumerate(scan.inputs) if index not in idle}
+    inputs = list(values)
+    graph.replay(scan.nodes, values, range(count, len(scan.nodes)))
+    kept = [result for position, result in enumerate(scan.results) if position not in blank]
+    lean = graph.finish(
+        [(role, [values[term] for term in terms]) for role, terms in kept],
+        reverse=scan.reverse,
+        live=None if scan.live is None else values[scan.live],
+        keep_subnormals=scan.keep_subnormals,
+    )
+    return Lean(lean, inputs, blank)
