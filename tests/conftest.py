@@ -1,11 +1,11 @@
 """Shared fixtures, and the options of `make gpu-check`, which change nothing unless they are given."""
 
 import gc
-import os
 from unittest import mock
 
 import pytest
 import torch
+from support.machine import FULL_LENGTH
 from support.strictness import no_unseen_fallback  # noqa: F401
 
 from anyorder._bridge.choice import choose
@@ -47,7 +47,7 @@ def fresh_kernels():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("full_length") and not os.environ.get("ANYORDER_FULL_LENGTH_TESTS"):
+    if item.get_closest_marker("full_length") and not FULL_LENGTH:
         pytest.skip("too long for every run; `make test-full` runs it")
 
 
