@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz lint bench gpu-check
+.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -24,6 +24,10 @@ test-full: test
 # The long run of random cells.
 fuzz: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.fuzzing $(ARGS)
+
+# The long run of random Python programs.
+fuzz-programs: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -m support.programs $(ARGS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

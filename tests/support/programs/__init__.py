@@ -1,0 +1,1 @@
+"""Random Python programs, each run through `anyorder.scan` and through a plain loop."""

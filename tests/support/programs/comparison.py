@@ -1,0 +1,90 @@
+"""Holds `anyorder.scan` to the plain loop on one program."""
+
+import functools
+import warnings
+from unittest import mock
+
+import torch
+from support.programs.observing import observe
+from support.programs.oracle import plain_loop
+from support.programs.pieces import UNSEEN_DRAW
+
+import anyorder
+from anyorder._backends.warning import forget_warnings
+from anyorder._bridge import execute
+from anyorder._bridge.choice import choose
+
+FUSED, FELL_BACK, RAISED = "fused", "fell back", "raised"
+
+
+class Disagreement(AssertionError):
+    pass
+
+
+def compare(program, backend="eager"):
+    """Returns how the scan ran. `anyorder.backend` makes a fallback an error, so the choice is patched."""
+
+    def calling(scan):
+        def run(names):
+            results, carry = [], names["init"]
+            for _ in range(program.calls):
+                carry, ys = scan(names["step"], carry, names["xs"], **names["options"])
+                results.append(ys)
+            return carry, results
+
+        return run
+
+    code = compile(program.source, f"<program {program.seed}>", "exec")
+    loop = functools.partial(plain_loop, carry_axes=program.carry_axes, output_axes=program.output_axes)
+    chooser = mock.patch.object(execute, "choose", lambda scan, device, _: choose(scan, device, backend))
+    forget_warnings()
+    with warnings.catch_warnings(record=True) as caught, chooser:
+        warnings.simplefilter("always")
+        expected = observe(code, program.mode, calling(loop))
+        actual = observe(code, program.mode, calling(anyorder.scan))
+    fell_back = any(warning.category is anyorder.FallbackWarning for warning in caught)
+    if UNSEEN_DRAW in program.source and (not fell_back or program.calls > 1):
+        del expected["torch's generator"]
+    if program.calls > 1:  # A call that no gradient reaches gives zeros.
+        expected.pop("leaves without a gradient", None)
+    try:
+        check(actual, expected, 1e-3 if "float32" in program.source or ".float()" in program.source else 1e-8)
+    except Disagreement as error:
+        raise Disagreement(f"{error}\nin {program._replace(source='...')}:\n{program.source}") from None
+    return RAISED if "error" in expected else FELL_BACK if fell_back else FUSED
+
+
+def check(actual, expected, tolerance):
+    """Where the loop has no derivative, since autograd raises or gives no finite number, any will do."""
+    _same(actual.get("error"), expected.get("error"), "error", tolerance)
+    for key, wanted in expected.items():
+        if isinstance(wanted, RuntimeError):
+            break
+        is_derivative = key.startswith(("order", "tangents"))
+        _same(actual[key], wanted, key, tolerance, is_derivative)
+        if is_derivative and not all(x.isfinite().all() for x in wanted):
+            break
+
+
+def _same(got, wanted, path, tolerance, only_finite=False):
+    if isinstance(wanted, dict) and isinstance(got, dict) and got.keys() == wanted.keys():
+        for key in wanted:
+            _same(got[key], wanted[key], f"{path}[{key!r}]", tolerance, only_finite)
+    elif isinstance(wanted, list) and isinstance(got, list) and len(got) == len(wanted):
+        for position, pair in enumerate(zip(got, wanted, strict=True)):
+            _same(*pair, f"{path}[{position}]", tolerance, only_finite)
+    elif type(got) is not type(wanted) or not (
+        _close(got, wanted, tolerance, only_finite) if isinstance(got, torch.Tensor) else got == wanted
+    ):
+        raise Disagreement(f"{path}: the scan gives {got!r}, and the plain loop {wanted!r}")
+
+
+def _close(got, wanted, tolerance, only_finite):
+    if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    if torch.equal(got, wanted) or not wanted.is_floating_point():
+        return torch.equal(got, wanted)
+    is_finite = wanted.isfinite()
+    scale = 1 + wanted.where(is_finite, 0).abs().max().item()
+    is_close = torch.isclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+    return bool((is_close | ~is_finite if only_finite else is_close).all())
