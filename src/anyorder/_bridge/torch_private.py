@@ -199,6 +199,9 @@ _NO_KEYS = torch._C.DispatchKeySet(_Key.Undefined)
 class QuickDispatchMode(_python_dispatch.TorchDispatchMode):
     """A mode that does not import Dynamo, which takes seconds, only to tell it to stay out."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
@@ -322,7 +325,7 @@ def draws_that_dynamo_defers() -> int:
 
 
 def graph_breaker() -> Callable[[str], None]:
-    return torch._dynamo.graph_break
+    return torch._dynamo.graph_break  # type: ignore[no-any-return]
 
 
 def never_compile_alone(function: Function) -> Function:

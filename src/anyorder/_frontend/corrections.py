@@ -40,8 +40,8 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    statistics = (None, None) if training else (running_mean, running_var)
-    return layers.batch_norm(input, weight, bias, *statistics, training, momentum, eps, False)
+    mean, variance = (None, None) if training else (running_mean, running_var)
+    return layers.batch_norm(input, weight, bias, mean, variance, training, momentum, eps, False)
 
 
 def _instance_norm(

@@ -1,4 +1,4 @@
-"""Programs for steps of our own, which are pure functions of their arguments, and so are recorded only once."""
+"""Programs for steps of our own, which are pure functions of their arguments, and so are recorded once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -18,7 +18,7 @@ class Fault(Exception):
 
 
 class Unfusable(Exception):
-    """`reason` completes "the step ...", and `remedy` completes "to fuse it, ...". Both use the user's terms."""
+    """`reason` completes "the step ...", and `remedy` completes "to fuse it, ..."."""
 
     def __init__(self, reason: str, remedy: str | None = None, place: Place | None = None) -> None:
         super().__init__(reason)

@@ -41,7 +41,7 @@ class _Refused(NamedTuple):
 
 
 def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None) -> Results:
-    """`is_watched` is false for a step that is a graph, and runs no Python of the user's. `place` is its line."""
+    """`is_watched` is false for a step that is a graph, and no user's Python. `place` is the step's line."""
     host = Host.current()
     if host is not None:  # Within another step, the loop unrolls into that one's body.
         return run_plainly(loop, host.invoke)

@@ -1,4 +1,4 @@
-"""Nested tuples, lists, dicts and dataclasses of tensors, taken apart, named for errors and put together again."""
+"""Nested tuples, lists, dicts and dataclasses of tensors, taken apart, named for errors and rebuilt."""
 
 import dataclasses
 from collections import OrderedDict

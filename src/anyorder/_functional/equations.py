@@ -81,7 +81,17 @@ def run_equations(
         start = _zeros(first[0], state_shapes) if state is None else state
         flat = _flat(step, SimpleNamespace(**weights, **rows), settings)
         mask = None if live is None else _as_mask(live)
-        loop = Loop(flat, start, inputs, (0,) * count, (0,) * len(inputs), *first.shape[:2], reverse, mask)
+        loop = Loop(
+            flat,
+            start,
+            inputs,
+            (0,) * count,
+            (0,) * len(inputs),
+            first.shape[0],
+            first.shape[1],
+            reverse,
+            mask,
+        )
         if program:
             report_plain_loop(program)
         finals, outputs, _ = run_plainly(loop if marks is None else resetting(loop, marks, reset_state))
@@ -159,7 +169,7 @@ def _specialised(value: Any) -> Any:
 
 
 def _common(x: Tensor, tensors: list[Any]) -> tuple[torch.dtype, list[Any]]:
-    """The results' dtype. Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing here."""
+    """The results' dtype. Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing."""
     if autocast_dtype(x) is None:
         return x.dtype, tensors
     dtype = reduce(common_dtype, [tensor.dtype for tensor in tensors if tensor is not None])
@@ -203,8 +213,8 @@ def trace_equations(
 ) -> Program | str:
     """The program, or why there is none. With resets, `restarts` counts the states that they return to.
 
-    The slots are the states, a waiting mark if resets run backwards, the inputs, the weights and row constants
-    that are not None, the states after a reset, and the marks.
+    The slots are the states, a waiting mark if resets run backwards, the inputs, the weights and row
+    constants that are not None, the states after a reset, and the marks.
     """
     # NumPy's numbers equal Python's as keys, so a program that held one would be handed to both.
     settings = _specialised(settings)

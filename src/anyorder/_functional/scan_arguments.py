@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from anyorder._functional.precision import autocast_dtype
 _NO_BATCH = " Pass batched=False if there is no batch axis."
 
 
-class Stepping(NamedTuple):
+@dataclass
+class Stepping:
     """A user's step on flat lists. It checks that each carry leaves as it entered."""
 
     step: Callable[[Any, Any], Any]
@@ -118,8 +120,8 @@ def _batch_size(
                 return x.shape[1]
     (first_name, first), (name, x) = with_axes[0], with_rows[0]
     raise ValueError(
-        f"{name}: expected size {first.shape[0]} on its batch axis, {int(not batch_first)}, as {first_name} has, "
-        f"got {x.shape[1]}.{_NO_BATCH * (first.ndim < 2)}"
+        f"{name}: expected size {first.shape[0]} on its batch axis, {int(not batch_first)}, "
+        f"as {first_name} has, got {x.shape[1]}.{_NO_BATCH * (first.ndim < 2)}"
     )
 
 
@@ -134,8 +136,8 @@ def _require_rows(names: list[str], carries: list[Tensor], axes: Axes, batch: in
     for name, carry, axis in zip(names, carries, axes, strict=True):
         if axis is None:
             raise ValueError(
-                f"{name}: expected an axis of the batch's size, {batch}, since lengths and reset treat each row "
-                f"apart, got shape {tuple(carry.shape)}"
+                f"{name}: expected an axis of the batch's size, {batch}, since lengths and reset "
+                f"treat each row apart, got shape {tuple(carry.shape)}"
             )
 
 

@@ -18,7 +18,7 @@ Labelling = Callable[[Application], Sequence[Labels]]
 
 
 class Placement(NamedTuple):
-    """The batch lies on `axis`, where a reshape may have merged it with others. A row has `inner` in a run."""
+    """The batch lies on `axis`, perhaps merged with others by a reshape. A row has runs of `inner` there."""
 
     axis: int
     inner: int = 1

@@ -31,7 +31,7 @@ from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Fault, ReadsValues, Unf
 
 aten = torch.ops.aten
 
-# Stand for numbers that are given at launch. Operators pass a number on unchanged, so it is known by its value.
+# Stand for numbers that are given at launch. Operators pass one on unchanged, so its value tells it.
 _STAND_IN_NUMBERS = {torch.int64: 97, torch.float64: 0.7310585786300049}
 _EXACT_VIEWS = (aten.view.default, aten.permute.default, aten.slice.Tensor)
 # Whether these copy depends on strides, which stand-ins lack, or else they are restated as copies.

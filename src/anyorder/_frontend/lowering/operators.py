@@ -1,4 +1,4 @@
-"""The two ops of the core that ATen lacks. Their kernels serve stand-ins, and work that runs before a launch."""
+"""The two ops of the core that ATen lacks. Their kernels serve stand-ins, and work before a launch."""
 
 from collections.abc import Callable
 

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 class Port(NamedTuple):
-    """An input is a term's value, with the batch moved from `placement` to the front, or its axes reordered."""
+    """A term's value, with the batch moved from `placement` to the front, or with its axes reordered."""
 
     term: Term
     placement: Placement | None = None
@@ -45,7 +45,8 @@ class Gathering:
         self._values: dict[Any, Any] = {}
 
     def operand(self, port: Port, wanted: Input) -> Tensor | None:
-        x, lead = self.value(port.term), int(wanted.role is Role.SEQUENCE)
+        x: Tensor | float | None = self.value(port.term)
+        lead = int(wanted.role is Role.SEQUENCE)
         if x is None:
             return None
         if not isinstance(x, Tensor):

@@ -160,7 +160,7 @@ class Rows:
         self._values[term, placement] = self.input(Port(term, placement), role, own).reshape(shape)
 
     def restate(self, application: Application, wanted: tuple[int, Placement] | None = None) -> None:
-        """Applies an op's rule. `wanted` places the batch in one operand or result, if it lies in none yet."""
+        """Applies an op's rule. `wanted` places the batch in an operand or result, if it is in none yet."""
         layout = self.natural.layout(application)
         if layout is None:
             count = len(application.operands) + len(application.results)

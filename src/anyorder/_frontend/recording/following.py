@@ -1,4 +1,4 @@
-"""Finds the batch axis of a step's outputs while the step really runs, where it could not be recorded whole."""
+"""Finds the batch axis of a step's outputs while the step really runs, as a plain loop's does."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -41,7 +41,7 @@ class Draws(Exception):
 
 
 class Outside(torch_private.QuickDispatchMode):
-    """Knows which real tensors the step has made. It may change those, until a recorded call has read them."""
+    """Knows which real tensors the step has made. It may change those, until a recorded call reads them."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -72,7 +72,7 @@ class Answers:
         return self.dtype.itemsize
 
     def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:
-        return torch.tensor(data, **{"dtype": self.dtype, "device": self.device} | options)
+        return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(data, **options)
 
     def __len__(self) -> int:
         return int(self.shape[0])
@@ -88,7 +88,7 @@ class Proxy(Answers, torch.Tensor):  # type: ignore[misc, override]
     """Beneath it is a meta tensor, so code that bypasses the recorder finds no data."""
 
     @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unfusable("hands a tensor to code that is not recorded")
 
 

@@ -62,7 +62,7 @@ def prod(
         return prod(x.flatten(), 0, dtype=dtype)
     x = _accumulated(x, dtype)
     if x.shape[dim] <= _FEW_FACTORS:
-        product = reduce(torch.mul, x.split(1, dim)).clone()
+        product: Tensor = reduce(torch.mul, x.split(1, dim)).clone()
     else:
         product = running_product(x, dim).narrow(dim, -1, 1)
     return product if keepdim else product.squeeze(dim)

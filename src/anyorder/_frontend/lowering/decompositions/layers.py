@@ -155,9 +155,8 @@ def lstm(
             own, h, c = weights[at * count : (at + 1) * count], state[0][at], state[1][at]
             order, hs = slice(None, None, -1 if at % directions else 1), []
             for below in sequence[order]:
-                gates = F.linear(below, own[0], *own[2:3] * has_biases) + F.linear(
-                    h, own[1], *own[3:4] * has_biases
-                )
+                first, second = own[2:4] if has_biases else (None, None)
+                gates = F.linear(below, own[0], first) + F.linear(h, own[1], second)
                 i, f, g, o = gates.chunk(4, -1)
                 c = f.sigmoid() * c + i.sigmoid() * g.tanh()
                 h = o.sigmoid() * c.tanh()

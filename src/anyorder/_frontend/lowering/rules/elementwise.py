@@ -51,7 +51,7 @@ def as_operands(site: Site) -> DType:
 def elementwise(
     *names: str, working: Working = as_numbers, static: Container[str] = ()
 ) -> Callable[[Function], Function]:
-    """The formula gets values of the working dtype for tensors and numbers, but for those named in `static`."""
+    """The formula gets tensors and numbers as values of the working dtype, but those named in `static`."""
 
     def register(formula: Function) -> Function:
         def restate(site: Site, **arguments: Any) -> Any:

@@ -55,7 +55,7 @@ def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _logsumexp(x: Value, axes: Sequence[int]) -> Value:
-    """Of nothing but -inf, as of a state that no path reaches, its derivatives are zero. PyTorch's are NaN."""
+    """Where all is -inf, as for a state that no path reaches, derivatives are zero. PyTorch's are NaN."""
     peak = x.max(axes).detach()
     shift = abs(peak).equals(math.inf).where(0, peak)
     is_empty, total = peak.equals(-math.inf), (x - shift).apply(Op.EXP).sum(axes)
