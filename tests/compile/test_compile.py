@@ -1,11 +1,19 @@
 """torch.compile, against the eager result, which the other tests hold to independent oracles."""
 
+import functools
+import itertools
+import random
+import types
+import warnings
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support.capturing import MODELS, Calls, assert_same_as_eager, model, sequence, values_and_gradients
 from support.layer_kinds import WIDTH
 from support.machine import only_in_full
+from support.steps import loop
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
@@ -117,24 +125,64 @@ def test_layers_with_dropout_draw_what_they_do_in_eager_mode():
     assert_close(*results)
 
 
-@pytest.mark.parametrize(
-    ("extra", "reason"),
-    [(lambda h: h.mean(0), "mixes batch rows"), (lambda h: torch.randn(h.shape), "draws random numbers")],
-)
-def test_a_step_that_cannot_be_fused_is_unrolled_with_a_warning(extra, reason):
-    def run(x):
-        return anyorder.scan(lambda h, x: (h + x + extra(h), h), x[0], x)
+def test_a_step_that_cannot_be_fused_is_unrolled_with_a_warning():
+    def step(h, x):
+        return h + x + torch.special.bessel_j0(h.detach()), h
 
-    x, h, torch_seed = sequence(4, 3), sequence(4, 3)[0], 1
-    with pytest.warns(FallbackWarning, match=reason):
-        fast = compiled(run)
-        fast(x)
-    torch.manual_seed(torch_seed)
-    final, _ = fast(x)
-    torch.manual_seed(torch_seed)
-    for row in x:
-        h = h + row + extra(h)
-    assert_close(final, h)
+    x = sequence(4, 3)
+    with pytest.warns(FallbackWarning, match="bessel_j0"):
+        actual = compiled(lambda x: anyorder.scan(step, x[0], x))(x)
+    assert_close(actual, loop(step, x[0], x))
+
+
+def test_a_step_that_mixes_rows_is_fused_for_each_batch_size():
+    module = Calls(lambda m, x: anyorder.scan(lambda h, x: (x + h - h.mean(0), h), x[0], x))
+    fast = compiled(module, dynamic=True)
+    for batch in (3, 5):
+        assert_same_as_eager(fast, module, sequence(4, batch))
+
+
+def test_a_draw_by_shape_differs_by_step_and_row_for_any_batch():
+    fast = compiled(
+        lambda x: anyorder.scan(lambda h, x: (h, x + torch.rand(h.shape)), x[0], x)[1], dynamic=True
+    )
+    for batch in (3, 5):
+        assert fast(torch.zeros(4, batch, WIDTH)).unique().numel() == 4 * batch * WIDTH
+
+
+def counting():
+    clock = types.SimpleNamespace(t=0)
+
+    def rate():
+        clock.t += 1
+        return clock.t
+
+    return rate
+
+
+def appending():
+    seen = []
+    return lambda: seen.append(None) or len(seen)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda: random.uniform(1, 2),
+        lambda: functools.partial(random.Random(0).uniform, 1, 2),
+        lambda: lambda: float(np.random.rand()),
+        lambda: functools.partial(next, itertools.count(1)),
+        lambda: functools.partial(next, iter([1, 2, 3, 4])),
+        counting,
+        appending,
+    ],
+)
+def test_python_state_moves_on_at_every_step(make):
+    rate, x = make(), torch.ones(4, 1, dtype=torch.float64)
+    fast = compiled(lambda x: anyorder.scan(lambda h, x: (h, x * rate()), x[0], x)[1], fullgraph=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # Dynamo makes NumPy's draws PyTorch's, which fuse.
+        assert fast(x).unique().numel() == 4
 
 
 def test_a_step_that_changes_a_tensor_outside_does_so_at_every_step():

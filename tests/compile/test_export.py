@@ -139,20 +139,21 @@ def test_a_damaged_or_newer_program_is_refused(change, message):
         loaded(sequence(4, 3))
 
 
-def test_a_step_with_side_effects_is_unrolled_or_refused():
+def test_a_step_with_side_effects_is_unrolled():
     seen, x = [], torch.ones(4, 3, WIDTH)
 
     def counting(h, x):
         seen.append(None)
         return h + len(seen), None
 
-    with pytest.warns(FallbackWarning, match="outside itself"):
+    with pytest.warns(FallbackWarning, match="appends to a list"):
         program = export(Calls(lambda m, x: anyorder.scan(counting, x[0], x)[0]), (x,))
     assert program.module()(x).eq(11).all()
     module = Calls(lambda m, x: anyorder.scan(lambda h, x: (h + m.count.add_(1), None), x[0], x)[0])
     module.register_buffer("count", torch.zeros(()))
-    with pytest.raises(RuntimeError, match="cannot be exported"):
-        export(module, (x,))
+    with pytest.warns(FallbackWarning, match="outside itself"):
+        program = export(module, (x,))
+    assert program.module()(x).eq(11).all()
 
 
 @pytest.mark.parametrize("name", ["masked MinGRU", "LSTM", "exact_scans"])

@@ -311,7 +311,7 @@ def test_a_carry_that_changes_is_named(fusable, change, words):
             "carry that step returned: expected a tensor, got a tuple",
         ),
         ({"step": lambda h, x: (h, 1.5)}, TypeError, "y: expected a tensor, got float"),
-        ({"init": (torch.ones(3, 4), 0)}, TypeError, r"init\[1\]: expected a tensor, got int"),
+        ({"init": (torch.ones(3, 4), "0")}, TypeError, r"init\[1\]: expected a tensor, got str"),
         ({"init": torch.ones(()), "lengths": [1, 2, 3]}, ValueError, "init: expected an axis of the batch"),
         ({"batched": False, "batch_first": True}, ValueError, "batch_first: expected False"),
         ({"init": torch.ones(2, 4)}, ValueError, "xs: expected size 2 on its batch axis"),

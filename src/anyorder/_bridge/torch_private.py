@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._decomp
+import torch._subclasses.functional_tensor
 from torch import Tensor, _guards
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
@@ -189,6 +190,7 @@ def is_compiling() -> bool:
 
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
+TRACER_TENSORS = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
 weight_norm = torch._weight_norm
 without_autocast = torch._C._DisableAutocast
 _Key = torch._C.DispatchKey

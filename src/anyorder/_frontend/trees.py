@@ -46,10 +46,10 @@ class Structure(NamedTuple):
             return f"{name}.{self.fields[position]}"
         return f"{name}[{self.keys[position] if self.keys else position!r}]"
 
-    def leaves_of(self, tree: Any, name: str) -> list[Tensor]:
+    def leaves_of(self, tree: Any, name: str, numbers: bool = False) -> list[Any]:
         """The tensors of a tree of this structure. Lists pass for tuples, and keys may be reordered."""
         if self.container is Tensor:
-            if isinstance(tree, Tensor):
+            if isinstance(tree, Tensor) or (numbers and isinstance(tree, (int, float))):
                 return [tree]
             expected = "a tensor"
         elif self.container is type(None):
@@ -58,29 +58,36 @@ class Structure(NamedTuple):
             expected = "None"
         elif issubclass(self.container, dict):
             if isinstance(tree, dict) and set(tree) == set(self.keys):
-                return self._leaves_of_members([tree[key] for key in self.keys], name)
+                return self._leaves_of_members([tree[key] for key in self.keys], name, numbers)
             expected = f"a dict with keys {list(self.keys)}"
         elif not issubclass(self.container, (tuple, list)):
             if type(tree) is self.container:
-                return self._leaves_of_members([getattr(tree, field) for field in self.fields or ()], name)
+                return self._leaves_of_members(
+                    [getattr(tree, field) for field in self.fields or ()], name, numbers
+                )
             expected = f"a {self.container.__name__}"
         else:
             if isinstance(tree, (tuple, list)) and len(tree) == len(self.members):
-                return self._leaves_of_members(tree, name)
+                return self._leaves_of_members(tree, name, numbers)
             expected = f"a {self.container.__name__} of {len(self.members)}"
         raise TypeError(f"{name}: expected {expected}, got {describe(tree)}")
 
-    def _leaves_of_members(self, trees: Sequence[Any], name: str) -> list[Tensor]:
+    def _leaves_of_members(self, trees: Sequence[Any], name: str, numbers: bool) -> list[Any]:
         pairs = enumerate(zip(self.members, trees, strict=True))
-        return [leaf for i, (member, tree) in pairs for leaf in member.leaves_of(tree, self._name(name, i))]
+        return [
+            leaf
+            for i, (member, tree) in pairs
+            for leaf in member.leaves_of(tree, self._name(name, i), numbers)
+        ]
 
 
 _LEAF = Structure(Tensor)
 
 
-def flatten(tree: Any, name: str) -> tuple[list[Tensor], Structure]:
+def flatten(tree: Any, name: str, numbers: bool = False) -> tuple[list[Tensor], Structure]:
+    """With `numbers`, a leaf may be a Python number."""
     structure = _structure_of(tree)
-    return structure.leaves_of(tree, name), structure
+    return structure.leaves_of(tree, name, numbers), structure
 
 
 def _structure_of(tree: Any) -> Structure:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from anyorder._bridge.capture import refuse_torchscript, unscriptable
 from anyorder._bridge.torch_private import never_compile_alone
-from anyorder._frontend.loop import Loop
-from anyorder._frontend.running import first_line_of, run_loop
+from anyorder._frontend.loop import Loop, directly
+from anyorder._frontend.running import first_line_of, joined, run_loop
 from anyorder._frontend.trees import flatten
 from anyorder._functional.lengths import Lengths
-from anyorder._functional.scan_arguments import check_arguments
+from anyorder._functional.scan_arguments import Stepping, after_first_step, check_arguments
 
 Carry = TypeVar("Carry")
 
@@ -43,6 +43,7 @@ def scan(
     Args:
         step: Pure PyTorch code. The carry must keep its shapes and dtypes. `y` may be None.
         init: The first carry, of (B, ...) tensors. The batch may also lie on a later axis, or on none.
+            A Python number takes the shape and dtype that the first step gives it.
         xs: (T, B, ...) tensors, (T,) ones that all rows share, or None to pass None as each `x`.
         steps: T, where there are no `xs`.
         batched: If False there is one row, and nothing has a batch axis.
@@ -62,11 +63,25 @@ def scan(
         refuse_torchscript()
     options = (steps, batched, batch_first, reverse, lengths, reset, reset_state)
     loop, structure = check_arguments(step, init, xs, *options)
-    finals, ys = _run(loop, step)
+    if isinstance(loop.step, Stepping) and loop.step.unsettled and loop.steps:
+        finals, ys = _run_from_numbers(loop, step, batched)
+    else:
+        finals, ys = _run(loop, step)
     if batch_first and loop.batch is not None:
         outputs, tree = flatten(ys, "y")
         ys = tree.build([y.transpose(0, 1).clone(memory_format=_DENSE) if y.ndim > 1 else y for y in outputs])
     return structure.build(finals), ys
+
+
+def _run_from_numbers(loop: Loop, step: Any, batched: bool) -> tuple[list[Tensor], Any]:
+    """The first step runs as written, and shows the shape and dtype that each number takes."""
+    carries, y = loop.step(directly, loop.carries, [x[-1 if loop.reverse else 0] for x in loop.inputs])
+    outputs, tree = flatten(y, "y")
+    first = list(carries), [torch.stack([output]) for output in outputs], tree
+    if loop.steps == 1:
+        return first[0], tree.build(first[1])
+    finals, ys = _run(after_first_step(loop, carries, batched), step)
+    return finals, tree.build(joined(first, (finals, *flatten(ys, "y")), loop.reverse)[1])
 
 
 @never_compile_alone

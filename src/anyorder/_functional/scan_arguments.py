@@ -1,7 +1,7 @@
 """Checks the arguments of `scan`, and what its step returns, and makes a `Loop` of them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class Stepping:
     step: Callable[[Any, Any], Any]
     carries: Structure
     inputs: Structure
+    unsettled: Container[int] = ()  # The carries that start as Python numbers, and may yet take any form.
 
     def __call__(
         self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]
@@ -36,7 +37,7 @@ class Stepping:
             is_float = new.is_floating_point() and old.is_floating_point()
             if new.dtype != old.dtype and is_float and autocast_dtype(old) is not None:
                 new = leaving[position] = new.to(old.dtype)
-            if new.shape != old.shape or new.dtype != old.dtype:
+            if (new.shape != old.shape or new.dtype != old.dtype) and position not in self.unsettled:
                 name = self.carries.names("carry")[position]
                 raise ValueError(
                     f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. "
@@ -62,8 +63,9 @@ def check_arguments(
         raise TypeError(f"step: expected a function of (carry, x), got {describe(step)}")
     if batch_first and not batched:
         raise ValueError("batch_first: expected False, since batched is False")
-    carries, carry_structure = flatten(init, "init")
+    starts, carry_structure = flatten(init, "init", numbers=True)
     inputs, input_structure = flatten(xs, "xs")
+    carries = _as_tensors(starts, inputs)
     carry_names, input_names = carry_structure.names("init"), input_structure.names("xs")
     named = list(zip(carry_names + input_names, carries + inputs, strict=True))
     if not named:
@@ -90,7 +92,9 @@ def check_arguments(
     if lengths is not None:
         live = live_steps(lengths, steps, batch, device)
         live = live if batch is not None else live[:, 0]
-    stepping = Stepping(step, carry_structure, input_structure)
+    is_plain = lengths is None and reset is None
+    numbers = [at for at, start in enumerate(starts) if not isinstance(start, Tensor) and is_plain]
+    stepping = Stepping(step, carry_structure, input_structure, numbers)
     loop = Loop(stepping, carries, inputs, carry_axes, input_axes, steps, batch, bool(reverse), live)
     if reset is None:
         if reset_state is not None:
@@ -100,6 +104,33 @@ def check_arguments(
     marks = _check_reset(reset, shape, device)
     restart = None if reset_state is None else _check_restart(reset_state, carry_structure, carries)
     return resetting(loop, marks.t() if batch_first else marks, restart), carry_structure
+
+
+def _as_tensors(starts: list[Any], inputs: list[Tensor]) -> list[Tensor]:
+    """A number becomes a tensor with no axes, and a float takes the dtype of the first tensor of floats."""
+    tensors = [x for x in (*starts, *inputs) if isinstance(x, Tensor)]
+    floats = [x.dtype for x in tensors if x.is_floating_point()]
+    device = tensors[0].device if tensors else None
+    return [
+        x
+        if isinstance(x, Tensor)
+        else torch.tensor(x, dtype=floats[0] if floats and isinstance(x, float) else None, device=device)
+        for x in starts
+    ]
+
+
+def after_first_step(loop: Loop, carries: Sequence[Tensor], batched: bool) -> Loop:
+    """The rest of a loop whose carries have only now taken their form."""
+    assert isinstance(loop.step, Stepping)
+    batch = loop.batch
+    if batch is None and batched:
+        batch = next((carry.shape[0] for carry in carries if carry.ndim), None)
+    return loop.during(1, loop.steps)._replace(
+        step=Stepping(loop.step.step, loop.step.carries, loop.step.inputs),
+        carries=carries,
+        carry_axes=tuple([_axis_of_size(carry, batch) for carry in carries]),
+        batch=batch,
+    )
 
 
 def _batch_size(

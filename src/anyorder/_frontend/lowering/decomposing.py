@@ -46,6 +46,8 @@ _LOOSE_VIEWS = {
     "_reshape_alias",
 }
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
+# These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
+_UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _AS_IT_IS = contextlib.nullcontext()
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -236,6 +238,10 @@ class _Tracer(torch_private.QuickDispatchMode):
         return result
 
     def _core(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._autocast is not None and op in _UNPROMOTED:
+            widest = functools.reduce(torch.promote_types, [x.dtype for x in args if isinstance(x, Tensor)])
+            with self:
+                args = mapped(args, Tensor, lambda x: x.to(widest))
         arguments = self._by_name(op, args, kwargs)
         result = _on_stand_in_values(op, args, kwargs)
         results = [] if result is None else list(result) if isinstance(result, (tuple, list)) else [result]
