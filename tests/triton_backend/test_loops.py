@@ -9,6 +9,7 @@ from support.bodies import (
     WEIGHT,
     Body,
     assert_matches_loop,
+    derivatives,
     gated,
     normalised,
     scalar,
@@ -99,6 +100,34 @@ def test_coupled_affine_carries_run_in_chunks(reverse, short_chunks, without_rep
     live = torch.rand(11, 2) < 0.8
     assert_matches_loop(scalar(), "triton", torch.float64, steps=11, batch=2, reverse=reverse, live=live)
     assert launches.count(3) == 2 * 4  # A summary and the real body, for each of four scans.
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_derivatives_that_are_absent_at_first_run_in_chunks(
+    reverse, device, short_chunks, without_repair, launches
+):
+    """Flags say when they begin. Nothing reads the last state, whose slope is infinite."""
+
+    def step(h, x):
+        return x.sqrt() * h, h.sin()
+
+    def fused(operands):
+        return anyorder.scan(step, *operands, reverse=reverse)[1:]
+
+    def plain(operands):
+        (h, xs), ys = operands, []
+        for x in xs.flip(0) if reverse else xs:
+            h, y = step(h, x)
+            ys.append(y)
+        return [torch.stack(ys[::-1] if reverse else ys)]
+
+    operands = [torch.rand(2, 3, dtype=torch.float64), torch.rand(11, 2, 3, dtype=torch.float64) + 0.5]
+    operands[1][0 if reverse else -1] = 0
+    with anyorder.backend("triton"):
+        found = derivatives(fused, [x.to(device) for x in operands], 2)
+    torch.testing.assert_close(found, derivatives(plain, operands, 2), check_device=False)
+    # Each loop in chunks has a summary, the real body, and a repair that spans all steps.
+    assert launches.count(3) == 2 * launches.count(11) > 2 * 4
 
 
 def test_cumprod_in_chunks_is_exact_at_a_zero_in_forward_mode(device, short_chunks, without_repair):

@@ -1,6 +1,7 @@
 """Finds scans whose next state is A·state + b, elementwise, and states the two scans that run them in chunks.
 
-The derivatives of such a scan are of the same kind, with several carries and a triangular A.
+The derivatives of such a scan are of the same kind, with several carries and a triangular A. For booleans,
+OR is the sum and AND the product.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from anyorder._ir.graph import Graph, Value
 from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure, downstream, upstream
+from anyorder._transforms.parts import Part, cut_out
 
 # A has up to the square of this many entries, each of which is a carry. A third derivative has 8 carries.
 _MAX_CARRIES = 8
@@ -20,6 +22,8 @@ _LINEAR_IN = {
     Op.SUB: [{0, 1}],
     Op.MUL: [{0}, {1}],
     Op.DIV: [{0}],
+    Op.OR: [{0, 1}],
+    Op.AND: [{0}, {1}],
     Op.WHERE: [{1, 2}],
 }
 
@@ -44,9 +48,10 @@ def find_chunking(scan: Scan) -> Chunking | None:
     for index in recurrent:
         node = scan.nodes[index]
         varying = {position for position, arg in enumerate(node.args) if arg in fed}
-        if not any(varying <= allowed for allowed in _LINEAR_IN.get(node.op, [])):
+        is_bitwise = node.op in (Op.AND, Op.OR) and node.dtype is not DType.BOOL
+        if is_bitwise or not any(varying <= allowed for allowed in _LINEAR_IN.get(node.op, [])):
             return None
-    if len(scan.carries) > _MAX_CARRIES or any(scan.nodes[i].dtype is DType.BOOL for i in scan.carries):
+    if len(scan.carries) > _MAX_CARRIES:
         return None
     entries = [
         (row, column)
@@ -54,6 +59,35 @@ def find_chunking(scan: Scan) -> Chunking | None:
         for row in sorted(downstream(scan, [column]) & set(scan.carries))
     ]
     return Chunking(entries, _summary(scan, recurrent, entries), _link(scan, entries))
+
+
+class Split(NamedTuple):
+    """A scan whose flags and counts do not depend on its float carries, as two that run in turn.
+
+    Either may be affine where the whole is not, as when a flag says whether a derivative has yet begun.
+
+    Attributes:
+        flags: the carry inputs that are not floats.
+        first: gives the last value of each of those, then its value on entering each step.
+        rest: takes those values as sequences, and gives all other results.
+    """
+
+    flags: list[int]
+    first: Part
+    rest: Part
+
+
+def split_off_flags(scan: Scan) -> Split | None:
+    floats = {carry for carry in scan.carries if scan.nodes[carry].dtype.is_float}
+    flags = [carry for carry in scan.carries if carry not in floats]
+    if not floats or not flags or not floats.isdisjoint(upstream(scan, flags)):
+        return None
+    roles = {index: port.role for index, port in enumerate(scan.inputs)}
+    finals = {scan.carries[flag]: (Role.CARRY, scan.next_value(flag)) for flag in flags}
+    history = [(Role.SEQUENCE, flag) for flag in flags]
+    others = [(result.role, result.node) for at, result in enumerate(scan.results) if at not in finals]
+    first = cut_out(scan, {i: roles[i] for i in roles.keys() - floats}, [*finals.values(), *history])
+    return Split(flags, first, cut_out(scan, roles | dict.fromkeys(flags, Role.SEQUENCE), others))
 
 
 def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -> Scan:
@@ -94,6 +128,7 @@ def _link(scan: Scan, entries: list[tuple[int, int]]) -> Scan:
     state = {carry: port(Role.CARRY, carry) for carry in scan.carries}
     following = {carry: port(Role.SEQUENCE, carry) for carry in scan.carries}
     for row, column in entries:
-        following[row] += port(Role.SEQUENCE, row) * state[column]
+        entry, x = port(Role.SEQUENCE, row), state[column]
+        following[row] = following[row] | entry & x if x.dtype is DType.BOOL else following[row] + entry * x
     results = [(Role.CARRY, value) for value in following.values()]
     return graph.finish(results + [(Role.SEQUENCE, value) for value in state.values()])

@@ -13,7 +13,7 @@ from torch import Tensor
 from anyorder._backends.torch_ops import LEADING
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target, with_dense_rows
 from anyorder._ir.scan import Role, Scan
-from anyorder._transforms.affine import Chunking, find_chunking
+from anyorder._transforms.affine import Chunking, Split, find_chunking, split_off_flags
 
 # Below this, one short loop costs less than the extra launches.
 MIN_STEPS = 512
@@ -23,8 +23,18 @@ _MAX_RECURRENCES = 8192
 
 def in_chunks_if_affine(scan: Scan, body: Fused, target: Target) -> Runner:
     width = max(math.prod(scan.inputs[carry].shape) for carry in scan.carries)
-    chunking = find_chunking(scan) if 2 * width <= _MAX_RECURRENCES else None
-    return body if chunking is None else Chunked(scan, chunking, body, target)
+    if 2 * width > _MAX_RECURRENCES:
+        return body
+    if chunking := find_chunking(scan):
+        return Chunked(scan, chunking, body, target)
+    split = split_off_flags(scan)
+    if split and (first := find_chunking(split.first.scan)) and (rest := find_chunking(split.rest.scan)):
+        return FlagsFirst(scan, split, (first, rest), body, target)
+    return body
+
+
+def _gains_from_chunks(scan: Scan, sizes: Sizes, operands: Sequence[Tensor]) -> bool:
+    return sizes.steps >= MIN_STEPS and all(operands[i].numel() <= _MAX_RECURRENCES for i in scan.carries)
 
 
 class Chunked:
@@ -37,11 +47,10 @@ class Chunked:
         self._repair = Fused(scan, target, gated=True)
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        recurrences = max(operands[carry].numel() for carry in self._scan.carries)
-        if sizes.steps < MIN_STEPS or recurrences > _MAX_RECURRENCES:
-            self._body(sizes, operands, results)
-        else:
+        if _gains_from_chunks(self._scan, sizes, operands):
             self._run_chunks(sizes, [with_dense_rows(operand) for operand in operands], results)
+        else:
+            self._body(sizes, operands, results)
 
     def _run_chunks(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         scan, span = self._scan, math.isqrt(sizes.steps)
@@ -55,7 +64,9 @@ class Chunked:
             return [state.get(index, operand) for index, operand in enumerate(operands)]
 
         zeros = {carry: value.new_zeros(value.shape) for carry, value in first.items()}
-        identity = [zeros[row] + 1 if row == column else zeros[row] for row, column in self._entries]
+        identity = [
+            torch.ones_like(zeros[row]) if row == column else zeros[row] for row, column in self._entries
+        ]
         maps = [for_each_chunk(like) for like in (*first.values(), *identity)]
         self._summary.in_chunks(span, sizes, starting_from(zeros) + identity, maps)
 
@@ -79,6 +90,34 @@ class Chunked:
         ends = [parts[position] for position in scan.carries.values()]
         gaps = torch.stack(list(map(_has_gap, ends, starts.values(), maps)))
         self._repair(sizes, operands, [*results, gaps.any().view(1, 1, 1)])
+
+
+class FlagsFirst:
+    """Runs both halves of a `Split` in chunks, where that gains anything."""
+
+    def __init__(
+        self, scan: Scan, split: Split, chunkings: Sequence[Chunking], body: Fused, target: Target
+    ) -> None:
+        self._scan = scan
+        self._split = split
+        self._body = body
+        self._first, self._rest = (
+            Chunked(part.scan, chunking, Fused(part.scan, target), target)
+            for part, chunking in zip((split.first, split.rest), chunkings, strict=True)
+        )
+
+    def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        if not _gains_from_chunks(self._scan, sizes, operands):
+            self._body(sizes, operands, results)
+            return
+        flags, first, rest = self._split
+        finals = [self._scan.carries[flag] for flag in flags]
+        history = {flag: operands[flag].new_empty(sizes + operands[flag].shape[LEADING:]) for flag in flags}
+        self._first(
+            sizes, [operands[i] for i in first.reads], [*(results[at] for at in finals), *history.values()]
+        )
+        others = [result for at, result in enumerate(results) if at not in finals]
+        self._rest(sizes, [history.get(i, operands[i]) for i in rest.reads], others)
 
 
 def _has_gap(ends: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
-from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, in_chunks_if_affine
+from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, FlagsFirst, in_chunks_if_affine
 from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
@@ -26,7 +26,10 @@ from anyorder._transforms.schedule import Schedule, schedule
 # The smallest input that takes each kind of loop down all of its paths.
 _PLAIN_TRIAL = Extent(steps=5, batch=5)
 _WINDOWED_TRIAL = Extent(steps=sum(WINDOWS) + min(WINDOWS) + 1, batch=3)
-_TRIALS = {Chunked: Extent(MIN_STEPS, batch=2), Stepwise: _WINDOWED_TRIAL, Rotated: _WINDOWED_TRIAL}
+_TRIALS = {
+    **dict.fromkeys((Chunked, FlagsFirst), Extent(MIN_STEPS, batch=2)),
+    **dict.fromkeys((Stepwise, Rotated), _WINDOWED_TRIAL),
+}
 _PRODUCTS = (Op.MATMUL, Op.OUTER, Op.BMM)
 
 
