@@ -112,5 +112,5 @@ def test_bundles_in_groups_and_in_a_program_that_is_cut_up(programs, monkeypatch
 )
 def test_only_many_narrow_rows_are_bundled(body, batch, is_bundled, programs):
     with using_threads(2):
-        derivatives(lambda xs: body.fused(xs, 20, batch), body.operands(20, batch, torch.float32), 1)
+        derivatives(lambda xs: body.fused(xs, 50, batch), body.operands(50, batch, torch.float32), 1)
     assert {program.bundle > 1 for program in programs} == {is_bundled}

@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 import torch.nn.functional as F
+from support import bodies
 from support.children import exit_code_of
 from support.guarded import SIDES, guard_pages
-from support.machine import cpu_settings, forgetting_kernels, using_threads
+from support.machine import cpu_settings, forgetting_kernels, other_variants, using_threads
 from support.nesting import fused
 from support.steps import assert_matches_loop, randn
 
@@ -36,7 +37,7 @@ def check_cell(width, dtype, steps, batch):
 def test_every_width_to_past_two_vectors(bits, dtype):
     if bits > host().vector_bits:
         pytest.skip("this processor's vectors are narrower")
-    with cpu_settings(bits, threads=2, split_axis="rows"):
+    with cpu_settings(bits, threads=2, split_axis="rows"), other_variants(always=False):
         for width in range(1, 2 * bits // (8 * dtype.itemsize) + 2):
             for side in SIDES:
                 with guard_pages(side):
@@ -44,12 +45,27 @@ def test_every_width_to_past_two_vectors(bits, dtype):
                         check_cell(width, dtype, steps, batch)
 
 
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("make", [bodies.counted, bodies.looked_up, bodies.attending, bodies.solving])
+def test_integers_lookups_products_of_rows_and_linear_algebra(make, side):
+    with guard_pages(side):
+        bodies.assert_matches_loop(make(), "cpu", torch.float64, steps=2, order=1)
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("token", [-(2**40), 5])
+def test_an_index_out_of_range_raises_and_touches_nothing(token, side):
+    table, tokens = torch.randn(5, 3), torch.tensor([[0, 4], [token, 1]])
+    with guard_pages(side), pytest.raises((IndexError, RuntimeError), match="out of"):
+        fused(anyorder.scan, lambda h, t: (h + F.embedding(t, table), None), torch.zeros(2, 3), tokens)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("side", SIDES)
 def test_scans_of_single_numbers_at_every_number_of_rows(side, dim):
     for rows in range(1, 35):
         x = torch.rand(3, rows).movedim(0, dim).contiguous().add(0.5).requires_grad_()
-        with guard_pages(side):
+        with guard_pages(side), other_variants():
             product = fused(anyorder.cumprod, x, dim)
             actual = product, torch.autograd.grad(product, x, product)
         product = x.cumprod(dim)

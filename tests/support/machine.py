@@ -63,7 +63,7 @@ def splitting(axis):
 @contextlib.contextmanager
 def other_variants(always=True):
     """Rows go side by side, or few rows are cut in parts, wherever that can be done, or else never."""
-    with mock.patch.object(variants, "_LEAST_GAIN", 0 if always else math.inf):
+    with mock.patch.multiple(variants, _LEAST_GAIN=0, _LEAST_COST=0 if always else math.inf):
         yield
 
 

@@ -93,8 +93,8 @@ def is_long(program: Program, target: Target, extent: Extent) -> bool:
 def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
     nodes = program.scan.nodes
     # A row that fills a block by itself is copied at every step, and at worst from beyond the L2 cache.
-    row_bytes = program.sizes[Space.BLOCK]
-    cost = steps * rows * (row_bytes > LARGEST_CACHED_ROW) * 12 * row_bytes // CACHE_LINE
+    block, scratch = program.sizes[Space.BLOCK], program.sizes[Space.SCRATCH]
+    cost = steps * rows * 12 * (block + scratch) // CACHE_LINE if block > LARGEST_CACHED_ROW else 0
     for stage in program.stages:
         for work in stage.row_work:
             if isinstance(work, Loop):

@@ -32,6 +32,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _LARGEST_BUNDLED_VALUE = 512
 # Costs are rough, so another variant must promise this much to be worth compiling.
 _LEAST_GAIN = 1.3
+_LEAST_COST = 20_000  # A shorter launch spends longer in Python than in its kernel.
 # A tiny body waits on memory, where many rows that lie apart would push one another out of the cache.
 _ROWS_APART = 4
 _MOST_PARTS = 256
@@ -84,6 +85,8 @@ class Variants:
 
     def cheapest(self, extent: Extent, threads: int, rows_apart: bool) -> tuple[Variant, Split]:
         cost, split = split_launch(self._plain.program, self.target, extent, threads)
+        if cost < _LEAST_COST:
+            return self._plain, split
         offers: list[tuple[float, Variant, Split]] = [(cost, self._plain, split)]
         for other in (self._in_bundles(extent.batch, rows_apart), self._in_parts(extent, threads)):
             if other is not None:

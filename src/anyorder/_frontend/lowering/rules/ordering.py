@@ -21,10 +21,14 @@ def sort(
 ) -> list[Value]:
     axis = axis_of(x, dim)
     keys = _keys(to_last(x, axis))
-    width = keys.shape[-1]
-    # Negating the keys would leave NaN last. Reversing twice puts it first, and keeps ties in order.
-    order = width - 1 - backwards(site, backwards(site, keys).argsort()) if descending else keys.argsort()
-    order = site.rows.as_index(order, width).slice(len(keys.shape) - 1, 0, count or width)
+    last, width = len(keys.shape) - 1, keys.shape[-1]
+    # The order is cut at once, which lets a backend select where it would have sorted.
+    if descending:  # Negated keys would leave NaN last. Reversing twice puts it first, with ties in order.
+        largest = backwards(site, keys).argsort().slice(last, width - (count or width), width)
+        order = width - 1 - backwards(site, largest)
+    else:
+        order = keys.argsort().slice(last, 0, count or width)
+    order = site.rows.as_index(order, width)
     return [from_last(keys.gather(order), axis), from_last(order, axis)]
 
 
