@@ -98,7 +98,7 @@ def _attempt(
     loop: Loop, is_watched: bool, place: Place | None, free_batch: torch.SymInt | None
 ) -> _Fused | _Refused:
     recorder = Recorder(loop.device, free_batch=free_batch)
-    host = Host(recorder)
+    host, recorder.is_watched = Host(recorder), is_watched
     batch = ANY_BATCH if free_batch is not None else None if loop.batch is None else int(loop.batch)
 
     def argument(tensor: Tensor, shape: Sequence[Any], kind: Kind, axis: int | None) -> Tensor:

@@ -281,6 +281,8 @@ class Value:
         """A fixed power. Small whole and half exponents become products and roots, which are much faster."""
         if exponent == 0:
             return self.full(1)
+        if exponent == 1:
+            return self
         if exponent == 0.5:
             return self.apply(Op.SQRT)
         if exponent in (-0.5, -1, -2):

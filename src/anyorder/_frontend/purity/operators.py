@@ -54,7 +54,7 @@ OPERATORS = _operators()
 _SEQUENCES = (list, tuple, str, bytes, deque)
 _JOINING = {"__add__", "__iadd__", "__mul__", "__imul__", "__rmul__"}
 _SIZED = frozenset({tuple, list, dict, set, torch.Size})
-_OPERANDS = (torch.Tensor, np.ndarray, np.generic, int, float, complex)
+_OPERANDS = (torch.Tensor, np.ndarray, np.generic, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:

@@ -34,6 +34,7 @@ class Recorder(TorchFunctionMode):
         self.locate: Callable[[], Any] = type(None)
         self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
         self._outside = Outside()
+        self.is_watched, self._had_tangents = True, torch_private.is_forward_grad_enabled()
         self._had_gradients = torch.is_grad_enabled()
         self._slots = 0
         self._captured: dict[int, int] = {}
@@ -81,6 +82,9 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._had_tangents and not torch_private.is_forward_grad_enabled() and not self.is_watched:
+            # A Function's forward runs so. A watcher would have seen the call, and its backward.
+            raise Unfusable("uses an autograd.Function in compiled code")
         if self._taken_over:
             args, kwargs = (
                 self._current(args),
