@@ -10,7 +10,7 @@ from anyorder._ir.graph import Graph, Value
 from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure, downstream, upstream
-from anyorder._transforms.parts import Part, cut_out
+from anyorder._transforms.excerpts import Part, cut_out
 
 # A has up to the square of this many entries, each of which is a carry. A third derivative has 8 carries.
 _MAX_CARRIES = 8

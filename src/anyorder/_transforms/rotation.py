@@ -11,7 +11,7 @@ from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import VIEWS
 from anyorder._transforms.analysis import closure
-from anyorder._transforms.parts import Part, cut_out
+from anyorder._transforms.excerpts import Part, cut_out
 
 
 class Rotation(NamedTuple):

@@ -15,7 +15,7 @@ from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Input, Role, Scan
 from anyorder._ir.signatures import TERMS
 from anyorder._transforms.analysis import closure, downstream
-from anyorder._transforms.parts import cut_out
+from anyorder._transforms.excerpts import cut_out
 from anyorder._transforms.schedule import Phase, Schedule
 
 MakeRunner = Callable[[Scan, Target], Runner]

@@ -14,7 +14,7 @@ from anyorder._backends.triton.toolchain import Work
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
-from anyorder._transforms.parts import one_step
+from anyorder._transforms.excerpts import one_step
 from anyorder._transforms.schedule import schedule
 
 # The steps in one CUDA graph, longest first. Any T is made of these and at most three steps launched singly.
