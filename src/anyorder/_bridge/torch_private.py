@@ -10,6 +10,7 @@ import torch
 import torch._decomp
 import torch._subclasses.functional_tensor
 from torch import Tensor, _guards
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -192,6 +193,8 @@ def is_compiling() -> bool:
 HigherOrderOperator = torch._ops.HigherOrderOperator
 TRACER_TENSORS = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
 weight_norm = torch._weight_norm
+without_functions = torch._C.DisableTorchFunction
+grad_impl, grad_and_value_impl = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
 without_autocast = torch._C._DisableAutocast
 _Key = torch._C.DispatchKey
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)
@@ -220,6 +223,16 @@ def undisturbed() -> Iterator[None]:
         without_autocast(),
     ):
         yield
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def running_transforms() -> set[str]:
+    """The kinds of `torch.func` transform that enclose this call: Grad, Jvp, Vmap or Functionalize."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
 def _has_dispatch_modes() -> bool:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyorder._frontend.differentiating import gradients
+from anyorder._frontend.differentiating.functions import apply_function
+from anyorder._frontend.differentiating.state import AutogradState
 from anyorder._frontend.lowering.rules.creation import require
 from anyorder._frontend.purity import Watcher
 from anyorder._frontend.recording.recorder import Recorder, as_one_call
+from anyorder._frontend.recording.respelling import ANSWERS
 from anyorder._frontend.refusal import Unfusable
 
 _FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
@@ -25,7 +31,7 @@ class Host:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.is_traced = recorder, recorder.is_traced
-        self.watcher = Watcher(self)
+        self.watcher, self.autograd = Watcher(self), AutogradState()
         recorder.locate = self.watcher.position
 
     @staticmethod
@@ -57,7 +63,10 @@ class Host:
         return self.watcher.call(function, args)
 
     def intercept(self, function: Any) -> Callable[..., Any] | None:
-        return _refuse_function if getattr(function, "__func__", None) is _FUNCTION_APPLY else None
+        if getattr(function, "__func__", None) is _FUNCTION_APPLY:
+            return functools.partial(apply_function, self, function.__self__)
+        replacement = gradients.REPLACEMENTS.get(function) if type(function) is FunctionType else None
+        return replacement and functools.partial(replacement, self)
 
     def assume(self, value: Tensor, truth: bool) -> None:
         if value.numel() != 1:
@@ -82,5 +91,9 @@ def _assumption(value: Tensor, truth: bool) -> None:
     require(value if truth else value.logical_not(), "a check that the step makes has failed")
 
 
-def _refuse_function(*args: Any, **kwargs: Any) -> None:
-    raise Unfusable("uses an autograd.Function", "use detach, as in x + (f(x) - x).detach()")
+def _in_current_step(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(Host.current(), *args, **kwargs)
+
+
+ANSWERS[Tensor.requires_grad.__get__] = _in_current_step(gradients.requires_grad)  # type: ignore[attr-defined]
+ANSWERS[Tensor.requires_grad_] = _in_current_step(gradients.require_grad)

@@ -70,10 +70,12 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
     if loop.live is not None:
         given[LIVE] = loop.live if loop.batch is not None else loop.live[:, None]
     try:
+        found.host.autograd.prepare(given)
         results = found.program.run(given, loop.steps, loop.batch or 1, loop.device)
     except CheckFailed as failure:
         reason = f"in the fused step, {failure}"
     else:
+        found.host.autograd.guard(results)
         if loop.steps:
             found.host.watcher.commit()
         return results[: len(loop.carries)], results[len(loop.carries) :], found.structure

@@ -67,6 +67,8 @@ class Placements(dict[Term, Placement]):
         self._batch = batch
 
     def layout(self, application: Application) -> list[Placement | None] | None:
+        if application.op in LAYOUTS and self._batch > 1:
+            return LAYOUTS[application.op](self, application)
         for known, term in enumerate(application.operands):
             if term in self:
                 return placements(application, known, self[term], self._batch)
@@ -77,6 +79,10 @@ class Placements(dict[Term, Placement]):
         for term, placement in zip(application.results, layout[len(application.operands) :], strict=False):
             assert placement is not None
             self[term] = placement
+
+
+# For ops whose operands each have the batch in a place of their own, which no labels could tell.
+LAYOUTS: dict[object, Callable[[Placements, Application], list[Placement | None]]] = {}
 
 
 def _after_reshape(old: Shape, placement: Placement, new: Shape, batch: int) -> Placement | None:

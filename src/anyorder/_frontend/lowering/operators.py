@@ -1,4 +1,4 @@
-"""The two ops of the core that ATen lacks. Their kernels serve stand-ins, and work before a launch."""
+"""The ops of the core that ATen lacks. Their kernels serve stand-ins, and work before a launch."""
 
 from collections.abc import Callable
 
@@ -30,3 +30,26 @@ _LIBRARY.impl("recur", _recur, "CompositeImplicitAutograd")
 _LIBRARY.impl("with_history", with_history, "CompositeImplicitAutograd")
 
 recur: Callable[[Tensor, Tensor, int, bool], Tensor] = torch.ops.anyorder.recur.default
+
+# Unlike `x`, which it equals, this belongs to one step, and a gradient by it is its own.
+_LIBRARY.define("own(Tensor x) -> Tensor")
+# From here on, nothing may change `x` in place.
+_LIBRARY.define("keep(Tensor x) -> ()")
+# Gives `x`. Its sources get `shares`, which were computed from stand-ins for its cotangents and for itself.
+_LIBRARY.define(
+    "custom(Tensor[] x, Tensor[] cotangents, Tensor[] selves, Tensor[] sources, Tensor[] shares) -> Tensor[]"
+)
+_LIBRARY.define("gradient(Tensor[] x, Tensor[] seeds, Tensor source) -> Tensor")
+# These four never run before a launch, so their kernels give only shapes.
+_LIBRARY.impl("own", torch.zeros_like, "CompositeImplicitAutograd")
+_LIBRARY.impl("keep", lambda x: None, "CompositeImplicitAutograd")
+_LIBRARY.impl("custom", lambda x, *_: list(map(torch.zeros_like, x)), "CompositeImplicitAutograd")
+_LIBRARY.impl("gradient", lambda x, seeds, source: torch.zeros_like(source), "CompositeImplicitAutograd")
+
+OWN, KEEP = torch.ops.anyorder.own.default, torch.ops.anyorder.keep.default
+CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.gradient.default
+
+# The real part of a complex tensor, or with an index of 1 its imaginary part.
+_LIBRARY.define("part(Tensor x, int index) -> Tensor")
+_LIBRARY.impl("part", lambda x, index: (x.imag if index else x.real).clone(), "CompositeImplicitAutograd")
+PART = torch.ops.anyorder.part.default

@@ -13,6 +13,7 @@ from anyorder._bridge.launch import launch
 from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
+from anyorder._frontend.lowering.sources import prepare_gradients
 from anyorder._frontend.lowering.table import RULES, entry_for
 from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Leaf, Trace
 from anyorder._frontend.lowering.terms import DRAWS, Application, Obstacle, Term, Terms
@@ -122,6 +123,7 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         for entry in trace.tape:
             terms.replay(entry)
         results = [terms[slot] for slot in (*trace.next_carries, *trace.outputs)]
+        prepare_gradients(terms, results[: len(trace.next_carries)])
         needed = _needed(terms, results)
         if missing := _without_rules(needed):
             return missing

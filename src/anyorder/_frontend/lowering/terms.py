@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyorder._frontend.lowering.operators import KEEP, OWN
 from anyorder._frontend.lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 from anyorder._frontend.refusal import Unfusable
 from anyorder._ir.ops import Shape
@@ -63,7 +64,7 @@ class _Tensor:
         self.term: Term | None = term
         self.base, self.view = base, view  # With a base but no view, it may or may not share memory.
         self.root: _Tensor = self if base is None else base.root
-        self.is_outside = is_outside
+        self.is_outside, self.is_kept = is_outside, False
         self.writes: int = 0 if base is None else self.root.writes  # Those that it has caught up with.
 
 
@@ -99,7 +100,9 @@ class Terms:
     def apply(self, op: Any, arguments: dict[str, Any], specs: Sequence[Spec | Term]) -> list[Term]:
         application = Application(op, arguments, self._entry, self._name)
         mapped(list(arguments.values()), Term, application.operands.append)
-        is_invariant = op not in DRAWS and all(operand.is_invariant for operand in application.operands)
+        is_invariant = op not in (*DRAWS, OWN) and all(
+            operand.is_invariant for operand in application.operands
+        )
         application.results = [
             Term(spec.shape or (), spec.dtype, is_invariant, application, None, position)
             for position, spec in enumerate(specs)
@@ -115,6 +118,9 @@ class Terms:
         }
         if op is aten._assert_async.msg:
             arguments["x"] = self._everywhere(arguments["x"])
+        if op is KEEP:
+            tensors[given["x"].number].root.is_kept = True
+            return []
         if effect is Effect.WRITE:
             old, new = arguments["x"], arguments["value"]
             self._write(tensors[given["x"].number], self._keeping_history(old, new) if is_detached else new)
@@ -168,6 +174,9 @@ class Terms:
                 "changes in place a tensor that it did not compute",
                 "write h = h + x for h += x, or change a clone",
             )
+        if tensor.root.is_kept:
+            reason = "changes in place a tensor that an autograd.Function holds"
+            raise Obstacle(self._entry, reason, "change a clone")
         changes: list[tuple[_Tensor, Term | None]] = [(tensor, term)]
         while tensor.base is not None and tensor.view is not None:
             term = self._put_back(tensor.view, self._read(tensor.base), term)

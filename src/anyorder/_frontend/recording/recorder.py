@@ -1,6 +1,7 @@
 """Sees every torch call of one run of a step, and writes the tape."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,8 +36,9 @@ class Recorder(TorchFunctionMode):
         self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
         self._outside = Outside()
         self.is_watched, self._had_tangents = True, torch_private.is_forward_grad_enabled()
-        self._had_gradients = torch.is_grad_enabled()
-        self._slots = 0
+        # The length of the tape when gradients were first on. Until then, nothing need be detached.
+        self.gradients_since = 0 if torch.is_grad_enabled() else None
+        self.slots = 0
         self._captured: dict[int, int] = {}
         # Real tensors of the step's making that a recorded call has changed, and what stands for each now.
         self._taken_over: dict[int, Proxy] = {}
@@ -48,6 +50,25 @@ class Recorder(TorchFunctionMode):
     def close(self) -> None:
         self.is_open, self.locate = False, type(None)
         self._taken_over.clear()
+
+    def rewind(self, entries: int, slots: int) -> None:
+        """Forgets all that was recorded since the tape had this many entries and slots."""
+        del self.tape[entries:]
+        self.slots = slots
+        self.given = {slot: value for slot, value in self.given.items() if slot < slots}
+        self._captured = {address: slot for address, slot in self._captured.items() if slot < slots}
+
+    @contextlib.contextmanager
+    def standing_for(self, tensor: Tensor, proxy: Proxy) -> Iterator[None]:
+        self._taken_over[id(tensor)] = proxy
+        try:
+            yield
+        finally:
+            del self._taken_over[id(tensor)]
+
+    def note_grad_mode(self) -> None:
+        if self.gradients_since is None and torch.is_grad_enabled():
+            self.gradients_since = len(self.tape)
 
     def is_traced(self, value: Any) -> bool:
         return type(value) is Proxy or id(value) in self._taken_over
@@ -66,8 +87,8 @@ class Recorder(TorchFunctionMode):
         else:
             check_plain_class(operand)
             self._outside.note_read(operand)
-            spec, self._captured[id(operand)] = self._freezer.spec_of(operand), self._slots
-        self.given[self._slots] = operand
+            spec, self._captured[id(operand)] = self._freezer.spec_of(operand), self.slots
+        self.given[self.slots] = operand
         return self._add_leaf(Leaf(spec, Kind.CONSTANT))
 
     def shape_shown(self, shape: Shape) -> torch.Size:
@@ -87,8 +108,8 @@ class Recorder(TorchFunctionMode):
             raise Unfusable("uses an autograd.Function in compiled code")
         if self._taken_over:
             args, kwargs = (
-                self._current(args),
-                dict(zip(kwargs, self._current(list(kwargs.values())), strict=True)),
+                self.current(args),
+                dict(zip(kwargs, self.current(list(kwargs.values())), strict=True)),
             )
         if (
             Proxy not in types
@@ -119,7 +140,8 @@ class Recorder(TorchFunctionMode):
         """Notes one call, and returns proxies for its results."""
         if isinstance(function, torch_private.HigherOrderOperator):
             raise Unfusable(f"uses an autograd.Function, or other control flow ({name_of(function)})")
-        is_detached = self._had_gradients and not torch.is_grad_enabled()
+        self.note_grad_mode()
+        is_detached = self.gradients_since is not None and not torch.is_grad_enabled()
         if is_detached and torch_private.forward_mode_active():  # Tangents still flow there.
             raise Unfusable("switches gradients off under forward mode", "use detach")
         call, operands = self._freezer.call(function, args, kwargs, is_detached)
@@ -132,8 +154,8 @@ class Recorder(TorchFunctionMode):
         )
         self.positions[len(self.tape)] = self.locate()
         self.tape.append(Entry(decomposed, slots))
-        first = self._slots
-        self._slots += len(decomposed.specs)
+        first = self.slots
+        self.slots += len(decomposed.specs)
         results = [
             operands[ref.number] if ref.number < len(operands) else self._proxy(slot, spec)
             for slot, (ref, spec) in enumerate(zip(decomposed.returned, decomposed.specs, strict=True), first)
@@ -147,17 +169,17 @@ class Recorder(TorchFunctionMode):
         self._outside.give_up(tensor)
         return proxy
 
-    def _current(self, items: Sequence[Any]) -> Any:
+    def current(self, items: Sequence[Any]) -> Any:
         current = [
-            self._current(item) if type(item) in (tuple, list) else self._taken_over.get(id(item), item)
+            self.current(item) if type(item) in (tuple, list) else self._taken_over.get(id(item), item)
             for item in items
         ]
         return current if isinstance(items, list) else tuple(current)
 
     def _add_leaf(self, leaf: Leaf) -> int:
         self.tape.append(leaf)
-        self._slots += 1
-        return self._slots - 1
+        self.slots += 1
+        return self.slots - 1
 
     def _proxy(self, slot: int, spec: Spec) -> Proxy:
         proxy: Proxy = torch_private.make_tensor_subclass(Proxy, _NO_DATA)

@@ -4,6 +4,7 @@ from anyorder._frontend.lowering.rules import (  # noqa: F401
     activations,
     arithmetic,
     creation,
+    derivatives,
     functions,
     indexing,
     inverses,
