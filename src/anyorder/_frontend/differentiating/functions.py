@@ -87,7 +87,7 @@ def apply_function(host: Host, function: Any, /, *args: Any, **kwargs: Any) -> A
         if len(set(map(id, made))) < len(made) or (len(made) > 1 and not context.materialize_grads):
             raise Unfusable(f"uses {function.__name__}, whose backward may tell which results were used")
         backward = _Backward(
-            recorder, function, context, args, needs, outputs, dict(zip(places, made)), start
+            recorder, function, context, args, needs, outputs, dict(zip(places, made, strict=True)), start
         )
         for at, y in zip(places, backward.attach(host), strict=True):
             outputs[at] = y
