@@ -6,6 +6,9 @@ MOST_TRACED_OPS = 5_000
 # A body with more ops, as the derivatives of a large step may have, runs on the eager backend.
 MOST_COMPILED_OPS = 20_000
 
+# A step that solves with, factors or takes the determinant of a larger matrix runs as a plain loop.
+LARGEST_FACTORED_MATRIX = 48
+
 # A custom backward may call a function that has a custom backward, to this depth.
 MOST_NESTED_BACKWARDS = 16
 

@@ -5,9 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from anyorder._ir.ops import Form
+
 _LIBRARY = torch.library.Library("anyorder", "FRAGMENT")
 _LIBRARY.define("recur(Tensor x, Tensor addend, int dim, bool reverse) -> Tensor")
 _LIBRARY.define("with_history(Tensor x, Tensor history) -> Tensor")
+_LIBRARY.define("solve_system(Tensor x, Tensor target, int form) -> Tensor")
+_LIBRARY.define("lower_factor(Tensor x) -> Tensor")
 
 
 def _recur(factors: Tensor, addends: Tensor, dim: int, reverse: bool) -> Tensor:
@@ -26,10 +30,34 @@ def with_history(x: Tensor, history: Tensor) -> Tensor:
     return x.detach() + torch.where(history.isfinite(), history - history.detach(), 0).to(x.dtype)
 
 
+def _solve_system(matrix: Tensor, target: Tensor, form: int) -> Tensor:
+    """Both are stacks of matrices, whatever their shapes. A singular one raises nothing."""
+    matrix, target = (
+        matrix[(None,) * (target.ndim - matrix.ndim)],
+        target[(None,) * (matrix.ndim - target.ndim)],
+    )
+    solution: Tensor
+    if form == Form.GENERAL:
+        solution = torch.linalg.solve_ex(matrix, target).result
+    else:
+        solution = torch.linalg.solve_triangular(matrix, target, upper=form == Form.UPPER)
+    return solution.contiguous()
+
+
+def _lower_factor(matrix: Tensor) -> Tensor:
+    """Cholesky's, or NaN if there is none."""
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    return torch.where(failure[..., None, None] == 0, factor, torch.nan).contiguous()
+
+
+_LIBRARY.impl("solve_system", _solve_system, "CompositeImplicitAutograd")
+_LIBRARY.impl("lower_factor", _lower_factor, "CompositeImplicitAutograd")
 _LIBRARY.impl("recur", _recur, "CompositeImplicitAutograd")
 _LIBRARY.impl("with_history", with_history, "CompositeImplicitAutograd")
 
 recur: Callable[[Tensor, Tensor, int, bool], Tensor] = torch.ops.anyorder.recur.default
+solve_system: Callable[[Tensor, Tensor, int], Tensor] = torch.ops.anyorder.solve_system.default
+lower_factor: Callable[[Tensor], Tensor] = torch.ops.anyorder.lower_factor.default
 
 # Unlike `x`, which it equals, this belongs to one step, and a gradient by it is its own.
 _LIBRARY.define("own(Tensor x) -> Tensor")

@@ -30,6 +30,10 @@ def _list(*items: Any) -> list[Any]:
     return list(items)
 
 
+def _size(*sizes: int) -> torch.Size:
+    return torch.Size(sizes)
+
+
 def _float(text: str) -> float:
     return float(text)
 
@@ -90,6 +94,8 @@ class Freezer:
             return self.spec_of(item)
         if isinstance(item, (tuple, list)):
             members = self._freeze(item, operands, False)
+            if type(item) is torch.Size:  # `new` takes it for a shape, and a tuple for data.
+                return Literal(_size, members)
             return members if isinstance(item, tuple) else Literal(_list, members)
         if isinstance(item, (bool, np.bool_)):
             return Literal(bool, (int(item),))

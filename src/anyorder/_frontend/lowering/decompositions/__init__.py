@@ -8,6 +8,10 @@ from anyorder._frontend.lowering.decompositions import (  # noqa: F401
     cumulative,
     indexing,
     layers,
+    linalg,
     losses,
     movement,
+    pooling,
+    sampling,
+    windows,
 )

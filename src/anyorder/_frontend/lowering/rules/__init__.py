@@ -8,6 +8,7 @@ from anyorder._frontend.lowering.rules import (  # noqa: F401
     functions,
     indexing,
     inverses,
+    linalg,
     movement,
     ordering,
     products,

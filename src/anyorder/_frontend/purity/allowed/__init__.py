@@ -3,6 +3,7 @@
 from anyorder._frontend.purity.allowed import (  # noqa: F401
     arrays,
     containers,
+    distributions,
     exporting,
     iterators,
     objects,

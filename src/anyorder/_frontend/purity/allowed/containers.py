@@ -23,10 +23,11 @@ from anyorder._frontend.purity.inert import (
     PRINTING,
     VIEWS,
     class_is_inert,
+    first_active,
     require_inert,
 )
 from anyorder._frontend.purity.iteration import items_of, keys_of
-from anyorder._frontend.purity.operators import as_index, pairs_of
+from anyorder._frontend.purity.operators import are_equal, as_index, pairs_of
 from anyorder._frontend.purity.rules import (
     METHODS,
     Args,
@@ -99,9 +100,19 @@ def _unless_overridden(rule: Rule) -> Rule:
     return checking
 
 
+def _list_equality(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Items with an `__eq__` of their own are compared under watch."""
+    if tuple(map(type, args)) != (list, list) or first_active(watcher, args, COMPARING) is None:
+        return _compared(watcher, method, args, kwargs)
+    pairs = zip(*args, strict=False)
+    is_equal = len(args[0]) == len(args[1]) and natively(all, (are_equal(watcher, *each) for each in pairs))
+    return is_equal is (method.__name__ == "__eq__")
+
+
 allow_methods(_ALL, "__len__ __bool__", unchecked)
 allow_methods(_ALL, "__iter__ __reversed__", making)
 allow_methods(_ALL, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__", _compared)
+allow_methods((list,), "__eq__ __ne__", _list_equality)
 allow_methods(_ALL, "__hash__ __contains__ index count", _comparing)
 allow_methods(_ALL, "__repr__", asking(PRINTING))
 allow_methods((*_SEQUENCES, *_DICTS, *_SETS), "clear", changing(unchecked))
