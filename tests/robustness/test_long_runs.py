@@ -15,6 +15,7 @@ from support.steps import loop
 
 import anyorder
 from anyorder._backends import cpu
+from anyorder._backends.cpu import variants
 from anyorder._backends.cpu.target import Target
 from anyorder._bridge.choice import choose
 
@@ -68,7 +69,7 @@ def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
     ops = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.rsub)
     cells = random.Random(0).sample(list(itertools.product(ops, ops, range(1, 101))), 3000)
     loads, load = itertools.count(), cpu.MachineCode
-    monkeypatch.setattr(cpu, "MachineCode", lambda *args: (next(loads), load(*args))[1])
+    monkeypatch.setattr(variants, "MachineCode", lambda *args: (next(loads), load(*args))[1])
 
     def run(number):
         inner, outer, width = cells[number]
@@ -81,8 +82,8 @@ def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
 
 
 def test_a_kernel_that_leaves_the_caches_is_freed(no_cycle_collector, monkeypatch):
-    loaded, load = weakref.WeakSet(), cpu.MachineCode
-    monkeypatch.setattr(cpu, "MachineCode", lambda *args: loaded.add(code := load(*args)) or code)
+    loaded, load = weakref.WeakSet(), variants.MachineCode
+    monkeypatch.setattr(variants, "MachineCode", lambda *args: loaded.add(code := load(*args)) or code)
     with forgetting_kernels():
         anyorder.nn.RNN(3, 3)(torch.ones(2, 2, 3))[0].sum().backward()
         assert len(loaded) == 2

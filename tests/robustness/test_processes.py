@@ -20,7 +20,7 @@ from support.steps import assert_matches_loop, loop, randn
 
 import anyorder
 from anyorder._backends import cpu
-from anyorder._backends.cpu import launcher, target, threads
+from anyorder._backends.cpu import launcher, target, threads, variants
 from anyorder._bridge.choice import choose
 
 
@@ -112,7 +112,7 @@ def ctrl_c_raises():
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(cpu, "lower"), (target, "_tidy"), (llvmlite.binding, "create_mcjit_compiler")]
+    ("owner", "name"), [(variants, "lower"), (target, "_tidy"), (llvmlite.binding, "create_mcjit_compiler")]
 )
 def test_ctrl_c_while_compiling(owner, name, monkeypatch, ctrl_c_raises):
     original = getattr(owner, name)
