@@ -5,9 +5,11 @@ import warnings
 
 import pytest
 import torch
+from support.machine import forgetting_kernels
 
 import anyorder
 from anyorder.__main__ import main
+from anyorder._bridge import choice
 
 
 def test_importing_loads_no_compiler():
@@ -40,23 +42,30 @@ def test_a_forced_backend_holds_for_later_derivatives():
     assert anyorder.explain(layer, x).launches[0].backend == "cpu"
 
 
-def test_a_dtype_with_no_kernel_warns_once_or_raises_when_forced(recwarn):
-    layer, x = anyorder.nn.RNN(2, 3, dtype=torch.cfloat), torch.randn(4, 2, 2, dtype=torch.cfloat)
+@pytest.fixture
+def every_step_too_large(monkeypatch):
+    monkeypatch.setattr(choice, "MOST_COMPILED_OPS", 1)
+    with forgetting_kernels():
+        yield
+
+
+def test_a_step_with_no_kernel_warns_once_or_raises_when_forced(recwarn, every_step_too_large):
+    layer, x = anyorder.nn.RNN(2, 3).requires_grad_(False), torch.randn(4, 2, 2)
     reports = [anyorder.explain(layer, x) for _ in range(2)]
     assert [warning.category for warning in recwarn] == [anyorder.FallbackWarning]
     assert os.path.samefile(recwarn[0].filename, __file__)
     assert all(
-        "fell back because there is no kernel for torch.complex64" in str(report) for report in reports
+        "fell back because the step or its derivative has more than" in str(report) for report in reports
     )
-    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="no kernel for"):
+    with anyorder.backend("cpu"), pytest.raises(RuntimeError, match="has more than"):
         layer(x)
 
 
 @pytest.mark.parametrize("slow_path", ["the eager backend", "a plain Python loop"])
-def test_a_filter_set_after_the_first_warning_is_honoured(slow_path):
+def test_a_filter_set_after_the_first_warning_is_honoured(slow_path, every_step_too_large):
     def run():
         if slow_path == "the eager backend":
-            anyorder.nn.RNN(2, 3, dtype=torch.cfloat)(torch.randn(4, 2, 2, dtype=torch.cfloat))
+            anyorder.nn.RNN(2, 3)(torch.randn(4, 2, 2))
         else:
             anyorder.scan(lambda h, _: (h + h.sum().item(), None), torch.zeros(2, 2), steps=2)
 

@@ -211,16 +211,3 @@ def test_an_input_gradient_computes_no_weight_gradient(monkeypatch):
     monkeypatch.setattr(launch, "execute", lambda call, xs: scans.append(call.scan) or execute(call, xs))
     torch.autograd.grad(y.sum(), operands[5], create_graph=True)
     assert len(scans) == 1 and all(node.op is not Op.OUTER for node in scans[0].nodes)
-
-
-def test_complex_layers_fall_back_and_match_torch():
-    stock, ours = torch.nn.GRU(2, 3, dtype=torch.cdouble), anyorder.nn.GRU(2, 3, dtype=torch.cdouble)
-    ours.load_state_dict(stock.state_dict())
-    x = 0.3 * torch.randn(4, 2, 2, dtype=torch.cdouble, requires_grad=True)
-
-    def penalty_gradients(layer):
-        (slope,) = torch.autograd.grad(layer(x)[0].abs().sum(), x, create_graph=True)
-        return slope, torch.autograd.grad(slope.abs().sum(), list(layer.parameters()), retain_graph=True)
-
-    with pytest.warns(anyorder.FallbackWarning, match="complex128"):
-        torch.testing.assert_close(penalty_gradients(ours), penalty_gradients(stock))

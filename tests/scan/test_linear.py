@@ -160,7 +160,7 @@ def test_empty_tensors(shape):
         (lambda x: anyorder.linear_scan(x, x, 0, init=x[:, 0]), ValueError, r"init: .*\(3,\), got \(2,\)"),
         (lambda x: anyorder.linear_scan(x, x, 0, init=x), ValueError, "init: "),
         (lambda x: anyorder.linear_scan(x, x.to("meta"), 0), ValueError, "b: expected device cpu"),
-        (lambda x: anyorder.linear_scan(x, x * 1j, 0), TypeError, "complex"),
+        (lambda x: anyorder.allocation_weights(x * 1j), TypeError, "complex"),
         (lambda x: anyorder.linear_scan(x, None, 0), TypeError, "b: expected a tensor or a number"),
         (lambda x: anyorder.allocation_weights(x[0, 0]), ValueError, "usage: "),
     ],

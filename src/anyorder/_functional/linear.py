@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from numbers import Real
+from numbers import Complex
 from typing import Any
 
 import torch
@@ -32,17 +32,17 @@ ScalarStep = Callable[..., tuple[list[Tensor], list[Tensor]]]
 
 @opaque
 def linear_scan(
-    a: Tensor | float,
-    b: Tensor | float,
+    a: Tensor | complex,
+    b: Tensor | complex,
     dim: int,
     *,
-    init: Tensor | float | None = None,
+    init: Tensor | complex | None = None,
     reverse: bool = False,
 ) -> Tensor:
     """All the states of h = a · h + b along an axis, in linear time and memory at every order of derivative.
 
     Args:
-        a: The factors. They broadcast with `b`.
+        a: The factors. They broadcast with `b`. Either may be complex.
         b: The terms.
         dim: The axis to scan, in the shape that `a` and `b` broadcast to.
         init: The state before the first step, zero by default. It broadcasts to that shape without `dim`.
@@ -74,12 +74,12 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     """The running product along an axis. Unlike `torch.cumprod`'s, all its derivatives are exact near zero.
 
     Args:
-        x: The factors.
+        x: The factors, real or complex.
         dim: The axis to scan.
         exclusive: Leave each element out of its own product, so that the first product is 1.
         reverse: Run from the last element to the first.
     """
-    _check_float_tensor("x", x)
+    _check_float_tensor("x", x, may_be_complex=True)
     if not x.ndim and dim in (0, -1):  # As PyTorch does, take a single number for an axis of one.
         return cumprod(x[None], dim, exclusive=exclusive)[0].clone()
     dim = _check_dim(dim, x.shape)
@@ -150,27 +150,30 @@ def _along(
     return standalone(states.movedim(0, dim).contiguous())
 
 
-def _check_float_tensor(name: str, value: Any) -> None:
+def _check_float_tensor(name: str, value: Any, may_be_complex: bool = False) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if not value.is_floating_point():
-        raise TypeError(f"{name}: expected a real floating-point dtype, got {value.dtype}")
+    if not (value.is_floating_point() or (may_be_complex and value.is_complex())):
+        kind = "floating-point or complex" if may_be_complex else "real floating-point"
+        raise TypeError(f"{name}: expected a {kind} dtype, got {value.dtype}")
 
 
 def _as_float_tensors(named: dict[str, Any]) -> tuple[list[Tensor], torch.dtype]:
     """Tensors and numbers as tensors, and the dtype that PyTorch's arithmetic would give them."""
     for name, value in named.items():
-        if not isinstance(value, (Tensor, Real, torch.SymInt, torch.SymFloat)):
+        if not isinstance(value, (Tensor, Complex, torch.SymInt, torch.SymFloat)):
             raise TypeError(f"{name}: expected a tensor or a number, got {type(value).__name__}")
     tensors: dict[str, Any] = {name: x for name, x in named.items() if isinstance(x, Tensor)}
-    floats = [x for x in tensors.values() if x.is_floating_point()]
-    if not floats or any(x.is_complex() for x in tensors.values()):
+    floats = [x for x in tensors.values() if x.is_floating_point() or x.is_complex()]
+    if not floats:
         found = ", ".join(str(getattr(x, "dtype", type(x).__name__)) for x in named.values())
         raise TypeError(
-            f"{' and '.join(named)}: expected a real floating-point tensor among them, got {found}"
+            f"{' and '.join(named)}: expected a floating-point or complex tensor among them, got {found}"
         )
     deciding = [x for x in floats if x.ndim] or floats
     dtype, device = reduce(common_dtype, [x.dtype for x in deciding]), deciding[0].device
+    if any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in named.values()):
+        dtype = common_dtype(dtype, torch.complex64)
     for name, x in tensors.items():
         if x.ndim and x.device != device:
             raise ValueError(f"{name}: expected device {device}, got {x.device}")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering import decompositions, rules  # noqa: F401  They fill the tables.
+from anyorder._frontend.lowering.complex.formulas import formula_for
 from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES, entry_for
 from anyorder._frontend.lowering.tape import (
     ANY_BATCH,
@@ -44,6 +45,7 @@ _LOOSE_VIEWS = {
     "diagonal",
     "unfold",
     "_reshape_alias",
+    *("real", "imag", "conj", "_conj", "view_as_real", "view_as_complex"),
 }
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
 # These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
@@ -198,7 +200,7 @@ class _Tracer(torch_private.QuickDispatchMode):
             raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
         if torch_private.schema_of(op).is_mutable:
             return self._in_place(op, args, kwargs)
-        own = entry_for(DECOMPOSITIONS, op)
+        own = formula_for(op, args, kwargs, self._name) or entry_for(DECOMPOSITIONS, op)
         if own is not None:
             result = self._through(op, own, args, kwargs)
             if result is not NotImplemented:

@@ -9,6 +9,7 @@ from torch import Tensor
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.axes import Placement
+from anyorder._frontend.lowering.complex.parts import split
 from anyorder._frontend.lowering.dtypes import held_as
 from anyorder._frontend.lowering.tape import ANY_BATCH
 from anyorder._frontend.lowering.terms import DRAWS, Term
@@ -34,7 +35,8 @@ class Port(NamedTuple):
         is_ready = not term.is_number and (
             term.dtype.is_floating_point or term.dtype in TORCH_DTYPES.values()
         )
-        return term.position if term.leaf is not None and is_ready and (has_rows or is_shared) else None
+        is_whole = term.leaf is not None and term.part is None
+        return term.position if is_whole and is_ready and (has_rows or is_shared) else None
 
 
 class Gathering:
@@ -67,7 +69,12 @@ class Gathering:
     def value(self, term: Term) -> Any:
         application = term.application
         if application is None:
-            return self._given[term.position]
+            given = self._given[term.position]
+            if term.part is None or given is None:
+                return given
+            if term.position not in self._values:
+                self._values[term.position] = split(given)
+            return self._values[term.position][term.part]
         if application not in self._values:
             op = aten.reshape.default if application.op is aten.view.default else application.op
             parameters = torch_private.schema_of(application.op).arguments

@@ -11,6 +11,7 @@ from torch import Tensor
 from anyorder._bridge import torch_private
 from anyorder._bridge.launch import launch
 from anyorder._frontend.lowering.axes import MixesRows, Placement
+from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
@@ -58,6 +59,7 @@ class Program:
     outlets: tuple[Outlet, ...]
     is_one_row: bool
     checks: str  # What can go wrong, in words.
+    are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
     _slots: list[int | None] = field(init=False)
     _constants: dict[tuple[int, torch.device], Tensor | None] = field(default_factory=dict)
 
@@ -78,10 +80,11 @@ class Program:
         results = launch(self.scan, operands, steps, batch)
         if self.checks:
             self._check(results.pop())
-        return [
+        restored = [
             outlet.restore(result, int(port.role is Role.SEQUENCE), batch)
             for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)
         ]
+        return rejoined(restored, self.are_complex) if True in self.are_complex else restored
 
     def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:
         gathering, operands = Gathering(given, steps, batch, device), []
@@ -122,8 +125,12 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
     try:
         for entry in trace.tape:
             terms.replay(entry)
-        results = [terms[slot] for slot in (*trace.next_carries, *trace.outputs)]
-        prepare_gradients(terms, results[: len(trace.next_carries)])
+        carries, outputs = [
+            [part for slot in slots for part in parts_of(terms, terms[slot])]
+            for slots in (trace.next_carries, trace.outputs)
+        ]
+        results = carries + outputs
+        prepare_gradients(terms, carries)
         needed = _needed(terms, results)
         if missing := _without_rules(needed):
             return missing
@@ -200,10 +207,12 @@ def _close(
         rows.declare(term, axis)
     _restate_all(rows, applications, arguments)
 
+    are_complex = tuple([terms[slot].dtype.is_complex for slot in (*trace.next_carries, *trace.outputs)])
+    carries = len(trace.next_carries) + sum(are_complex[: len(trace.next_carries)])
     values: list[tuple[Role, Value]] = []
     outlets = []
     for position, term in enumerate(results):
-        is_carry = position < len(trace.next_carries)
+        is_carry = position < carries
         if is_carry:
             axis = axes[position]
             placement = None if axis is None else Placement(axis)
@@ -235,7 +244,9 @@ def _close(
     if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):
         raise Unfusable("has a width that depends on the batch size")
     checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))
-    return Program(scan, tuple(rows.ports), tuple(outlets), as_one_row or trace.batch is None, checks)
+    return Program(
+        scan, tuple(rows.ports), tuple(outlets), as_one_row or trace.batch is None, checks, are_complex
+    )
 
 
 def _restate_all(rows: Rows, applications: Sequence[Application], arguments: Sequence[Term]) -> None:

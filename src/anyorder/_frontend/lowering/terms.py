@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyorder._frontend.lowering.complex.parts import join, on_parts
 from anyorder._frontend.lowering.operators import KEEP, OWN
 from anyorder._frontend.lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 from anyorder._frontend.refusal import Unfusable
@@ -35,6 +36,7 @@ class Term:
     application: Application | None = None
     leaf: Leaf | None = None
     position: int = 0  # The slot, or the place among the application's results.
+    part: int | None = None  # Of a complex leaf: 0 for the real part, 1 for the imaginary.
 
     @property
     def is_number(self) -> bool:
@@ -88,8 +90,13 @@ class Terms:
             shape, dtype = entry.spec
             is_invariant = entry.kind is Kind.CONSTANT and entry.axis is None
             self.storage_dtypes.add(None if is_invariant else dtype)
-            self.leaves.append(Term(shape or (), dtype, is_invariant, None, entry, len(self._slots)))
-            self._slots.append(_Tensor(self.leaves[-1], is_outside=not is_own))
+            parts = [
+                Term(shape or (), dtype.to_real(), is_invariant, None, entry, len(self._slots), part)
+                for part in ((0, 1) if dtype.is_complex else (None,))
+            ]
+            self.leaves += parts
+            term = join(self, *parts) if dtype.is_complex else parts[0]
+            self._slots.append(_Tensor(term, is_outside=not is_own))
             return
         self._name, tensors = entry.call.name, [self._slots[slot] for slot in entry.slots]
         self.storage_dtypes.add(entry.call.autocast)
@@ -98,6 +105,8 @@ class Terms:
         self._slots += [tensors[ref.number] for ref in entry.call.returned]
 
     def apply(self, op: Any, arguments: dict[str, Any], specs: Sequence[Spec | Term]) -> list[Term]:
+        if (whole := on_parts(self, op, arguments, specs)) is not None:
+            return [whole]
         application = Application(op, arguments, self._entry, self._name)
         mapped(list(arguments.values()), Term, application.operands.append)
         is_invariant = op not in (*DRAWS, OWN) and all(
