@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.steps import assert_matches_loop, assert_same_derivatives, loop, randn
-from torch.func import grad, grad_and_value, vjp
+from torch.func import grad, grad_and_value, vjp, vmap
 
 import anyorder
 
@@ -70,7 +70,18 @@ class Square(torch.autograd.Function):
         return g * ctx.saved_tensors[0].sin() * ctx.saved_tensors[1]
 
 
+def fast_weights(h, x, w):
+    def loss(weight, key):
+        return (key @ weight - key.sin()).square().mean() + weight[0, 1] * (w @ key).sum()
+
+    slopes = vmap(grad(loss), in_dims=(0, 1), out_dims=1)(h[:, :, None] * x[:, None], x.T)
+    return slopes.sum(0)
+
+
 ROWS_APART = {
+    "vmap of grad": lambda h, x, w: vmap(grad(energy), in_dims=(0, None))(h, w),
+    "grad of vmap": lambda h, x, w: grad(lambda a: vmap(lambda row: energy(row, w))(a).sum())(h),
+    "fast weights": fast_weights,
     "func.grad": lambda h, x, w: grad(lambda a: energy(a * h, w).sum())(h),
     "nested": lambda h, x, w: grad(lambda b: (grad(lambda a: energy(a * b, w).sum())(b) * x).sum())(h),
     "autograd.grad": by_autograd,
@@ -84,6 +95,7 @@ ROWS_APART = {
     "through a Function": lambda h, x, w: grad(lambda a: (Square.apply(a) * x).sum())(h),
 }
 ROWS_MIXED = {
+    "each row by a weight": lambda h, x, w: vmap(grad(energy, 1), in_dims=(0, None))(h, w).sum(1),
     "value": with_value,
     "by a weight": lambda h, x, w: h @ grad(lambda v: energy(h, v).sum())(w),
     "not a plain sum": lambda h, x, w: grad(lambda a: energy(a, w).sum().sin())(h),
@@ -128,11 +140,12 @@ def test_with_gradients_off(name):
         torch.testing.assert_close(anyorder.scan(step, h, xs), loop(step, h, xs))
 
 
-def test_forward_mode_over_a_gradient():
-    w, h, xs = randn(4, 4), randn(3, 4), randn(3, 3, 4)
+@pytest.mark.parametrize("name", ["func.grad", "vmap of grad"])
+def test_forward_mode_over_a_gradient(name):
+    w, h, xs = randn(5, 5), randn(3, 5), randn(3, 3, 5)  # New shapes are decomposed under the transform.
 
     def tangents(run):
-        return torch.func.jvp(lambda w: run(descent(ROWS_APART["func.grad"], w), h, xs), (w,), (w.cos(),))
+        return torch.func.jvp(lambda w: run(descent(ROWS_APART[name], w), h, xs), (w,), (w.cos(),))
 
     with anyorder.backend("eager"):
         torch.testing.assert_close(tangents(anyorder.scan), tangents(loop))

@@ -10,7 +10,7 @@ import torch
 import torch._decomp
 import torch._subclasses.functional_tensor
 from torch import Tensor, _guards
-from torch._functorch import eager_transforms
+from torch._functorch import eager_transforms, pyfunctorch, vmap
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -193,6 +193,7 @@ def is_compiling() -> bool:
 HigherOrderOperator = torch._ops.HigherOrderOperator
 TRACER_TENSORS = (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
 weight_norm = torch._weight_norm
+vmap_impl, outside_transforms = vmap.vmap_impl, pyfunctorch.temporarily_clear_interpreter_stack
 without_functions = torch._C.DisableTorchFunction
 grad_impl, grad_and_value_impl = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
 without_autocast = torch._C._DisableAutocast

@@ -13,8 +13,6 @@ from torch import Tensor
 from anyorder._bridge import torch_private
 from anyorder._frontend.differentiating.comparing import Mark, Names
 from anyorder._frontend.lowering.operators import CUSTOM, KEEP, OWN
-from anyorder._frontend.lowering.tape import Entry
-from anyorder._frontend.lowering.terms import DRAWS
 from anyorder._frontend.purity import OutsideStores, Watcher
 from anyorder._frontend.purity.rules import FUNCTIONS, allow
 from anyorder._frontend.recording.proxy import Proxy
@@ -103,6 +101,8 @@ def _check_modes(host: Host, function: Any) -> None:
     name = function.__name__
     if torch_private.forward_mode_active():
         raise Unfusable(f"uses the autograd.Function {name} under forward mode")
+    if host.recorder.samples is not None:
+        raise Unfusable(f"uses the autograd.Function {name} within vmap", "apply it to the whole batch")
     outer = torch_private.running_transforms()
     may_map = function.generate_vmap_rule and function.vmap is _BASE.vmap
     if (outer or host.autograd.transforms) and not (
@@ -218,8 +218,7 @@ class _Backward:
         """The differentiable results."""
         recorder, start = self._recorder, Mark.of(self._recorder)
         shares = self._run(host)
-        calls = [entry.call for entry in recorder.tape[start.entries :] if isinstance(entry, Entry)]
-        if any(instruction.op in DRAWS for call in calls for instruction in call.instructions):
+        if recorder.draws_since(start.entries):
             raise Unfusable(f"uses {self._function.__name__}, whose backward draws random numbers")
         if not torch_private.is_recording():
             names = Names(recorder)

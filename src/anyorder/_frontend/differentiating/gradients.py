@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anyorder._bridge import torch_private
 from anyorder._bridge.autograd_graph import nodes_behind
+from anyorder._frontend.differentiating.mapping import vmap
 from anyorder._frontend.lowering.operators import GRADIENT, OWN
 from anyorder._frontend.lowering.program import CheckFailed
 from anyorder._frontend.lowering.sources import BY_A_COPY, Links, links
@@ -226,7 +227,10 @@ def _natively(function: Callable[..., Any]) -> Callable[..., Any]:
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.autograd.grad: autograd_grad,
     torch.func.vjp: vjp,
+    torch_private.vmap_impl: vmap,
     torch_private.grad_impl: grad,
     torch_private.grad_and_value_impl: grad_and_value,
-    **{function: _natively(function) for function in (torch.func.grad, torch.func.grad_and_value)},
+    **{
+        function: _natively(function) for function in (torch.func.grad, torch.func.grad_and_value, torch.vmap)
+    },
 }

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.decomposing import decompose, name_of
 from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Spec
+from anyorder._frontend.lowering.terms import DRAWS
 from anyorder._frontend.recording.freezing import Freezer
 from anyorder._frontend.recording.outside import Draws, Outside
 from anyorder._frontend.recording.proxy import Proxy, holds_proxy
@@ -39,13 +40,14 @@ class Recorder(TorchFunctionMode):
         # The length of the tape when gradients were first on. Until then, nothing need be detached.
         self.gradients_since = 0 if torch.is_grad_enabled() else None
         self.slots = 0
+        self.samples: Any = None  # Within `vmap`, what records a call on samples.
         self._captured: dict[int, int] = {}
         # Real tensors of the step's making that a recorded call has changed, and what stands for each now.
         self._taken_over: dict[int, Proxy] = {}
 
     def argument(self, leaf: Leaf) -> Proxy:
         """A proxy to pass to the step."""
-        return self._proxy(self._add_leaf(leaf), leaf.spec)
+        return self.proxy(self._add_leaf(leaf), leaf.spec)
 
     def close(self) -> None:
         self.is_open, self.locate = False, type(None)
@@ -65,6 +67,10 @@ class Recorder(TorchFunctionMode):
             yield
         finally:
             del self._taken_over[id(tensor)]
+
+    def draws_since(self, entries: int) -> bool:
+        calls = [entry.call for entry in self.tape[entries:] if isinstance(entry, Entry)]
+        return any(instruction.op in DRAWS for call in calls for instruction in call.instructions)
 
     def note_grad_mode(self) -> None:
         if self.gradients_since is None and torch.is_grad_enabled():
@@ -138,6 +144,9 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Notes one call, and returns proxies for its results."""
+        return (self.note if self.samples is None else self.samples.record)(function, args, kwargs)  # type: ignore[no-any-return]
+
+    def note(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(function, torch_private.HigherOrderOperator):
             raise Unfusable(f"uses an autograd.Function, or other control flow ({name_of(function)})")
         self.note_grad_mode()
@@ -157,7 +166,7 @@ class Recorder(TorchFunctionMode):
         first = self.slots
         self.slots += len(decomposed.specs)
         results = [
-            operands[ref.number] if ref.number < len(operands) else self._proxy(slot, spec)
+            operands[ref.number] if ref.number < len(operands) else self.proxy(slot, spec)
             for slot, (ref, spec) in enumerate(zip(decomposed.returned, decomposed.specs, strict=True), first)
         ]
         return results[0] if decomposed.build is None else decomposed.build(results)
@@ -181,7 +190,7 @@ class Recorder(TorchFunctionMode):
         self.slots += 1
         return self.slots - 1
 
-    def _proxy(self, slot: int, spec: Spec) -> Proxy:
+    def proxy(self, slot: int, spec: Spec) -> Proxy:
         proxy: Proxy = torch_private.make_tensor_subclass(Proxy, _NO_DATA)
         proxy.recorder, proxy.slot, proxy.spec = self, slot, spec
         return proxy
