@@ -275,6 +275,10 @@ def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return given.get("dropout_p", 0) != 0 if "dropout_p" in names else given.get("train") is not False
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
 def is_borrowed(tensor: Tensor) -> bool:
     """Whether its memory is a NumPy array's or a buffer's, which others may read."""
     return type(tensor) is Tensor and not tensor.is_sparse and not tensor.untyped_storage().resizable()

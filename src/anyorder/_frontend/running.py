@@ -22,7 +22,7 @@ from anyorder._frontend.lowering.program import (
 )
 from anyorder._frontend.lowering.tape import ANY_BATCH, Kind, Leaf, Spec, Trace
 from anyorder._frontend.lowering.terms import Obstacle
-from anyorder._frontend.plain import Results, run_plainly
+from anyorder._frontend.plain import PlainLoop, Results, run_plainly
 from anyorder._frontend.purity import place_of
 from anyorder._frontend.recording.recorder import Recorder, check_plain_class
 from anyorder._frontend.refusal import HasEffect, Place, Unfusable
@@ -50,9 +50,15 @@ def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None)
     found = _prove(loop, is_watched, place)
     if isinstance(found, _Refused) and found.has_effect and loop.steps > 1:
         # It may only fill a cache. So the first step really runs, and the rest are tried again.
-        first = run_plainly(loop.during(0, 1))
-        rest = loop.during(1, loop.steps)._replace(carries=first[0])
-        return joined(first, _finish(rest, _prove(rest, is_watched, place)), loop.reverse)
+        plain = PlainLoop(loop)
+        plain.run_until(1)
+        rest = loop.during(1, loop.steps)._replace(carries=plain.carries)
+        found = _prove(rest, is_watched, place)
+        if isinstance(found, _Fused):
+            return joined(plain.results(), _finish(rest, found), loop.reverse)
+        report_plain_loop(found.reason)
+        plain.run_until(loop.steps)
+        return plain.results()
     return _finish(loop, found)
 
 

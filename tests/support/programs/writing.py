@@ -176,7 +176,7 @@ class _Writer:
 
     def _options(self):
         options = ["reverse=True"] * self._chance(0.25)
-        options += ["lengths=torch.randint(T + 1, (B,))"] * self._is_padded
+        options += ["lengths=torch.randint(int(B == 1), T + 1, (B,))"] * self._is_padded
         if self._has_resets:
             options += ["reset=torch.rand(T, B) < 0.4"] + ["reset_state=init"] * self._chance(0.5)
         self._setup.append(f"options = dict({', '.join(options)})")

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from anyorder._backends.warning import warn_once
+from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.axes import MixesRows, Placement, Placements
 from anyorder._frontend.lowering.decomposing import decompose
+from anyorder._frontend.lowering.table import RULES, entry_for
 from anyorder._frontend.lowering.tape import Entry, Kind, Leaf, Spec, mapped
 from anyorder._frontend.lowering.terms import Terms
 from anyorder._frontend.recording.freezing import Freezer
@@ -28,12 +31,19 @@ class Follower(TorchFunctionMode):
             id(x): (x, Placement(axis)) for x, axis in zip(tensors, axes, strict=True) if axis is not None
         }
 
-    def batch_axis(self, tensor: Tensor) -> int | None:
+    def placement_of(self, tensor: Tensor) -> Placement | None:
         """If the batch was lost on the way, the first axis of its size."""
         known = self._known.get(id(tensor))
-        if known is not None and tensor.shape[known[1].axis] == self._batch:
-            return known[1].axis
-        return tensor.shape.index(self._batch) if self._batch in tensor.shape else None
+        if known is not None and known[1].axis < tensor.ndim:
+            axis, inner = known[1]
+            if tensor.shape[axis] % (self._batch * inner) == 0:
+                return known[1]
+        if self._batch > 1 and tensor.shape.count(self._batch) > 1:
+            warn_once(
+                f"anyorder cannot tell which axis of a y of shape {tuple(tensor.shape)} holds the batch, and "
+                "applies lengths along the first of the batch's size"
+            )
+        return Placement(tensor.shape.index(self._batch)) if self._batch in tensor.shape else None
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -48,16 +58,33 @@ class Follower(TorchFunctionMode):
         )
         results = [member for member in members if isinstance(member, Tensor)]
         if sources and results:
-            for tensor, placement in zip(results, self._through(function, args, kwargs), strict=False):
+            followed = self._through(function, args, kwargs)
+            for tensor, placement in zip(results, followed or [], strict=False):
                 if placement is not None:
                     self._known[id(tensor)] = tensor, placement
-            for tensor in results:  # An op that is not understood, or mixes rows, but keeps the shape.
-                alike = [placement for source, placement in sources if source.shape == tensor.shape]
-                if alike:
-                    self._known.setdefault(id(tensor), (tensor, alike[0]))
+            for tensor in results:
+                # An op that mixes rows may keep the shape. PyTorch's batched ops keep their leading axes.
+                for source, placement in sources:
+                    kept = slice(placement.axis + 1 if followed is None else None)
+                    if source.shape[kept] == tensor.shape[kept]:
+                        self._known.setdefault(id(tensor), (tensor, placement))
+            if args and results[0] is args[0]:
+                self._note_write(results[0])
         return result
 
-    def _through(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Placement | None]:
+    def _note_write(self, view: Tensor) -> None:
+        """Rows that are written to a view are in its base too."""
+        base = torch_private.base_of(view)
+        if base is not None and id(view) in self._known:
+            wanted = self._batch, view.stride(self._known[id(view)][1].axis)
+            for axis, found in enumerate(zip(base.shape, base.stride(), strict=True)):
+                if found == wanted:
+                    self._known.setdefault(id(base), (base, Placement(axis)))
+
+    def _through(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> list[Placement | None] | None:
+        """Nothing if the call mixes rows, and None if it is not understood."""
         terms, found = Terms(), Placements(self._batch)
         try:
             call, operands = self._freezer.call(function, args, kwargs, False)
@@ -71,6 +98,8 @@ class Follower(TorchFunctionMode):
             results = [terms[slot] for slot in slots]
             for application in terms.applications:
                 found.follow(application)
-        except (Unfusable, MixesRows):
-            return []
+        except Unfusable:
+            return None
+        except MixesRows:
+            return [] if entry_for(RULES, application.op) else None
         return [found.get(term) for term in results]
