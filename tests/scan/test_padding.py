@@ -79,3 +79,16 @@ def test_steps_past_every_length_meet_no_singular_matrix(reverse):
     with pytest.warns(anyorder.FallbackWarning):
         actual = anyorder.scan(step, init, padded, lengths=[2, 2], reverse=reverse)
     assert_same_derivatives(actual, loop(step, init, xs[:2], reverse=reverse), [init, xs])
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+@pytest.mark.parametrize("option", ["lengths", "reset"])
+def test_a_state_with_as_many_layers_as_rows(option, batch):
+    gru = torch.nn.GRU(3, 4, num_layers=2).double()
+    init, xs = randn(2, batch, 4), randn(3, batch, 3)
+    reset = torch.zeros(3, batch).index_fill(1, torch.tensor(0), 1)
+    options = {"lengths": [1, *[3] * (batch - 1)]} if option == "lengths" else {"reset": reset}
+    with anyorder.backend("eager"):
+        final, _ = anyorder.scan(lambda h, x: (gru(x[None], h)[1], None), init, xs, **options)
+    first = gru(xs[:1, :1], init[:, :1]) if option == "lengths" else gru(xs[-1:, :1])
+    torch.testing.assert_close(final, torch.cat([first[1], gru(xs, init)[1][:, 1:]], 1))

@@ -1,6 +1,7 @@
 """Runs a loop: as one launch if its step is proved safe to fuse, and otherwise as it is written."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ from anyorder._frontend.purity import place_of
 from anyorder._frontend.recording.recorder import Recorder, check_plain_class
 from anyorder._frontend.refusal import HasEffect, Place, Unfusable
 from anyorder._frontend.trees import Structure, flatten
+
+_MOST_LAYOUTS = 16  # Each costs a recording.
 
 
 class _Fused(NamedTuple):
@@ -60,6 +63,22 @@ def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None)
         plain.run_until(loop.steps)
         return plain.results()
     return _finish(loop, found)
+
+
+def with_rows_found(loop: Loop) -> Loop:
+    """A (layers, B, H) carry may have as many layers as rows. Only one axis then keeps the rows apart."""
+    if loop.batch is None or loop.batch < 2 or Host.current() is not None:
+        return loop
+    choices = [
+        (0, 1) if carry.ndim > 2 and carry.shape[:2] == (loop.batch, loop.batch) else (axis,)
+        for carry, axis in zip(loop.carries, loop.carry_axes, strict=True)
+    ]
+    if (0, 1) in choices:
+        padded = loop._replace(live=torch.ones(loop.steps, loop.batch, dtype=torch.bool))
+        for axes in itertools.islice(itertools.product(*choices), _MOST_LAYOUTS):
+            if isinstance(_prove(padded._replace(carry_axes=axes), True, None), _Fused):
+                return loop._replace(carry_axes=axes)
+    return loop
 
 
 def joined(first: Results, rest: Results, reverse: bool) -> Results:

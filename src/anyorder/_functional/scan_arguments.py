@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._frontend.loop import Axes, Invoke, Loop, resetting
+from anyorder._frontend.running import with_rows_found
 from anyorder._frontend.trees import Structure, describe, flatten
 from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
@@ -96,6 +97,8 @@ def check_arguments(
     numbers = [at for at, start in enumerate(starts) if not isinstance(start, Tensor) and is_plain]
     stepping = Stepping(step, carry_structure, input_structure, numbers)
     loop = Loop(stepping, carries, inputs, carry_axes, input_axes, steps, batch, bool(reverse), live)
+    if not is_plain and not torch.compiler.is_dynamo_compiling():
+        loop = with_rows_found(loop)
     if reset is None:
         if reset_state is not None:
             raise ValueError("reset_state: expected None, since no reset mask was given")
