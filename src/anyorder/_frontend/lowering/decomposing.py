@@ -68,6 +68,8 @@ def name_of(function: Any) -> str:
 @functools.lru_cache(maxsize=8192)
 def decompose(call: Call) -> Decomposed:
     name = name_of(call.function)
+    if isinstance(call.function, torch_private.HigherOrderOperator):
+        raise Unfusable(f"uses {name}, which is not fused")
     tracer = _Tracer(name, call.autocast)
     with _on_stand_ins(call):
         args, values = tracer.thaw(call.args), tracer.thaw(call.values)

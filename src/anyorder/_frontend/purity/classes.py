@@ -5,7 +5,7 @@ from typing import Any
 
 MISSING: Any = object()
 
-_OURS = ("anyorder._functional", "anyorder._frontend", "anyorder._bridge")
+_OURS = ("anyorder._functional", "anyorder._frontend", "anyorder._bridge", "anyorder.nn._dnc_memory")
 
 
 def is_ours(module: object) -> bool:

@@ -52,22 +52,21 @@ class Freezer:
         frees_numbers = function in _TAKE_ANY_NUMBER and not self._static_numbers
         frozen = self._freeze(args, operands, frees_numbers)
         values = self._freeze(tuple(kwargs.values()), operands, False) if kwargs else ()
-        kind, autocast = self._device.type, None
-        if (
-            is_any_autocast_enabled()
-            and torch.amp.is_autocast_available(kind)
-            and torch.is_autocast_enabled(kind)
-        ):
-            autocast = torch.get_autocast_dtype(kind)
-        call = Call(function, frozen, tuple(kwargs), values, is_detached, autocast, torch.get_default_dtype())
-        return call, operands
+        autocast = self._autocast() if is_any_autocast_enabled() else None
+        parts = (function, frozen, tuple(kwargs), values, is_detached, autocast, torch.get_default_dtype())
+        return tuple.__new__(Call, parts), operands  # Thrice as quick as `Call(...)`.
+
+    def _autocast(self) -> torch.dtype | None:
+        kind = self._device.type
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        return torch.get_autocast_dtype(kind) if is_on else None
 
     def spec_of(self, tensor: Tensor) -> Spec:
         if tensor.device != self._device and (tensor.ndim or not tensor.is_cpu):
             raise Unfusable(f"uses a tensor on {tensor.device} beside a state on {self._device}")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Unfusable("uses a sparse, nested or quantized tensor")
-        return Spec(tuple(map(self.fixed, tensor.shape)), tensor.dtype)
+        return Spec(tuple(map(int if self._free_batch is None else self.fixed, tensor.shape)), tensor.dtype)
 
     def fixed(self, size: int | torch.SymInt) -> int:
         """A size as the tape has it. Taking a symbol's value makes the compiler specialise on that."""

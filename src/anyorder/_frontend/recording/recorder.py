@@ -109,7 +109,7 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._had_tangents and not torch_private.is_forward_grad_enabled() and not self.is_watched:
+        if not self.is_watched and self._had_tangents and not torch_private.is_forward_grad_enabled():
             # A Function's forward runs so. A watcher would have seen the call, and its backward.
             raise Unfusable("uses an autograd.Function in compiled code")
         if self._taken_over:
@@ -147,8 +147,6 @@ class Recorder(TorchFunctionMode):
         return (self.note if self.samples is None else self.samples.record)(function, args, kwargs)  # type: ignore[no-any-return]
 
     def note(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(function, torch_private.HigherOrderOperator):
-            raise Unfusable(f"uses an autograd.Function, or other control flow ({name_of(function)})")
         self.note_grad_mode()
         is_detached = self.gradients_since is not None and not torch.is_grad_enabled()
         if is_detached and torch_private.forward_mode_active():  # Tangents still flow there.
@@ -162,9 +160,11 @@ class Recorder(TorchFunctionMode):
             [x.slot if type(x) is Proxy and x.recorder is self else self.slot_of(x) for x in operands]
         )
         self.positions[len(self.tape)] = self.locate()
-        self.tape.append(Entry(decomposed, slots))
+        self.tape.append(tuple.__new__(Entry, (decomposed, slots)))  # Thrice as quick as `Entry(...)`.
         first = self.slots
         self.slots += len(decomposed.specs)
+        if decomposed.build is None and not decomposed.written:
+            return self.proxy(first, decomposed.specs[0])
         results = [
             operands[ref.number] if ref.number < len(operands) else self.proxy(slot, spec)
             for slot, (ref, spec) in enumerate(zip(decomposed.returned, decomposed.specs, strict=True), first)
