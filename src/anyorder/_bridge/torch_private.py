@@ -254,13 +254,13 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
-def decomposition_of(op: Any) -> Callable[..., Any] | None:
+def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
     """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
     if op._can_decompose():
         return op.decompose  # type: ignore[no-any-return]
-    return torch._decomp.decomposition_table.get(op)
+    return torch._decomp.decomposition_table.get(op) if from_table else None
 
 
 def lets_autocast_in(op: Any) -> bool:

@@ -283,6 +283,8 @@ class Value:
             return self.full(1)
         if exponent == 1:
             return self
+        if exponent == 1:
+            return self
         if exponent == 0.5:
             return self.apply(Op.SQRT)
         if exponent in (-0.5, -1, -2):

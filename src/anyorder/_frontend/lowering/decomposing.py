@@ -15,7 +15,9 @@ from torch import Tensor
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering import decompositions, rules  # noqa: F401  They fill the tables.
 from anyorder._frontend.lowering.complex.formulas import formula_for
-from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES, entry_for
+from anyorder._frontend.lowering.decompositions.borrowed import reads_memory
+from anyorder._frontend.lowering.rules.creation import require
+from anyorder._frontend.lowering.table import BORROWED, CHECKED, DECOMPOSITIONS, RULES, entry_for
 from anyorder._frontend.lowering.tape import (
     ANY_BATCH,
     Call,
@@ -51,6 +53,7 @@ _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.ali
 # These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
 _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _AS_IT_IS = contextlib.nullcontext()
+_BRANCH_ONLY_TO_RAISE = {"gaussian_nll_loss"}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -154,7 +157,9 @@ class _Tracer(torch_private.QuickDispatchMode):
         if isinstance(frozen, Spec):
             self._arguments += 1
             if frozen.shape is not None:
-                return self._tensors[self._note(torch.zeros(frozen.shape, dtype=frozen.dtype)).number]
+                stand_in = torch.zeros(frozen.shape, dtype=frozen.dtype)
+                vars(stand_in).update(tolist=reads_memory, numpy=reads_memory)  # As `tensordot` may call.
+                return self._tensors[self._note(stand_in).number]
             number = _STAND_IN_NUMBERS[frozen.dtype] + len(self._numbers)
             self._numbers[number] = self._note(number)
             return number
@@ -202,7 +207,13 @@ class _Tracer(torch_private.QuickDispatchMode):
             raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
         if torch_private.schema_of(op).is_mutable:
             return self._in_place(op, args, kwargs)
+        if op is aten.is_nonzero.default and self._name in _BRANCH_ONLY_TO_RAISE:
+            with self:
+                require(args[0].logical_not(), f"{self._name} is given a value that it rejects")
+            return False
         own = formula_for(op, args, kwargs, self._name) or entry_for(DECOMPOSITIONS, op)
+        if own in CHECKED:
+            op(*args, **kwargs)
         if own is not None:
             result = self._through(op, own, args, kwargs)
             if result is not NotImplemented:
@@ -211,7 +222,10 @@ class _Tracer(torch_private.QuickDispatchMode):
             return self._core(op, args, kwargs)
         start = len(self._instructions), len(self._tensors), dict(self._refs)
         try:
-            theirs = None if op in self._open else torch_private.decomposition_of(op)
+            is_borrowed = op.overloadpacket.__name__ in BORROWED
+            if is_borrowed:  # Its decomposition may accept arguments at which it raises.
+                op(*args, **kwargs)
+            theirs = None if op in self._open else torch_private.decomposition_of(op, is_borrowed)
             result = NotImplemented if theirs is None else self._through(op, theirs, args, kwargs)
         except _NoRule:
             result = NotImplemented
@@ -270,7 +284,7 @@ class _Tracer(torch_private.QuickDispatchMode):
                 view = (_CHANGE_ONLY_FLAGS.get(name) or _out_of_place(op))(*args, **kwargs)
             self._refs[id(target)] = self._ref(view)
             return op(*args, **kwargs)
-        if name.startswith("__i"):  # Such as `__iand__`, which only calls another.
+        if name.startswith(("__i", "float_power_")):  # Such as `__iand__`, which only calls another.
             return self._through(op, op.decompose, args, kwargs)
         with self:
             value = _out_of_place(op)(*args, **kwargs)

@@ -134,6 +134,8 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         needed = _needed(terms, results)
         if missing := _without_rules(needed):
             return missing
+        if any(0 in term.shape and not term.is_invariant for each in needed for term in each.results):
+            raise Unfusable("uses an empty tensor")
         with torch_private.undisturbed():
             try:
                 return _close(terms, needed, results, trace, looping, as_one_row=False)

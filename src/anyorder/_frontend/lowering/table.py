@@ -32,6 +32,10 @@ class Rule(NamedTuple):
 RULES: dict[str, Rule] = {}
 # Each takes the op's arguments, and gives its result in other ops, or NotImplemented to pass.
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+# Those that leave it to the op itself, run on stand-ins, to raise at bad arguments.
+CHECKED: set[Callable[..., Any]] = set()
+# The names of the ops for which PyTorch's own decomposition is used.
+BORROWED: set[str] = set()
 
 
 def rule(
@@ -45,9 +49,10 @@ def rule(
     return register
 
 
-def decomposition(*names: str) -> Callable[[Function], Function]:
+def decomposition(*names: str, checked: bool = False) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(names, function))
+        CHECKED.update([function] * checked)
         return function
 
     return register

@@ -4,6 +4,7 @@ Each is ordinary PyTorch, and runs once on stand-ins. Importing a module adds it
 """
 
 from anyorder._frontend.lowering.decompositions import (  # noqa: F401
+    borrowed,
     creation,
     cumulative,
     indexing,
@@ -12,6 +13,8 @@ from anyorder._frontend.lowering.decompositions import (  # noqa: F401
     losses,
     movement,
     pooling,
+    ranks,
     sampling,
+    updates,
     windows,
 )

@@ -25,6 +25,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 def _added(multiply: Any) -> Any:
     def add_product(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        if not (x.is_floating_point() or x.is_complex()):
+            beta, alpha = int(beta), int(alpha)
         product: Tensor = multiply(a, b) * alpha
         if x.dtype != product.dtype:
             raise TypeError("the dtypes differ")
@@ -165,3 +167,36 @@ def lstm(
             finals.append((h, c))
         sequence = [torch.cat(parts, -1) for parts in zip(*outputs, strict=True)]
     return torch.stack(sequence, int(batch_first)), *map(torch.stack, zip(*finals, strict=True))
+
+
+@decomposition("dropout.default")
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """Where nothing is dropped, the result is the operand itself."""
+    if not 0 <= p <= 1:
+        raise ValueError("p is not between 0 and 1")
+    if not train or not p:
+        return x
+    return x * (torch.empty_like(x).bernoulli_(1 - p).div_(1 - p) if p < 1 else x.new_zeros(()))
+
+
+@decomposition("rrelu.default")
+def rrelu(
+    x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: None = None
+) -> Tensor:
+    if lower > upper:
+        raise ValueError("the bounds are out of order")
+    slope = torch.empty_like(x).uniform_(lower, upper) if training else (lower + upper) / 2
+    return torch.where(x > 0, x, x * slope)
+
+
+@decomposition("addbmm.default", checked=True)
+def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposition("cdist.default", checked=True)
+def cdist(x: Tensor, other: Tensor, p: float = 2, compute_mode: int | None = None) -> Any:
+    if p == math.inf:  # Unlike a norm, it gives each of the coordinates that tie the whole gradient.
+        return NotImplemented
+    distances: Tensor = torch.linalg.vector_norm(x.unsqueeze(-2) - other.unsqueeze(-3), p, -1)
+    return distances

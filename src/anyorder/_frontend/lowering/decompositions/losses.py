@@ -66,3 +66,29 @@ def nll_loss(
         shares = torch.where(counts, weight.detach()[chosen[..., None]][..., 0], 0)
     loss = torch.where(counts, loss if weight is None else loss * shares, 0)
     return loss if reduction == _NONE else loss.sum() / shares.sum() if reduction == _MEAN else loss.sum()
+
+
+def _quadratic_within(x: Tensor, target: Tensor, edge: float) -> Tensor:
+    gap = x - target
+    return torch.where(gap.abs() < edge, 0.5 * gap * gap, edge * (gap.abs() - 0.5 * edge))
+
+
+@decomposition("huber_loss.default", checked=True)
+def huber_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float = 1) -> Tensor:
+    return _reduced(_quadratic_within(x, target, delta), None, reduction)
+
+
+@decomposition("smooth_l1_loss.default", checked=True)
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Tensor:
+    return _reduced(_quadratic_within(x, target, beta) / beta if beta else (x - target).abs(), None, reduction)
+
+
+@decomposition("multi_margin_loss.default", checked=True)
+def multi_margin_loss(
+    x: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    scores, classes = torch.atleast_2d(x), target.reshape(-1, 1)
+    lack = margin - scores.gather(1, classes) + scores
+    loss = torch.where((lack > 0) & (classes != torch.arange(scores.shape[1])), lack, 0) ** p
+    weighted = loss if weight is None else loss * weight.detach().take(classes)
+    return _reduced(weighted.mean(1).view(target.shape), None, reduction)

@@ -39,3 +39,6 @@ elementwise("log_sigmoid")(lambda x: -_softplus(-x))
 elementwise("mish")(lambda x: x * _softplus(x).apply(Op.TANH))
 elementwise("hardshrink")(lambda x, lambd: (abs(x) <= lambd).where(0, x))
 elementwise("softshrink")(lambda x, lambd: (abs(x) <= lambd).where(0, x - x.apply(Op.SIGN) * lambd))
+elementwise("_prelu_kernel")(
+    lambda x, weight: (x > 0).where(x, x * (x < 0).where(weight, weight.detach()))
+)

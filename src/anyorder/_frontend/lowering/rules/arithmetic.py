@@ -40,6 +40,8 @@ elementwise("addcmul")(lambda x, tensor1, tensor2, value: x + value * tensor1 * 
 elementwise("addcdiv")(lambda x, tensor1, tensor2, value: x + value * tensor1 / tensor2)
 elementwise("maximum")(binary(Op.MAXIMUM))
 elementwise("minimum")(binary(Op.MINIMUM))
+elementwise("fmax")(lambda x, other: ((x >= other) | other.differs(other)).where(x, other))
+elementwise("fmin")(lambda x, other: ((x <= other) | other.differs(other)).where(x, other))
 
 elementwise("isnan", working=as_operands)(lambda x: x.differs(x))
 elementwise("isinf", working=as_operands)(
@@ -169,9 +171,12 @@ def _bounded(site: Site, x: Value, given: Operand | float | None, op: Op) -> Val
 def clamp(
     site: Site, x: Operand, min: Operand | float | None = None, max: Operand | float | None = None
 ) -> Value:
-    return _bounded(
-        site, _bounded(site, site.value_of(x, as_numbers(site)), min, Op.MAXIMUM), max, Op.MINIMUM
-    )
+    value = site.value_of(x, as_numbers(site))
+    raised = _bounded(site, value, min, Op.MAXIMUM)
+    if _CLAMP_PASSES_TIES and isinstance(min, Operand) and isinstance(max, Operand):
+        low, high = site.value_of(min, value.dtype), site.value_of(max, value.dtype)
+        raised = ((value < low) & low.equals(high)).where(raised.detach(), raised)  # Neither bound gets it.
+    return _bounded(site, raised, max, Op.MINIMUM)
 
 
 @rule("where.self", axes=broadcasting, lazy=True)

@@ -49,7 +49,7 @@ def hypot(x: Value, other: Value) -> Value:
 
 
 def _other_side(x: Value) -> Value:
-    """The root of 1 - x². The factored form is accurate near 1, and the plain one has the right slope there."""
+    """The root of 1 - x². Near 1 the factored form has the right value, and the plain one the slope."""
     return with_history((1 - x) * (1 + x), 1 - x * x).apply(Op.SQRT)
 
 

@@ -1,4 +1,4 @@
-"""The gamma and error functions' relatives. Each is smooth in pieces, so its derivatives are as good as it is.
+"""The gamma and error functions' relatives. Each is smooth in pieces, so its derivatives are accurate too.
 
 A branch that is not selected still multiplies a zero gradient, so it is fed only values that keep it finite.
 """

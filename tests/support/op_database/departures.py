@@ -1,0 +1,31 @@
+"""Where PyTorch is no oracle: its result is unspecified, or is less accurate than ours."""
+
+import re
+
+# Their values are whatever the memory held.
+NO_VALUES = {"empty_like", "new_empty", "new_empty_strided"}
+
+# By a pattern for the entry's name.
+_TOLERANCES = {
+    "hardsigmoid": 1e-7,  # It rounds the slope to float32.
+    "lgamma|digamma|polygamma": 1e-7,  # Its trigamma has nine digits.
+    "binary_cross_entropy$": 1e-7,  # It adds 1e-12 to the factors of the curvature.
+}
+
+# Patterns for the entry's name, and for the trial's label and dtype.
+_UNSPECIFIED = [
+    # Which of several equal elements is picked.
+    ("^(topk|kthvalue)$", "kinks|zeros|large|not finite|int|bool"),
+    # Whether an infinity gives NaN depends on the order of its arithmetic.
+    ("^(var|std)_mean|interpolate.*linear|polygamma", "not finite"),
+    # At a pole its trigamma is a large number that rounding left finite.
+    ("polygamma", "kinks|large"),
+]
+
+
+def tolerance_for(name):
+    return max([0.0, *[value for pattern, value in _TOLERANCES.items() if re.search(pattern, name)]])
+
+
+def is_unspecified(name, trial):
+    return any(re.search(entries, name) and re.search(trials, trial) for entries, trials in _UNSPECIFIED)
