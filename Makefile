@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs lint bench gpu-check
+.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz op-database-programs lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -28,6 +28,10 @@ fuzz: $(VENV)/has-test
 # The long run of random Python programs.
 fuzz-programs: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.programs $(ARGS)
+
+# Compares every op in PyTorch's database, fused, with the op itself, and writes the manual's list.
+op-database: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -m support.op_database $(or $(ARGS),--page docs/ops.md)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check .

@@ -64,7 +64,12 @@ def _judge_failure(trial, backend, error):
 
 def _is_a_gap(error):
     """The call has a plain meaning, and fails only for want of a kernel, or for how its tensors are stored."""
-    causes = ("not implemented for", "single memory location", "is being modified inplace", "view size is not")
+    causes = (
+        "not implemented for",
+        "single memory location",
+        "is being modified inplace",
+        "view size is not",
+    )
     return any(cause in str(error) for cause in causes)
 
 
@@ -145,7 +150,9 @@ def _where_defined(gradients, outputs):
         is_lost = ~output.isfinite()
         if is_lost.any():
             marks = [is_lost if x.shape == is_lost.shape else is_lost.any() for x in gradients]
-            gradients = [x + torch.where(m, torch.nan, 0).to(x.dtype) for x, m in zip(gradients, marks, strict=True)]
+            gradients = [
+                x + torch.where(m, torch.nan, 0).to(x.dtype) for x, m in zip(gradients, marks, strict=True)
+            ]
     return gradients
 
 

@@ -2,7 +2,6 @@
 
 import random
 import zlib
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -17,13 +16,14 @@ database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db if entry.name not in NO_VALUES}
 _MOST_ELEMENTS = 3000
+_EMPTY = "uses an empty tensor"  # No op is fused then.
 
 
 class Outcome(NamedTuple):
     name: str
-    counts: Counter  # Of trials, by verdict.
-    samples: int  # Those of floats, or else of another dtype, that PyTorch runs.
-    fused: int  # Of those.
+    op: str  # Several entries may test one op.
+    compared: int  # Trials that were fused, and agreed.
+    is_fused: bool
     is_differentiable: bool
     refusals: list[str]
     faults: list[str]
@@ -47,14 +47,15 @@ def run_entry(name, count, seed, backend="eager"):
     found += [(None, trial, None, _judge(name, trial, backend)) for trial in failing_calls(entry.op, errors)]
 
     main = [verdict for dtype, trial, _, verdict in found if dtype in dtypes[:1] and trial.label == "one row"]
-    main = [verdict for verdict in main if verdict.kind in (ONE_ROW, PER_ROW, REFUSED, WRONG)]
     return Outcome(
         name,
-        Counter(verdict.kind for *_, verdict in found),
-        len(main),
-        sum(verdict.kind in (ONE_ROW, PER_ROW) for verdict in main),
+        entry.name,
+        sum(verdict.kind in (ONE_ROW, PER_ROW) for *_, verdict in found),
+        any(verdict.kind in (ONE_ROW, PER_ROW) for verdict in main),
         any(verdict.order for verdict in main),
-        sorted({verdict.detail for verdict in main if verdict.kind == REFUSED}),
+        sorted(
+            {verdict.detail for verdict in main if verdict.kind == REFUSED and _EMPTY not in verdict.detail}
+        ),
         [
             f"{trial.label}, {dtype}: {verdict.detail[:300]} | {_describe(sample)}"
             for dtype, trial, sample, verdict in found
@@ -72,8 +73,6 @@ def _judge(name, trial, backend):
 
 
 def _samples(entry, dtype, requires_grad, seed):
-    """No step with an empty tensor is fused."""
-
     def is_usable(sample):
         tensors = [x for x in tree_leaves((sample.input, sample.args, sample.kwargs)) if torch.is_tensor(x)]
         return all(x.layout is torch.strided and 0 < x.numel() <= _MOST_ELEMENTS for x in tensors)

@@ -123,4 +123,6 @@ def failing_calls(op, error_inputs):
     for error in error_inputs:
         function, tensors = as_function(op, error.sample_input)
         if tensors and all(x.device.type == "cpu" for x in tree_leaves(tensors)):
-            yield Trial(f"error: {error.error_regex}", function, tensors, dict.fromkeys(range(len(tensors))), 0)
+            yield Trial(
+                f"error: {error.error_regex}", function, tensors, dict.fromkeys(range(len(tensors))), 0
+            )

@@ -14,7 +14,7 @@ from anyorder._frontend.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
 
 _ELEMENTWISE = """
     deg2rad frac gelu glu heaviside isneginf isposinf ldexp leaky_relu logaddexp2 mvlgamma nan_to_num rad2deg
-    round silu
+    round silu addcmul addcdiv threshold hardshrink softshrink mish
 """
 _MOVEMENT = """
     alias_copy block_diag channel_shuffle diag_embed diagonal_copy expand_copy im2col narrow_copy permute_copy
@@ -29,7 +29,13 @@ BORROWED.update(" ".join([_ELEMENTWISE, _MOVEMENT, _INDEXING, _REDUCTIONS, _LAYE
 
 @decomposition(
     *[f"{name}.data" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")],
-    *("_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss", "choose_qparams_optimized", "_rowwise_prune"),
+    *(
+        "_pack_padded_sequence",
+        "_pad_packed_sequence",
+        "ctc_loss",
+        "choose_qparams_optimized",
+        "_rowwise_prune",
+    ),
     "tensor_split.tensor_indices_or_sections",
 )
 def reads_memory(*args: Any, **kwargs: Any) -> NoReturn:

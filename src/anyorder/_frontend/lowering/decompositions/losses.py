@@ -80,12 +80,19 @@ def huber_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, delta: float =
 
 @decomposition("smooth_l1_loss.default", checked=True)
 def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = _MEAN, beta: float = 1) -> Tensor:
-    return _reduced(_quadratic_within(x, target, beta) / beta if beta else (x - target).abs(), None, reduction)
+    return _reduced(
+        _quadratic_within(x, target, beta) / beta if beta else (x - target).abs(), None, reduction
+    )
 
 
 @decomposition("multi_margin_loss.default", checked=True)
 def multi_margin_loss(
-    x: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = _MEAN
+    x: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
 ) -> Tensor:
     scores, classes = torch.atleast_2d(x), target.reshape(-1, 1)
     lack = margin - scores.gather(1, classes) + scores

@@ -67,13 +67,22 @@ def scatter_reduce(
         total = x.masked_fill(~is_kept, 0).scatter_add(dim, index, source)
         if reduce == "sum":
             return total
-        return total.div((counts + is_kept).to(x.dtype), rounding_mode=None if x.is_floating_point() else "floor")
+        return total.div(
+            (counts + is_kept).to(x.dtype), rounding_mode=None if x.is_floating_point() else "floor"
+        )
     x, index, source, is_kept = [part.movedim(dim, -1) for part in (x, index, source, is_kept)]
     is_small = x.shape[-1] * index.shape[-1] <= _MOST_PAIRS
-    if not (is_small and x.is_floating_point() and index.shape == source.shape and x.shape[:-1] == index.shape[:-1]):
+    if not (
+        is_small
+        and x.is_floating_point()
+        and index.shape == source.shape
+        and x.shape[:-1] == index.shape[:-1]
+    ):
         raise Unfusable(f"reduces groups by {reduce} at these shapes or this dtype", OUTSIDE_THE_STEP)
     neutral = {"prod": 1, "amax": -math.inf, "amin": math.inf}[reduce]
-    members = torch.where(index[..., None, :] == torch.arange(x.shape[-1])[:, None], source[..., None, :], neutral)
+    members = torch.where(
+        index[..., None, :] == torch.arange(x.shape[-1])[:, None], source[..., None, :], neutral
+    )
     formula, own = getattr(torch, reduce), torch.where(is_kept, x, neutral)
     if not include_self and reduce != "prod":  # PyTorch counts it among the ties even so.
         own = torch.where(~is_kept & (x == formula(members, -1)), x.detach(), own)

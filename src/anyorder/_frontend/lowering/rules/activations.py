@@ -31,14 +31,8 @@ def softplus(x: Value, beta: Value, threshold: Value) -> Value:
 
 
 elementwise("relu")(lambda x: (x <= 0).where(0, x))
-elementwise("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
 elementwise("celu")(lambda x, alpha: elu(x, alpha, 1, 1 / alpha))
 elementwise("hardsigmoid")(lambda x: (hardtanh(x, -3, 3) + 3) / 6)
 elementwise("hardswish")(lambda x: x * (hardtanh(x, -3, 3) + 3) / 6)
 elementwise("log_sigmoid")(lambda x: -_softplus(-x))
-elementwise("mish")(lambda x: x * _softplus(x).apply(Op.TANH))
-elementwise("hardshrink")(lambda x, lambd: (abs(x) <= lambd).where(0, x))
-elementwise("softshrink")(lambda x, lambd: (abs(x) <= lambd).where(0, x - x.apply(Op.SIGN) * lambd))
-elementwise("_prelu_kernel")(
-    lambda x, weight: (x > 0).where(x, x * (x < 0).where(weight, weight.detach()))
-)
+elementwise("_prelu_kernel")(lambda x, weight: (x > 0).where(x, x * (x < 0).where(weight, weight.detach())))
