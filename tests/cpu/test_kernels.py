@@ -21,7 +21,7 @@ from support.bodies import (
 )
 
 import anyorder
-from anyorder._backends.cpu import launcher, memory
+from anyorder._backends.cpu import layouts, memory
 from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.frame import Reading
 from anyorder._backends.cpu.lowering import lower
@@ -30,6 +30,7 @@ from anyorder._backends.cpu.target import Target, host
 from anyorder._bridge.choice import choose
 from anyorder._bridge.launch import launch
 from anyorder._ir.ops import DType
+from anyorder._transforms.bundles import bundle
 from anyorder._transforms.schedule import schedule
 
 
@@ -63,6 +64,9 @@ def test_narrower_vectors(bits, dtype, monkeypatch, fresh_kernels):
 def test_other_systems_compile(target, magic):
     for dtype, bodies in ((DType.FLOAT32, BODIES), (DType.FLOAT64, [gated])):
         programs = [lower(schedule(make().scan(masked=True, dtype=dtype)), target) for make in bodies]
+        programs.append(
+            lower(schedule(bundle(schedule(gated(2, 3).scan(masked=True, dtype=dtype)).scan, 4)), target, 4)
+        )
         modules = [kernel_module(program, target, lambda _: Runtime(8, 16, 24)) for program in programs]
         for module in (runtime_module(target, dtype), *modules):
             assert target.emit_object(module).startswith(magic)
@@ -212,9 +216,9 @@ def test_a_freed_storage_is_refused_even_after_a_good_launch():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("batch", "forward"), [(2, Reading.BY_DOTS), (9, Reading.PACKED)])
 def test_short_calls_read_matrices_where_they_lie(batch, forward, dtype, threads, monkeypatch, fresh_kernels):
-    layouts, decide = [], launcher.with_reading
-    monkeypatch.setattr(launcher, "with_reading", lambda *args: layouts.append(decide(*args)) or layouts[-1])
+    seen, decide = [], layouts.with_reading
+    monkeypatch.setattr(layouts, "with_reading", lambda *args: seen.append(decide(*args)) or seen[-1])
     threads(3)
     assert_matches_loop(gated(208, 70), "cpu", dtype, steps=2, batch=batch, order=1)
-    assert layouts[1].transposed_reading == forward
-    assert Reading.IN_PLACE in {layout.reading for layout in layouts}
+    assert seen[1].transposed_reading == forward
+    assert Reading.IN_PLACE in {layout.reading for layout in seen}

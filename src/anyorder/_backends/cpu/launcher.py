@@ -9,34 +9,31 @@ from typing import NamedTuple
 from torch import Tensor
 
 from anyorder._backends.cpu import memory
-from anyorder._backends.cpu.frame import Layout
 from anyorder._backends.cpu.interrupts import off_main_thread
+from anyorder._backends.cpu.layouts import Layouts, Merge, has_rows_apart
 from anyorder._backends.cpu.program import dense_strides
-from anyorder._backends.cpu.split import Split, is_long, with_reading
+from anyorder._backends.cpu.split import Split, is_long
 from anyorder._backends.cpu.threads import thread_count
-from anyorder._backends.cpu.tiles import STORED
 from anyorder._backends.cpu.variants import Entry, Variant, Variants
-from anyorder._backends.kernel import TORCH_DTYPES, Extent
-from anyorder._ir.ops import Shape
-from anyorder._ir.scan import Role, Scan
+from anyorder._backends.kernel import Extent
+from anyorder._ir.scan import Scan
 
 _MOST_PLANS = 64
 
 
 class _Plan(NamedTuple):
+    variant: Variant  # It owns the machine code.
     run: Entry
     text: bytes
     workspace_bytes: int
     allocators: list[Callable[[], Tensor]]  # One for each result.
     is_long: bool
-    merges: Sequence[tuple[int, Callable[[Tensor], Tensor]]]  # For the results of which each part has a copy.
+    merges: list[tuple[int, Merge]]  # By the position of a result.
 
 
 class CpuKernel:
     def __init__(self, scan: Scan, variants: Variants) -> None:
         self._scan, self._variants = scan, variants
-        self._ports = [(role, dtype) for role, _, dtype in scan.inputs]
-        self._ports += zip([role for role, _ in scan.results], scan.result_dtypes, strict=True)
         self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
         largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
         self._zeros = ctypes.create_string_buffer(largest_carry * 8)
@@ -93,8 +90,7 @@ class CpuKernel:
         return operand.detach()[once].contiguous().expand(operand.shape)
 
     def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan | list[int]:
-        scan, target = self._scan, self._variants.target
-        rows_apart = self._has_rows_apart(operands)
+        rows_apart = has_rows_apart(self._scan, operands)
         variant, split = self._variants.cheapest(extent, threads, rows_apart)
         scattered = [
             index
@@ -103,69 +99,16 @@ class CpuKernel:
         ]
         if scattered:
             return scattered
-        extent, parts, layouts, allocators, merges = variant.own_extent(extent), variant.parts, [], [], []
-        for index, operand in enumerate(operands):
-            strides = (
-                None if operand is None else _with_parts(operand.shape, operand.stride(), variant, index)
-            )
-            layouts.append(self._layout(variant, index, strides, extent))
-        for matrix in variant.program.matrices:
-            layouts[matrix.operand] = with_reading(layouts[matrix.operand], matrix, target, extent)
-        # Results of single numbers follow the operand, so that a scan along the last axis copies nothing.
-        is_turned = rows_apart and not any(node.shape for node in scan.nodes)
-        for position, shape in enumerate(scan.result_shapes(extent.steps, extent.batch)):
-            tensor = len(operands) + position
-            is_cut = parts is not None and parts.axes[tensor] is not None
-            shape = shape if is_cut else extent.group_axis + shape
-            strides = dense_strides(shape)
-            if is_turned and scan.results[position].role is Role.SEQUENCE:
-                strides = (*strides[:-2], 1, extent.steps)
-            if parts and not is_cut:
-                merges.append((position, _sum_of_copies if position in parts.shares else _first_copy))
-            allocators.append(memory.allocator(shape, strides, TORCH_DTYPES[scan.result_dtypes[position]]))
-            strides = _with_parts(shape, strides, variant, tensor) if is_cut else strides
-            layouts.append(self._layout(variant, tensor, strides, extent))
+        places = Layouts(self._scan, variant, extent)
+        outputs = places.of_results(rows_apart)
+        layouts = [places.of_operand(*pair) for pair in enumerate(operands)] + [out.layout for out in outputs]
         numbers = [*split, *(number for layout in layouts for number in layout)]
-        text, takes_long = struct.pack(f"{len(numbers)}q", *numbers), is_long(variant.program, target, extent)
         return _Plan(
-            variant.entry(), text, split.group_tasks * split.group_bytes, allocators, takes_long, merges
+            variant,
+            variant.entry(),
+            struct.pack(f"{len(numbers)}q", *numbers),
+            split.group_tasks * split.group_bytes,
+            [output.allocate for output in outputs],
+            is_long(variant.program, variant.target, variant.own_extent(extent)),
+            [(position, output.merge) for position, output in enumerate(outputs) if output.merge],
         )
-
-    def _has_rows_apart(self, operands: Sequence[Tensor | None]) -> bool:
-        """Whether steps lie closer together than rows, in the first sequence that varies with both."""
-        for position in self._scan.positions[Role.SEQUENCE]:
-            operand, rank = operands[position], len(self._scan.inputs[position].shape)
-            step, row = (0, 0) if operand is None else operand.stride()[-rank - 2 :][:2]
-            if step and row:
-                return step < row
-        return False
-
-    def _layout(self, variant: Variant, tensor: int, strides: Shape | None, extent: Extent) -> Layout:
-        if strides is None:
-            return Layout()
-        role, dtype = self._ports[tensor]
-        steps = [stride * STORED[dtype].itemsize for stride in strides]
-        group = 0 if extent.groups is None else steps.pop(0)
-        if tensor in variant.matrices:
-            return Layout(0, group, steps[-2], steps[-1], steps[0])
-        if role is not Role.SEQUENCE:
-            return Layout(0, group, 0, 0 if role is Role.INVARIANT else steps[0])
-        if self._scan.reverse:
-            return Layout((extent.steps - 1) * steps[0], group, -steps[0], steps[1])
-        return Layout(0, group, steps[0], steps[1])
-
-
-def _with_parts(shape: Sequence[int], strides: Shape, variant: Variant, tensor: int) -> Shape:
-    """The strides, after the one from part to part if the launch has parts."""
-    if variant.parts is None:
-        return strides
-    axis = variant.parts.axes[tensor]
-    return (0 if axis is None else strides[axis] * shape[axis] // variant.parts.number, *strides)
-
-
-def _sum_of_copies(copies: Tensor) -> Tensor:
-    return copies.sum(0)
-
-
-def _first_copy(copies: Tensor) -> Tensor:
-    return copies[0].clone()

@@ -73,10 +73,9 @@ class LoopEmitter:
         views = self.loop.views
         for store in self.loop.stores:
             if store.combine is not None and store.reset:
-                size, vector = (
-                    store.target.buffer.size,
-                    Tile.of(self.target, store.target.buffer.dtype).vector,
-                )
+                buffer = store.target.buffer
+                vector = Tile.of(self.target, buffer.dtype).vector
+                size = round_up(buffer.size, min(vector.lanes, lanes_for(buffer.size)))  # Into its padding.
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
@@ -87,9 +86,11 @@ class LoopEmitter:
                     pointer + index * (stride * view.itemsize) if stride else pointer
                     for view, pointer, stride in zip(views, pointers, axis.strides, strict=True)
                 ]
-            self._innermost(inner, pointers, is_whole_loop=not outer_axes)
+            moving = {n for axis in outer_axes for n, stride in enumerate(axis.strides) if stride}
+            self._innermost(inner, pointers, moving)
 
-    def _innermost(self, axis: _Axis, pointers: list[Register], is_whole_loop: bool) -> None:
+    def _innermost(self, axis: _Axis, pointers: list[Register], moving: set[int]) -> None:
+        """`moving` has the positions of the views that differ from one pass to the next."""
         loop, lanes, first_store = self.loop, self.lanes, len(self.loop.loads)
         tail = axis.size % lanes
         whole = axis.size - tail
@@ -107,12 +108,12 @@ class LoopEmitter:
                 for n, op in collecting.items()
             }
             with self.function.loop(0, whole, lanes) as start:
-                for number, value in self._vector(axis, pointers, start, lanes, False).items():
+                for number, value in self._vector(axis, pointers, start, lanes, moving).items():
                     running[number].set(INSTRUCTIONS[collecting[number]](running[number].get(), value))
             for number, variable in running.items():
                 partials[number].append(variable.get())
         if tail:
-            for number, value in self._vector(axis, pointers, whole, tail, is_whole_loop).items():
+            for number, value in self._vector(axis, pointers, whole, tail, moving).items():
                 if tail < value.type.lanes:
                     mask = first_lanes(self.function, tail, value.type.lanes)
                     value = mask.select(value, identity(collecting[number], value.type))
@@ -125,7 +126,7 @@ class LoopEmitter:
             pointer.store(total)
 
     def _vector(
-        self, axis: _Axis, pointers: list[Register], start: Operand, count: int, is_last: bool
+        self, axis: _Axis, pointers: list[Register], start: Operand, count: int, moving: set[int]
     ) -> dict[int, Register]:
         """The body for `count` elements. Returns the values of the stores that collect, by their number."""
         loop, lanes = self.loop, lanes_for(count)
@@ -146,9 +147,8 @@ class LoopEmitter:
                 continue
             if store.combine is not None:
                 value = INSTRUCTIONS[store.combine](line.read(start, count), value)
-            line.write(
-                start, lanes if is_last and _ends_in_padding(line.view, lanes - count) else count, value
-            )
+            may_spill = len(loop.loads) + number not in moving and _ends_in_padding(line.view, lanes - count)
+            line.write(start, lanes if may_spill else count, value)
         return collected
 
 

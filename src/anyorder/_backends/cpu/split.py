@@ -90,19 +90,24 @@ def is_long(program: Program, target: Target, extent: Extent) -> bool:
     return _cost_of_rows(program, target, extent.steps, rows, 1) > _ABOUT_A_SECOND
 
 
-def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
-    nodes = program.scan.nodes
+def cost_of_row_work(program: Program, target: Target) -> int:
+    """For one row at one step."""
     # A row that fills a block by itself is copied at every step, and at worst from beyond the L2 cache.
-    block, scratch = program.sizes[Space.BLOCK], program.sizes[Space.SCRATCH]
-    cost = steps * rows * 12 * (block + scratch) // CACHE_LINE if block > LARGEST_CACHED_ROW else 0
+    nodes, block, scratch = program.scan.nodes, program.sizes[Space.BLOCK], program.sizes[Space.SCRATCH]
+    cost = 12 * (block + scratch) // CACHE_LINE if block > LARGEST_CACHED_ROW else 0
+    for work in (work for stage in program.stages for work in stage.row_work):
+        if isinstance(work, Loop):
+            cost += 2 * loop_cost(work, nodes, target)
+        elif isinstance(work, Routine):
+            cost += routine_cost(nodes[work.node], work, target)
+        else:
+            cost += 4 + work.staged.buffer.size // 2
+    return cost
+
+
+def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, feature_tasks: int) -> int:
+    cost = steps * rows * program.row_cost
     for stage in program.stages:
-        for work in stage.row_work:
-            if isinstance(work, Loop):
-                cost += steps * rows * 2 * loop_cost(work, nodes, target)
-            elif isinstance(work, Routine):
-                cost += steps * rows * routine_cost(nodes[work.node], work, target)
-            else:
-                cost += steps * rows * (4 + work.staged.buffer.size // 2)
         for product in stage.products:
             first, second = product.views
             tile = Tile.of(target, first.buffer.dtype)

@@ -13,7 +13,7 @@ from anyorder._backends.cpu.limits import check_limits
 from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.program import Space
 from anyorder._backends.cpu.runtime import load_runtime
-from anyorder._backends.cpu.split import LARGEST_CACHED_ROW, Split, split_launch
+from anyorder._backends.cpu.split import LARGEST_CACHED_ROW, Split, cost_of_row_work, split_launch
 from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent, Unsupported
@@ -50,7 +50,8 @@ class Parts(NamedTuple):
 class Variant:
     def __init__(self, scan: Scan, target: Target, bundle: int = 1, parts: Parts | None = None) -> None:
         self.program = program = lower(schedule(scan), target, bundle)
-        self.parts, self._target = parts, target
+        program.row_cost = cost_of_row_work(program, target)
+        self.parts, self.target = parts, target
         self._code: MachineCode | None = None
         self.matrices = {matrix.operand for matrix in program.matrices}
         views = [view for stage in program.stages for work in stage.row_work for view in work.views]
@@ -69,8 +70,8 @@ class Variant:
 
     def _compile(self) -> None:
         if self._code is None:
-            module = kernel_module(self.program, self._target, functools.partial(load_runtime, self._target))
-            code = MachineCode(self._target, module)
+            module = kernel_module(self.program, self.target, functools.partial(load_runtime, self.target))
+            code = MachineCode(self.target, module)
             self._entry: Entry = _ENTRY(code.address("run"))
             self._code = code
 
