@@ -25,6 +25,12 @@ def by_a_fresh_leaf(h, x, w, create_graph=True):
         return torch.autograd.grad(total, h, create_graph=create_graph)[0]
 
 
+def by_assignment(h, x, w):
+    h = h.detach().clone()
+    h.requires_grad = True
+    return torch.autograd.grad(energy(h, w), h, x[:, 0], create_graph=True)[0]
+
+
 def with_cotangents(h, x, w):
     a, b = h * 1, h * 1
     found = torch.autograd.grad([a.sin() * b, a @ w], [a, b, x], [x, h], create_graph=True, allow_unused=True)
@@ -87,6 +93,7 @@ ROWS_APART = {
     "autograd.grad": by_autograd,
     "fresh leaf": by_a_fresh_leaf,
     "no graph": lambda h, x, w: by_a_fresh_leaf(h, x, w, False),
+    "assignment": by_assignment,
     "cotangents": with_cotangents,
     "twice": twice,
     "trees": of_trees,

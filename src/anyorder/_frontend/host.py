@@ -96,4 +96,5 @@ def _in_current_step(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 ANSWERS[Tensor.requires_grad.__get__] = _in_current_step(gradients.requires_grad)  # type: ignore[attr-defined]
+ANSWERS[Tensor.requires_grad.__set__] = _in_current_step(gradients.set_requires_grad)  # type: ignore[attr-defined]
 ANSWERS[Tensor.requires_grad_] = _in_current_step(gradients.require_grad)

@@ -31,7 +31,8 @@ class Names:
         self._tensors: list[Tensor] = []
 
     def of(self, values: Sequence[Any], since: Mark) -> list[Hashable]:
-        given, made, last_write = self._recorder.given, {}, None
+        given, last_write = self._recorder.given, None
+        made: dict[int, Hashable] = {}
 
         def name(slot: int) -> Hashable:
             return self._outside(given[slot]) if slot in given else made.get(slot, slot)

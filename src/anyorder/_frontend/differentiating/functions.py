@@ -171,7 +171,7 @@ class _NoStores(OutsideStores):
 
 
 class _Backward:
-    """One call's backward. It is recorded with stand-ins for the cotangents and for the call's own results."""
+    """One call's backward, recorded with stand-ins for the cotangents and for the call's own results."""
 
     def __init__(
         self,
@@ -281,8 +281,8 @@ class _Backward:
                 host.close()
             if not is_same:
                 raise RuntimeError(
-                    f"anyorder: {self._function.__name__}.backward reads something that has changed since the "
-                    "scan ran, which fused that backward as it then was. Make the change before the scan or "
+                    f"anyorder: {self._function.__name__}.backward reads something that has changed since "
+                    "the scan ran, which fused it as it then was. Make the change before the scan or "
                     "after the backward, or pass the value to apply and keep it on ctx."
                 )
 

@@ -73,6 +73,15 @@ def require_grad(host: Host, x: Proxy, requires_grad: bool = True) -> Proxy:
     return x
 
 
+def set_requires_grad(host: Host, x: Proxy, value: bool) -> None:
+    """Unlike `requires_grad_`, the assignment raises for any tensor that has a history."""
+    if _links(host, [x], x).own_leaves:
+        raise Unfusable(
+            "assigns to requires_grad of a tensor that may have a history", "call requires_grad_()"
+        )
+    require_grad(host, x, value)
+
+
 def autograd_grad(
     host: Host,
     outputs: Any,
@@ -116,7 +125,7 @@ def _listed(tensors: Any) -> list[Any]:
 
 
 def _check_source(host: Host, source: Proxy, paths: Links) -> None:
-    """Autograd sees only what was done with a tensor while that required a gradient, and gradients were on."""
+    """Autograd sees only what was done with a tensor while it required a gradient, with gradients on."""
     state, recorder = host.autograd, host.recorder
     since = max(state.requiring.get(source.slot, 0), recorder.gradients_since or 0)
     if recorder.gradients_since is None or (paths.first_use is not None and paths.first_use < since):
@@ -148,7 +157,7 @@ def _check_unrelated(slot: int, leaves: frozenset[int], given: Mapping[int, Any]
 def _differentiated(
     host: Host, function: Any, args: Sequence[Any], kwargs: Any, chosen: Sequence[int]
 ) -> Any:
-    """Runs a function on copies of the chosen arguments. Returns its result, and what pulls cotangents back."""
+    """Runs a function on copies of the chosen arguments. Gives its result, and what pulls seeds back."""
     args, state, sources = list(args), host.autograd, []
     state.transforms += 1
     try:

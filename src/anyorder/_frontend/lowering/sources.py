@@ -99,7 +99,7 @@ def _check_is_partial(application: Application, carries: dict[Term, Term]) -> No
 
 
 def _before_sums(terms: Terms, arguments: dict[str, Any]) -> tuple[list[Term], list[Term]]:
-    """An energy is summed over the batch, but its gradient keeps rows apart. So seeds go behind those sums."""
+    """An energy is summed over the batch, but its gradient keeps rows apart. So seeds go behind the sums."""
 
     def apply(op: Any, like: Term, **given: Any) -> Term:
         return terms.apply(op, given, [Spec((), like.dtype)])[0]
@@ -119,7 +119,7 @@ def _before_sums(terms: Terms, arguments: dict[str, Any]) -> tuple[list[Term], l
         if op in (aten.sum, aten.view, aten.clone, aten._to_copy):
             shares = [(x, seed)]
         elif op is aten.mean:
-            shares = [(x, apply(aten.div.Tensor, term, x=seed, other=math.prod(x.shape)))]  # type: ignore[union-attr]
+            shares = [(x, apply(aten.div.Tensor, term, x=seed, other=math.prod(x.shape)))]
         elif op is aten.neg:
             shares = [(x, apply(aten.neg.default, term, x=seed))]
         elif op in (aten.add, aten.sub) and alpha == 1:

@@ -171,6 +171,8 @@ def set_on_instance(watcher: Watcher, owner: Any, name: str, value: Any) -> None
     setter = watcher.classes[type(member)]["__set__"]
     if setter is not MISSING and type(member) not in (MemberDescriptorType, GetSetDescriptorType):
         apply(watcher, setter, (member, owner, value))
+    elif name == "requires_grad" and watcher.host.is_traced(owner):  # The host judges it.
+        natively(object.__setattr__, owner, name, value)
     elif name in ("__dict__", "__class__"):
         raise watcher.stores.refusal_to_set(owner, name)
     elif watcher.owns(owner) and (type(member) is not GetSetDescriptorType or _is_own_field(member)):

@@ -144,7 +144,7 @@ class Recorder(TorchFunctionMode):
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Notes one call, and returns proxies for its results."""
-        return (self.note if self.samples is None else self.samples.record)(function, args, kwargs)  # type: ignore[no-any-return]
+        return (self.note if self.samples is None else self.samples.record)(function, args, kwargs)
 
     def note(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.note_grad_mode()

@@ -1,4 +1,4 @@
-"""Ops on complex tensors, restated as ops on their parts. Like decompositions, these run once on stand-ins."""
+"""Ops on complex tensors, restated as ops on their parts. These run once, on stand-ins."""
 
 import functools
 import math
@@ -35,7 +35,7 @@ _MOST_MULTIPLIED = 64
 
 @rule("complex.default", "part", axes=broadcasting, costly=True)
 def never_in_a_body(site: Site) -> None:
-    """A join is taken apart again wherever it is read, unless that is by an op that runs before the launch."""
+    """A join is taken apart wherever it is read, unless that is by an op that runs before the launch."""
     raise site.refuse("on complex numbers")
 
 
@@ -78,7 +78,7 @@ def _restated(formula: Callable[..., Any], op: Any, expected: Tensor, *args: Any
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Not by `to`, which may be the very op that is being decomposed."""
-    return x if x.dtype is dtype else aten._to_copy.default(x, dtype=dtype)  # type: ignore[no-any-return]
+    return x if x.dtype is dtype else aten._to_copy.default(x, dtype=dtype)
 
 
 def _pair(x: Tensor | complex, dtype: torch.dtype) -> Pair:
@@ -110,7 +110,7 @@ def _equal(a: Pair, b: Pair) -> Tensor:
     return (a.real == b.real) & (a.imag == b.imag)
 
 
-for _names, _formula in {
+for _names, _on_pairs in {
     "add": lambda a, b, alpha=None: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=None: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha=None: b - _scaled(a, alpha),
@@ -138,7 +138,7 @@ for _names, _formula in {
     "isnan": lambda z: z.real.isnan() | z.imag.isnan(),
     "isinf": lambda z: z.real.isinf() | z.imag.isinf(),
 }.items():
-    _elementwise(_names, _formula)  # type: ignore[arg-type]
+    _elementwise(_names, _on_pairs)  # type: ignore[arg-type]
 for _name in ("angle", "exp", "expm1", "log", "log1p", "sqrt", "sinh", "cosh", "tanh", "sigmoid"):
     _elementwise(_name, getattr(pairs, _name))
 
