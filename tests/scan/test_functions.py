@@ -159,6 +159,18 @@ def test_kernels(dtype):
     assert_matches_loop(step, randn(3, 4, dtype=dtype), randn(5, 3, 4, dtype=dtype), [w])
 
 
+@pytest.mark.parametrize("read", [0, 1], ids=["final", "ys"])
+def test_a_backward_runs_only_where_a_gradient_arrives(read):
+    unit = function(_copy, lambda ctx, g: g / g.norm(dim=-1, keepdim=True) + 1)
+    h, xs = randn(2, 3), randn(3, 2, 3)
+
+    def step(h, x):
+        return unit.apply(h * x).sin(), unit.apply(h).cos()
+
+    with anyorder.backend("eager"):
+        assert_same_derivatives(anyorder.scan(step, h, xs)[read], loop(step, h, xs)[read], [h, xs])
+
+
 def test_rows_stay_apart_so_lengths_work():
     w, h, xs = randn(4, 4), randn(2, 4), randn(4, 2, 4)
     step = cell(lambda h, w: several(Product.apply(h, w.detach()), w), w)

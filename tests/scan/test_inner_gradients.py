@@ -194,3 +194,10 @@ def test_a_gradient_that_is_not_the_steps_own_gives_the_loop(step, start, reason
 def test_a_carry_that_requires_no_gradient_raises_as_in_the_loop():
     with pytest.raises(RuntimeError, match="require grad"):
         anyorder.scan(coupled, (torch.ones(2, 3), torch.ones(2, 3)), torch.ones(3, 2, 3))
+
+
+def test_compiled_code_gets_the_loop():
+    step, h, xs = descent(ROWS_APART["func.grad"], randn(4, 4)), randn(3, 4), randn(2, 3, 4)
+    with pytest.warns(anyorder.FallbackWarning, match="in compiled code"):
+        actual = torch.compile(lambda h, xs: anyorder.scan(step, h, xs), backend="aot_eager")(h, xs)
+    assert_same_derivatives(actual, loop(step, h, xs), [h, xs], order=0)

@@ -61,6 +61,12 @@ class Subgraph:
         self._values = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
         self._values = self._run([node for node in nodes[:start] if node.op != "placeholder"], {})
 
+    @property
+    def differentiates(self) -> bool:
+        """Dynamo spells a transform out in private calls, which must see real tensors."""
+        graphs = [each.graph for each in self._module.modules() if isinstance(each, fx.GraphModule)]
+        return any(torch_private.is_transforming(node.target) for graph in graphs for node in graph.nodes)
+
     def entry_args(self) -> Any:
         return fx.map_arg(self._entry.args, self._values.__getitem__)
 

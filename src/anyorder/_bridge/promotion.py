@@ -4,7 +4,7 @@ import torch
 
 _COMMON_DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
 )
 _PROMOTED = {(a, b): torch.promote_types(a, b) for a in _COMMON_DTYPES for b in _COMMON_DTYPES}
 

@@ -325,6 +325,11 @@ def at_dual_level(is_open: bool) -> Iterator[None]:
         forward_ad._current_level = -1
 
 
+def is_transforming(target: object) -> bool:
+    """Whether a node of Dynamo's graph belongs to a `torch.func` transform, or takes a gradient."""
+    return target is torch.autograd.grad or "_functorch" in (getattr(target, "__module__", None) or "")
+
+
 def restores_mode(target: object) -> bool:
     """Whether a node of Dynamo's graph may stand for the end of a `no_grad` or `autocast` block."""
     return target in (torch._C._set_grad_enabled, torch.amp.autocast_mode._exit_autocast)

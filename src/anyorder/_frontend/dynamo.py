@@ -20,7 +20,9 @@ from anyorder._bridge.torch_private import (
     subgraph_operator,
     transforms_active,
 )
+from anyorder._frontend.host import Host
 from anyorder._frontend.loop import Invoke, Loop, directly
+from anyorder._frontend.refusal import Unfusable
 from anyorder._frontend.running import run_loop
 from anyorder._frontend.trees import flatten
 
@@ -85,6 +87,8 @@ def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:
         carries, inputs, carry_axes, input_axes, *options, is_dual = graph.entry_args()
 
         def step(invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
+            if Host.current() is not None and graph.differentiates:
+                raise Unfusable("takes a gradient, or uses torch.func, in compiled code")
             _, leaving, outputs, _ = graph.exit_args((list(carries), list(inputs), None))
             return list(leaving), list(outputs)
 

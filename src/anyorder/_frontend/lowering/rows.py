@@ -170,6 +170,8 @@ class Rows:
         site = Site(self, application, shapes[0] if shapes else ())
         try:
             rule = _rule_for(site)
+            if any(0 in shape for shape in shapes):
+                raise Unfusable("uses an empty tensor")
             arguments = {
                 name: mapped(value, Term, lambda term: Operand(self, term, next(places)))
                 for name, value in application.arguments.items()
