@@ -83,6 +83,18 @@ def test_ops(name):
         assert_same(anyorder.scan(step, h, xs), loop(step, h, xs), [h, xs, w])
 
 
+@pytest.mark.parametrize("start", [0.1, 0.1j])
+def test_a_number_starts_the_carry_at_full_precision(start):
+    xs = crandn(3, 2, 4)
+
+    def step(z, x):
+        return 0.9j * z + x, None
+
+    with anyorder.backend("eager"):
+        final, _ = anyorder.scan(step, start, xs)
+    torch.testing.assert_close(final, loop(step, start, xs)[0], rtol=1e-13, atol=1e-13)
+
+
 def test_slopes_at_zero():
     xs = torch.zeros(2, 2, 3, dtype=torch.cdouble, requires_grad=True)
 

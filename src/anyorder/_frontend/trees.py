@@ -49,7 +49,7 @@ class Structure(NamedTuple):
     def leaves_of(self, tree: Any, name: str, numbers: bool = False) -> list[Any]:
         """The tensors of a tree of this structure. Lists pass for tuples, and keys may be reordered."""
         if self.container is Tensor:
-            if isinstance(tree, Tensor) or (numbers and isinstance(tree, (int, float))):
+            if isinstance(tree, Tensor) or (numbers and isinstance(tree, (int, float, complex))):
                 return [tree]
             expected = "a tensor"
         elif self.container is type(None):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._bridge.promotion import common_dtype
 from anyorder._frontend.loop import Axes, Invoke, Loop, resetting
 from anyorder._frontend.running import with_rows_found
 from anyorder._frontend.trees import Structure, describe, flatten
@@ -109,17 +110,21 @@ def check_arguments(
     return resetting(loop, marks.t() if batch_first else marks, restart), carry_structure
 
 
+_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
 def _as_tensors(starts: list[Any], inputs: list[Tensor]) -> list[Tensor]:
     """A number becomes a tensor with no axes, and a float takes the dtype of the first tensor of floats."""
     tensors = [x for x in (*starts, *inputs) if isinstance(x, Tensor)]
-    floats = [x.dtype for x in tensors if x.is_floating_point()]
+    floats = [_REAL.get(x.dtype, x.dtype) for x in tensors if x.is_floating_point() or x.is_complex()]
     device = tensors[0].device if tensors else None
-    return [
-        x
-        if isinstance(x, Tensor)
-        else torch.tensor(x, dtype=floats[0] if floats and isinstance(x, float) else None, device=device)
-        for x in starts
-    ]
+
+    def dtype_of(number: Any) -> torch.dtype | None:
+        if not floats or isinstance(number, int):
+            return None
+        return common_dtype(floats[0], torch.complex64) if isinstance(number, complex) else floats[0]
+
+    return [x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype_of(x), device=device) for x in starts]
 
 
 def after_first_step(loop: Loop, carries: Sequence[Tensor], batched: bool) -> Loop:
