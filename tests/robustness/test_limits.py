@@ -66,10 +66,10 @@ def test_a_derivative_of_too_many_ops_runs_on_the_eager_backend(monkeypatch):
     assert [each.backend for each in report.launches] == ["cpu", "eager"]
 
 
-def test_a_position_that_float32_cannot_hold_runs_as_a_plain_loop():
+def test_a_position_that_float32_cannot_hold_is_exact():
     xs = torch.zeros(1, 1, 2**24 + 2)
     xs[..., -1] = 1
-    with pytest.warns(anyorder.FallbackWarning, match="axis of more than 16,777,216"):
+    with anyorder.backend("cpu"):
         assert anyorder.scan(lambda _, x: ((), x.argmax(1)), (), xs)[1].item() == 2**24 + 1
 
 
@@ -100,7 +100,7 @@ def test_a_high_order_of_a_large_body_is_refused(mode, monkeypatch):
 
     def derivative(order):
         if order == 0:
-            return lambda x: anyorder.scan(lambda h, x: ((h + x).exp(), None), torch.zeros(1), x.view(1, 1))[
+            return lambda x: anyorder.scan(lambda h, x: ((h + x).cos(), None), torch.zeros(1), x.view(1, 1))[
                 0
             ]
         return mode(derivative(order - 1))
@@ -113,7 +113,7 @@ def test_a_high_order_of_a_large_body_is_refused(mode, monkeypatch):
 
 def test_the_manual_states_each_limit():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
-    numbers = [value for name, value in vars(limits).items() if name.startswith("MOST")]
+    numbers = [value for name, value in vars(limits).items() if name.startswith(("MOST", "LARGEST"))]
     numbers += [most for _, most in cpu_limits.MOST_OF_A_KIND.values()]
     assert {f"{number:,}" for number in numbers} <= set(re.findall(r"\| ([\d,]+) \|", page))
 

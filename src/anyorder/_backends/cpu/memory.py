@@ -118,7 +118,10 @@ class _Kept:
 
 
 def _fresh_storage(size: int) -> UntypedStorage:
-    storage = UntypedStorage(size, device=_CPU)
+    try:
+        storage = UntypedStorage(size, device=_CPU)
+    except RuntimeError as error:
+        raise MemoryError(f"a scan's result needs {size:,} bytes") from error
     if size >= _LEAST_HUGE_PAGED_BYTES and sys.platform == "linux":
         skip = -storage.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(storage.data_ptr() + skip), ctypes.c_size_t(size - skip)

@@ -5,8 +5,10 @@ PyTorch itself then parses the arguments, promotes the dtypes, applies autocast 
 
 import contextlib
 import functools
+import math
 import traceback
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -52,6 +54,7 @@ _LOOSE_VIEWS = {
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
 # These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
 _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
+_MOST_REAL_ELEMENTS = 1 << 26  # Of a call's tensors, broadcast together.
 _AS_IT_IS = contextlib.nullcontext()
 _BRANCH_ONLY_TO_RAISE = {"gaussian_nll_loss"}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -119,7 +122,8 @@ class _WithoutDraws(torch_private.QuickDispatchMode):
 @contextlib.contextmanager
 def _on_stand_ins(call: Call) -> Iterator[None]:
     """Stand-ins are zeros on the CPU, since meta kernels take seconds to import. Only a huge one is fake."""
-    is_huge = any(size >= ANY_BATCH for size in _sizes_in((call.args, call.values)))
+    shapes = [shape[::-1] for shape in _shapes_in((call.args, call.values))]
+    is_huge = math.prod(map(max, zip_longest(*shapes, fillvalue=1))) > _MOST_REAL_ELEMENTS
     with (
         torch_private.undisturbed(),
         torch_private.fake_tensors() if is_huge else contextlib.nullcontext(),
@@ -130,14 +134,14 @@ def _on_stand_ins(call: Call) -> Iterator[None]:
         yield
 
 
-def _sizes_in(frozen: Any) -> Iterator[int]:
+def _shapes_in(frozen: Any) -> Iterator[tuple[int, ...]]:
     if isinstance(frozen, Spec):
-        yield from frozen.shape or ()
+        yield frozen.shape or ()
     elif isinstance(frozen, tuple):
         for item in frozen:
-            yield from _sizes_in(item)
+            yield from _shapes_in(item)
     elif type(frozen) is int and frozen % ANY_BATCH == 0:
-        yield frozen
+        yield (frozen,)
 
 
 class _Tracer(torch_private.QuickDispatchMode):
