@@ -192,7 +192,9 @@ def test_running_out_of_memory_for_a_result_raises():
     assert total(2).eq(2).all()
 
 
-def test_running_out_of_memory_for_the_workspace_raises():
+def test_running_out_of_memory_for_the_workspace_raises(monkeypatch):
+    monkeypatch.setattr("anyorder._ir.verify.MOST_ELEMENTS", 1 << 60)  # Tests verify every scan as if stored.
+
     def step(h, _):
         every = h[:, :, None, None] * h[:, None, :, None] * h[:, None, None, :]
         return (every / every.sum(1, keepdim=True)).amax((1, 2)), None

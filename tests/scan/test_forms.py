@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.steps import assert_matches_loop, assert_same_derivatives, loop, randn
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anyorder
 
@@ -217,3 +218,19 @@ def test_a_bad_index_at_a_late_step_raises_as_in_the_loop_unless_it_is_padding(p
             anyorder.scan(step, torch.tensor([0, 1]), steps=3)
         assert anyorder.scan(step, torch.tensor([0, 1]), steps=3, lengths=[3, 2])[0].tolist() == [3, 3]
     assert str(actual.value) == str(expected.value)
+
+
+def test_a_checkpoint_in_a_step_is_fused():
+    def step(h, x):
+        return checkpoint(torch.sin, h, use_reentrant=False) + x, h
+
+    assert_matches_loop(step, randn(3, 4), randn(2, 3, 4), backend="eager")
+
+
+def test_a_first_call_under_a_default_device():
+    layer, x = anyorder.nn.RNN(2, 23), torch.randn(3, 2, 2)
+    with torch.device("cpu"), anyorder.backend("eager"):
+        actual = anyorder.scan(lambda h, y: (h + y * torch.ones(23), h), torch.zeros(2, 23), layer(x)[0])[0]
+    stock = nn.RNN(2, 23)
+    stock.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(actual, stock(x)[0].sum(0))

@@ -217,7 +217,8 @@ class QuickDispatchMode(_python_dispatch.TorchDispatchMode):
 def undisturbed() -> Iterator[None]:
     """As on a new thread: no mode, transform, tracer or autocast sees the ops in this block."""
     with (
-        torch._C.DisableTorchFunction() if torch._C._len_torch_function_stack() else contextlib.nullcontext(),
+        _without_function_modes(),
+        torch._C._EnableTorchFunction(),
         _python_dispatch._disable_current_modes() if _has_dispatch_modes() else contextlib.nullcontext(),
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
         torch._C._ForceDispatchKeyGuard(_USUAL_KEYS, _NO_KEYS),
@@ -234,6 +235,17 @@ def version_of(tensor: Tensor) -> int:
 def running_transforms() -> set[str]:
     """The kinds of `torch.func` transform that enclose this call: Grad, Jvp, Vmap or Functionalize."""
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+@contextlib.contextmanager
+def _without_function_modes() -> Iterator[None]:
+    """Switching them off would also silence a mode that is entered within the block."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
 
 
 def _has_dispatch_modes() -> bool:

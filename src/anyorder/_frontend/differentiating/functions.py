@@ -18,6 +18,7 @@ from anyorder._frontend.purity.rules import FUNCTIONS, allow
 from anyorder._frontend.recording.proxy import Proxy
 from anyorder._frontend.recording.recorder import Recorder
 from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._ir.limits import MOST_NESTED_BACKWARDS
 
 if TYPE_CHECKING:
     from anyorder._frontend.host import Host
@@ -238,8 +239,10 @@ class _Backward:
             raise Unfusable(f"uses {function.__name__}, which does not have exactly one backward")
         backward = function.vjp if function.backward is _BASE.backward else function.backward
         seeds = [list(self._seeds)] if getattr(function, "boxed_grads_call", False) else self._seeds
-        watcher, was_in_backward = Watcher(host, _NoStores(host.watcher.stores)), state.is_in_backward
-        outer, host.watcher, state.is_in_backward = host.watcher, watcher, True
+        if state.backward_depth >= MOST_NESTED_BACKWARDS:
+            raise Unfusable(f"uses {function.__name__}, whose backward calls Functions without end")
+        watcher = Watcher(host, _NoStores(host.watcher.stores))
+        outer, host.watcher, state.backward_depth = host.watcher, watcher, state.backward_depth + 1
         try:
             with self._results_standing_in(), torch_private.without_autocast(), torch.enable_grad():
                 found = watcher.call(backward, (self._context, *seeds))
@@ -247,7 +250,7 @@ class _Backward:
             reason = f"uses {function.__name__}, whose backward {effect.reason}"
             raise Unfusable(reason, place=effect.place) from None
         finally:
-            host.watcher, state.is_in_backward = outer, was_in_backward
+            host.watcher, state.backward_depth = outer, state.backward_depth - 1
         shares = list(self._recorder.current(found if isinstance(found, tuple) else (found,)))
         given = [*self._args, *[None] * (len(shares) - len(self._args))]
         if len(shares) < len(given) or not all(
@@ -296,7 +299,7 @@ def _ask_grad_mode(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> A
     """In a backward that tells whether another derivative will follow, which is not known yet."""
     state = getattr(watcher.host, "autograd", None)
     asker = "" if watcher.frame is None else watcher.frame.program.module
-    if state is not None and state.is_in_backward and asker != "torch.autograd.grad_mode":
+    if state is not None and state.backward_depth and asker != "torch.autograd.grad_mode":
         if asker == "torch.autograd.function":
             raise Unfusable("uses an autograd.Function that is once_differentiable", "remove that decorator")
         raise Unfusable("uses an autograd.Function whose backward asks whether gradients are enabled")

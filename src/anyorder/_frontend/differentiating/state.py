@@ -12,7 +12,7 @@ class AutogradState:
     # The slots that are known to require a gradient, and the length of the tape when each began to.
     requiring: dict[int, int] = field(default_factory=dict)
     transforms: int = 0  # How many of `torch.func`'s the step is now inside.
-    is_in_backward: bool = False
+    backward_depth: int = 0
     # In a Function's forward: what to say when it asks whether an input needs a gradient.
     answer: Callable[[Tensor], bool] | None = None
     # These get the tensor in each leaf's slot, and may raise `CheckFailed`.

@@ -5,6 +5,7 @@ from anyorder._frontend.purity.allowed import (  # noqa: F401
     containers,
     distributions,
     exporting,
+    forwarding,
     iterators,
     objects,
     scalars,

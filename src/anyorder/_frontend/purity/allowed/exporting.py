@@ -1,4 +1,4 @@
-"""What PyTorch's compiler and exporter put in place of tensors, sizes, modules and functions."""
+"""What `torch.export` and `make_fx` put in place of tensors, sizes and modules while they run a step."""
 
 from __future__ import annotations
 
@@ -17,16 +17,14 @@ if TYPE_CHECKING:
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def _unwrapped(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def unwrapped(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The wrapper only tells a tracer what to do with the call."""
     return apply(watcher, function.__wrapped__, args, kwargs)
 
 
 LEAVES.update(_SYMBOLS, TRACER_TENSORS)
 for _name in ("module_call_wrapper", "module_getattr_wrapper"):
-    PYTHON_FUNCTIONS["torch.fx._symbolic_trace", _name] = _unwrapped
-for _name in ("compile_wrapper", "_fn"):
-    PYTHON_FUNCTIONS["torch._dynamo.eval_frame", _name] = _unwrapped
+    PYTHON_FUNCTIONS["torch.fx._symbolic_trace", _name] = unwrapped
 PYTHON_FUNCTIONS["torch.fx.experimental.proxy_tensor", "__getattr__"] = unchecked
 # Their methods at most make the exporter assume something of a size, or note it.
 for _class in (*_SYMBOLS, *TRACER_TENSORS):
