@@ -11,6 +11,7 @@ from anyorder._bridge.choice import backend
 from anyorder._bridge.explain import explain
 from anyorder._bridge.recompute import recompute
 from anyorder._check.checker import assert_gradients, check_gradients
+from anyorder._functional.fuse import fuse
 from anyorder._functional.linear import allocation_weights, cumprod, linear_scan
 from anyorder._functional.penalty import gradient_penalty, r1_penalty
 from anyorder._functional.scan import scan
@@ -27,6 +28,7 @@ __all__ = [
     "convert",
     "cumprod",
     "explain",
+    "fuse",
     "gradient_penalty",
     "linear_scan",
     "nn",

@@ -196,6 +196,7 @@ weight_norm = torch._weight_norm
 vmap_impl, outside_transforms = vmap.vmap_impl, pyfunctorch.temporarily_clear_interpreter_stack
 without_functions = torch._C.DisableTorchFunction
 grad_impl, grad_and_value_impl = eager_transforms.grad_impl, eager_transforms.grad_and_value_impl
+without_torch_function = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
 _Key = torch._C.DispatchKey
 _USUAL_KEYS = torch._C.DispatchKeySet(_Key.BackendSelect).add(_Key.ADInplaceOrView)

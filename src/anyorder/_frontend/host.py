@@ -29,9 +29,9 @@ _local = threading.local()
 class Host:
     """One recorded run of a step."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, watcher: type[Watcher] = Watcher) -> None:
         self.recorder, self.is_traced = recorder, recorder.is_traced
-        self.watcher, self.autograd = Watcher(self), AutogradState()
+        self.watcher, self.autograd = watcher(self), AutogradState()
         recorder.locate = self.watcher.position
 
     @staticmethod

@@ -16,7 +16,7 @@ from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
 from anyorder._frontend.lowering.table import RULES, entry_for
-from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Leaf, Trace
+from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
 from anyorder._frontend.lowering.terms import DRAWS, Application, Obstacle, Term, Terms
 from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._ir.graph import Value
@@ -204,6 +204,7 @@ def _close(
 ) -> Program:
     rows = Rows(1 if as_one_row else trace.batch or 1, looping.static_numbers, terms.storage_dtypes)
     arguments = [term for term in terms.leaves if not term.is_invariant]
+    arguments.sort(key=lambda term: term.leaf is None or term.leaf.kind is not Kind.CARRY)
     axes = [None if as_one_row or term.leaf is None else term.leaf.axis for term in arguments]
     for term, axis in zip(arguments, axes, strict=True):
         rows.declare(term, axis)

@@ -83,6 +83,10 @@ class Terms:
     def __getitem__(self, slot: int) -> Term:
         return self._read(self._slots[slot])
 
+    def memories(self) -> list[tuple[int, bool]]:
+        """For each slot: a number that those share which may share memory, and whether that was written."""
+        return [(id(tensor.root), tensor.root.writes > 0) for tensor in self._slots]
+
     def replay(self, entry: Leaf | Entry, is_own: bool = False) -> None:
         """A leaf may be written to only if it `is_own`."""
         self._entry += 1

@@ -21,7 +21,6 @@ from anyorder._frontend.purity.errors import throw, unknown_call
 from anyorder._frontend.purity.frames import interpret
 from anyorder._frontend.purity.inert import LEAVES
 from anyorder._frontend.purity.rules import (
-    FUNCTIONS,
     METHODS,
     PYTHON_FUNCTIONS,
     Args,
@@ -63,7 +62,7 @@ def apply(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs = NO_KEYWO
             return interpret(watcher, function, verdict, args, kwargs)
         return verdict(watcher, function, args, kwargs)
 
-    rule = FUNCTIONS.get(id(function))
+    rule = watcher.functions.get(id(function))
     if rule is not None:
         return rule(watcher, function, args, kwargs)
     if issubclass(cls, BuiltinFunctionType) or cls is MethodWrapperType:
@@ -71,7 +70,7 @@ def apply(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs = NO_KEYWO
     if cls in _UNBOUND:
         if not args or not issubclass(type(args[0]), function.__objclass__):
             throw(TypeError(f"{function.__qualname__} needs a {function.__objclass__.__name__}"))
-        rule = _rule_of(function.__objclass__, function.__name__)
+        rule = _rule_of(watcher, function.__objclass__, function.__name__)
         if rule is None:
             raise unknown_call(args[0] if function.__name__ == "__call__" else function)
         return rule(watcher, function, args, kwargs)
@@ -104,8 +103,8 @@ def bind_member(watcher: Watcher, member: Any, owner: Any, cls: type) -> Any:
     return member if getter is MISSING else apply(watcher, getter, (member, owner, cls))
 
 
-def _rule_of(cls: type, name: str) -> Rule | None:
-    return METHODS.get((cls, name)) or METHODS.get((cls, None))
+def _rule_of(watcher: Watcher, cls: type, name: str) -> Rule | None:
+    return watcher.methods.get((cls, name)) or watcher.methods.get((cls, None))
 
 
 def _call_bound(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -113,7 +112,7 @@ def _call_bound(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> An
     for base in type(owner).__mro__:
         member: Any = base.__dict__.get(name)
         if type(member) in _UNBOUND and member.__get__(owner, base) == method:
-            rule = _rule_of(member.__objclass__, name)
+            rule = _rule_of(watcher, member.__objclass__, name)
             if rule is not None:
                 return rule(watcher, member, (owner, *args), kwargs)
     if issubclass(type(owner), type):  # A class method, or `__new__`.

@@ -74,6 +74,8 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
     """The value, or the part of it, that would answer one of `asked` with unknown code, if any."""
     cls = type(value)
     parts: Any
+    if id(value) in watcher.stand_ins:
+        iter(watcher.stand_ins[id(value)])  # It refuses.
     if cls is tuple or cls is list or cls is torch.Size:
         parts = value
     elif cls is slice:

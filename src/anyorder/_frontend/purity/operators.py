@@ -106,6 +106,8 @@ def _tensor_declines(watcher: Watcher, method: Any, tensor: Any, operand: Any) -
 
 
 def truth(watcher: Watcher, value: Any) -> bool:
+    if watcher.stand_ins:
+        value = watcher.stand_ins.get(id(value), value)
     cls = type(value)
     if cls in ATOMS or cls in _SIZED:
         return bool(value)
@@ -119,6 +121,8 @@ def truth(watcher: Watcher, value: Any) -> bool:
 
 
 def length(watcher: Watcher, value: Any, /) -> int:
+    if watcher.stand_ins:
+        value = watcher.stand_ins.get(id(value), value)
     if type(value) in _SIZED:
         return len(value)
     size = as_index(watcher, call_special(watcher, value, "__len__"))
@@ -147,6 +151,8 @@ def contains(watcher: Watcher, container: Any, item: Any, /) -> bool:
 
 
 def get_item(watcher: Watcher, container: Any, key: Any, /) -> Any:
+    if watcher.stand_ins:
+        container = watcher.stand_ins.get(id(container), container)
     cls = type(container)
     if (cls in _SIZED and type(key) is int) or (cls is dict and type(key) is str):
         return natively(operator.getitem, container, key)

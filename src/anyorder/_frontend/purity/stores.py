@@ -57,6 +57,9 @@ class OutsideStores:
             raise self.refusal_to_set(owner, name)
         self._deferred[key] = owner, value
 
+    def write_buffer(self, module: torch.nn.Module, buffers: dict[str, Any], name: str, value: Any) -> None:
+        raise self.refusal_to_set(module, name)
+
     def refusal_to_set(self, owner: object, name: str, verb: str = "sets") -> HasEffect:
         named = owner.__name__ if isinstance(owner, (type, ModuleType)) else with_article(owner)
         return HasEffect(f"{verb} the attribute {name!r} of {named}, which it did not make", _CARRY_IT)

@@ -13,6 +13,7 @@ from anyorder._frontend.purity.decoding import Position, place_of
 from anyorder._frontend.purity.errors import check_is_the_steps
 from anyorder._frontend.purity.frames import Frame
 from anyorder._frontend.purity.ownership import Ownership
+from anyorder._frontend.purity.rules import FUNCTIONS, METHODS
 from anyorder._frontend.purity.stores import OutsideStores
 from anyorder._frontend.refusal import Unfusable
 
@@ -34,12 +35,15 @@ class Host(Protocol):
 
 class Watcher(Ownership):
     apply = calls.apply
+    functions, methods = FUNCTIONS, METHODS
 
     def __init__(self, host: Host, stores: OutsideStores | None = None) -> None:
         super().__init__()
         self.host, self.intercept = host, host.intercept
         self.stores = OutsideStores(host.is_traced) if stores is None else stores
         self.classes = Classes()
+        # By the address of a list that is another at each step, the object that answers for it.
+        self.stand_ins: dict[int, Any] = {}
         self.frame: Frame | None = None
         self.depth = 0
         self.generators: list[Frame] = []

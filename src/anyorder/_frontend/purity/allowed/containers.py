@@ -184,7 +184,7 @@ def _add_default(watcher: Watcher, mapping: Any, key: Any, /) -> Any:
     return value
 
 
-def _update(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+def update(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     mapping, *sources = args
     if method is defaultdict.__init__ and sources:
         natively(method, mapping, sources.pop(0))
@@ -210,7 +210,7 @@ def _from_keys(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any
     return unchecked(watcher, method, (*(keys_of(watcher, each) for each in args[:1]), *args[1:]), kwargs)
 
 
-allow_methods(_DICTS, "__init__ __ior__ update", changing(_update))
+allow_methods(_DICTS, "__init__ __ior__ update", changing(update))
 allow_methods(_DICTS, "__or__ __ror__", _merged)
 allow_methods((dict,), "fromkeys", _from_keys)
 

@@ -9,6 +9,7 @@ from torch.nn.modules import module as modules
 
 from anyorder._frontend.purity.attributes import get_attribute, set_on_instance
 from anyorder._frontend.purity.calls import apply, call_torch, program_of
+from anyorder._frontend.purity.classes import Classes
 from anyorder._frontend.purity.errors import unknown_call
 from anyorder._frontend.purity.frames import interpret
 from anyorder._frontend.purity.iteration import items_of
@@ -113,13 +114,13 @@ PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__exit__"] = _exit_autocas
 
 
 def _call_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    if _does_more_than_forward(watcher, args[0]):
+    if does_more_than_forward(watcher.classes, args[0]):
         return interpret(watcher, method, program_of(method), args, kwargs)
     return apply(watcher, get_attribute(watcher, args[0], "forward"), args[1:], kwargs)
 
 
-def _does_more_than_forward(watcher: Watcher, module: Any) -> Any:
-    state, members = object.__getattribute__(module, "__dict__"), watcher.classes[type(module)]
+def does_more_than_forward(classes: Classes, module: Any) -> Any:
+    state, members = object.__getattribute__(module, "__dict__"), classes[type(module)]
     return (
         state.get("_forward_hooks", True)
         or state["_forward_pre_hooks"]
@@ -153,6 +154,13 @@ def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
     is_observed = modules._global_buffer_registration_hooks or modules._global_parameter_registration_hooks
     if table is not None and table[name] is value and isinstance(value, torch.Tensor) and not is_observed:
         return None
+    is_stock = watcher.classes[type(module)]["register_buffer"] is torch.nn.Module.register_buffer
+    is_buffer = table is object.__getattribute__(module, "__dict__").get("_buffers", ())
+    is_plain = isinstance(value, torch.Tensor) and not isinstance(
+        value, (torch.nn.Parameter, torch.nn.Buffer)
+    )
+    if is_buffer and is_plain and is_stock and not is_observed:
+        return watcher.stores.write_buffer(module, table, name, value)
     if table is not None or isinstance(value, (torch.nn.Parameter, torch.nn.Buffer, torch.nn.Module)):
         raise watcher.stores.refusal_to_set(module, name)
     return set_on_instance(watcher, module, name, value)

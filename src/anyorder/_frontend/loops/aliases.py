@@ -1,0 +1,56 @@
+"""A launch has no views, so what a loop changes in place must share memory with nothing else that it uses."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyorder._frontend.loops.recording import LoopRecorder
+from anyorder._frontend.loops.verdicts import reads_what_it_writes
+from anyorder._frontend.lowering.tape import Entry, Leaf
+from anyorder._frontend.lowering.terms import Terms
+from anyorder._frontend.refusal import Unfusable
+
+
+def check_memory(recorder: LoopRecorder) -> None:
+    """Two writes may share a tensor if they are to the same step."""
+    filled = {(id(write.tensor), write.axis, write.positions): write.tensor for write in recorder.writes}
+    written = [*map(_extent, filled.values()), *[_extent(tensor) for tensor, _, _ in recorder.in_place]]
+    if written:
+        read = set(map(_extent, recorder.tensors_read()))
+        for at, (start, stop) in enumerate(written):
+            if any(start < end and begin < stop for begin, end in (*read, *written[:at])):
+                raise reads_what_it_writes()
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """The addresses of its storage. One that has no memory is known by its own."""
+    tensor = torch.func.debug_unwrap(tensor)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return 0, 0
+    storage = tensor.untyped_storage()
+    if storage.device.type == "meta":
+        return id(storage), id(storage) + 1
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def check_views(recorder: LoopRecorder, kept: Sequence[int]) -> list[bool]:
+    """`kept` are the slots that outlive the step. Returns which of the tensors in place it does change."""
+    if not recorder.in_place and not recorder.picks:
+        return []
+    roots = _roots(tuple(recorder.tape))
+    changed = [roots[own.slot] for _, _, own in recorder.in_place]
+    if any(roots[slot] in changed for slot in kept):
+        raise Unfusable("keeps a view of a tensor that it changes in place", "keep a clone")
+    if any(roots[slot][1] for pair in recorder.picks for slot in pair):
+        raise Unfusable("selects by the index from a tensor that it changes in place", "select from a clone")
+    return [is_written for _, is_written in changed]
+
+
+@functools.lru_cache(maxsize=256)
+def _roots(tape: tuple[Leaf | Entry, ...]) -> list[tuple[int, bool]]:
+    terms = Terms()
+    for entry in tape:
+        terms.replay(entry)
+    return terms.memories()

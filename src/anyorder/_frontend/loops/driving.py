@@ -1,0 +1,141 @@
+"""Stands in the head of a `for`. It gives the loop the items whose steps it must run itself."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+
+from anyorder._bridge import explain
+from anyorder._bridge.choice import report_plain_loop
+from anyorder._frontend.loops.iterables import Items, as_written, items_in
+from anyorder._frontend.loops.numbers import NUMBERS
+from anyorder._frontend.loops.rewriting import Site
+from anyorder._frontend.loops.trial import launch_steps
+from anyorder._frontend.loops.verdicts import MayRaise, NotOverTime, Unsteady
+from anyorder._frontend.loops.watching import FEW_STEPS, is_unrolled
+from anyorder._frontend.refusal import HasEffect, Unfusable
+
+# The steps that may run as written before the loop is steady.
+_MOST_FIRST_STEPS = 4
+_LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
+_NOT_OVER_TIME = "it is not over time"
+
+
+class _Thread(threading.local):
+    outer_steps: int | None = None  # Of the loop over time whose step is running as written.
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def _within(steps: int | None) -> Iterator[None]:
+    outer, _thread.outer_steps = _thread.outer_steps, steps
+    try:
+        yield
+    finally:
+        _thread.outer_steps = outer
+
+
+def afresh() -> contextlib.AbstractContextManager[None]:
+    """What a call fuses must not depend on its caller: a checkpoint's second run has none."""
+    return _within(None)
+
+
+def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
+    items = items_in(iterable)
+    if items is None:
+        if isinstance(iterable, _LAYERS) or "site-packages" not in site.place.file:
+            _note(site, _NOT_OVER_TIME if isinstance(iterable, _LAYERS) else _runs_over(iterable))
+    elif len(items) < 2:
+        _note(site, "it has fewer than two steps")
+    elif _thread.outer_steps is not None and is_unrolled(len(items), _thread.outer_steps):
+        pass  # It belongs to that step.
+    elif site.usage.picks_layers or not _may_be_a_step(items.at(0)):
+        _note(site, _NOT_OVER_TIME)
+    else:
+        return _steps(site, items, scope)
+    return as_written(iterable)
+
+
+def _runs_over(iterable: Any) -> str:
+    return f"it runs over {type(iterable).__name__!r}, whose items are not known beforehand"
+
+
+def _may_be_a_step(item: Any) -> bool:
+    if type(item) is tuple:
+        return all(map(_may_be_a_step, item))
+    return item is None or type(item) in NUMBERS or type(item) is torch.Tensor
+
+
+def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
+    done, had_effect = 0, False
+    while True:
+        stop = min(len(items), len(items.regular()))
+        refusal = _attempt(site, scope, items, range(done, stop))
+        if refusal is None:
+            _note(site, None)
+            with _within(stop):
+                yield from map(items.at, range(stop, len(items)))
+            return
+        # An effect may only fill a cache, or make a state.
+        settles = refusal.settles if isinstance(refusal, Unsteady) else int(isinstance(refusal, HasEffect))
+        is_lasting = isinstance(refusal, HasEffect) and had_effect
+        if not settles or is_lasting or done + settles > min(_MOST_FIRST_STEPS, stop - 2):
+            break
+        had_effect |= isinstance(refusal, HasEffect)
+        with _within(stop):
+            for _ in range(settles):
+                if done < len(items):
+                    yield items.at(done)
+                    done += 1
+    is_a_start = settles and not is_lasting and done + settles <= _MOST_FIRST_STEPS and stop - done <= 2
+    if isinstance(refusal, NotOverTime) or is_a_start:
+        _note(site, "it has too few steps" if is_a_start else f"its step {refusal.reason}")
+        yield from items.after(done)
+        return
+    refusal.place = refusal.place or site.place
+    reason = f"the step {refusal}"
+    _note(site, reason)
+    reason += "" if refusal.place == site.place else f", in the loop at {site.place}"
+    if not isinstance(refusal, MayRaise):
+        report_plain_loop(reason)
+    with _within(FEW_STEPS):
+        yield from items.after(done)
+    if isinstance(refusal, MayRaise):
+        report_plain_loop(reason)
+
+
+def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) -> Unfusable | None:
+    if len(positions) < 2:
+        return NotOverTime("is taken fewer than two times")
+    if site.usage.is_probed and torch.is_grad_enabled():
+        remedy = "differentiate with respect to the loop's inputs or its first state"
+        return Unfusable("makes a tensor with respect to which a gradient is then taken", remedy)
+    try:
+        launch_steps(site, scope, items, positions)
+    except Unfusable as refusal:
+        refusal.__context__ = None
+        return refusal.with_traceback(None)
+    return None
+
+
+def _note(site: Site, reason: str | None) -> None:
+    if explain.recorders.get():
+        explain.record_loop(
+            explain.Loop(*site.place, site.function, _module_running(sys._getframe()), reason)
+        )
+
+
+def _module_running(frame: FrameType | None) -> str | None:
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, torch.nn.Module):
+                return type(owner).__name__
+        frame = frame.f_back
+    return None

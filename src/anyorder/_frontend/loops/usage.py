@@ -1,0 +1,133 @@
+"""What a function's text tells of how it uses its variables."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_SEE_EVERY_VARIABLE = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "f_locals"}
+_ASK_FOR_GRADIENTS = {"retain_grad", "register_hook"}
+
+
+def walk(nodes: Iterable[ast.AST]) -> Iterator[Any]:
+    for node in nodes:
+        yield from ast.walk(node)
+
+
+def _names(nodes: Iterable[ast.AST], *contexts: type) -> set[str]:
+    return {node.id for node in walk(nodes) if isinstance(node, ast.Name) and isinstance(node.ctx, contexts)}
+
+
+def mentioned(nodes: Iterable[ast.AST]) -> list[str]:
+    """Every identifier that may be a variable."""
+    found: set[Any] = set()
+    for node in walk(nodes):
+        if isinstance(node, ast.alias):
+            found.add(node.asname or node.name.partition(".")[0])
+        else:
+            found.update(getattr(node, field, None) for field in ("id", "name", "rest"))
+    return sorted(name for name in found if isinstance(name, str) and name != "__debug__")
+
+
+class Usage(NamedTuple):
+    """Of one loop. The first four only say what to try first."""
+
+    appended: frozenset[str]  # `name.append(...)`
+    augmented: frozenset[str]  # `name += ...`
+    joined: frozenset[str]  # `name = name + ...`
+    item_set: frozenset[str]  # `name[...] = ...`
+    assigned: frozenset[str]
+    dead: frozenset[str]  # What the loop leaves in these is never read.
+    picks_layers: bool  # `layers[i](x)`, `getattr(self, f"layer{i}")`
+    is_probed: bool  # A gradient is asked with respect to something that the loop makes.
+
+
+def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
+    appended, augmented, joined, item_set, picks_layers = set(), set(), set(), set(), False
+    targets = _names([loop.target], ast.Store)
+    for node in walk(loop.body):
+        match node:
+            case ast.Attribute(ast.Name(name), "append" | "extend" | "insert"):
+                appended.add(name)
+            case ast.AugAssign(ast.Name(name)):
+                augmented.add(name)
+            case ast.Assign([ast.Name(name)], ast.BinOp(left, ast.Add(), right)):
+                if name in (getattr(left, "id", None), getattr(right, "id", None)):
+                    joined.add(name)
+            case ast.Subscript(ast.Name(name), index, ast.Store()) if not targets & _names([index], ast.Load):
+                item_set.add(name)
+            case ast.Call(ast.Subscript(_, index)) | ast.Call(ast.Name("getattr"), [_, index, *_]):
+                picks_layers |= bool(targets & _names([index], ast.Load))
+            case ast.Subscript(_, ast.JoinedStr() | ast.Call(ast.Name("str")) as index):
+                picks_layers |= bool(targets & _names([index], ast.Load))
+    assigned = _names([loop.target, *loop.body], ast.Store, ast.Del)
+    dead = (assigned & private_variables(function, code)) - _read_later(function, loop)
+    is_probed = bool((assigned | appended) & _probed(function, loop))
+    sets = map(frozenset, (appended, augmented, joined, item_set, assigned, dead))
+    return Usage(*sets, picks_layers, is_probed)  # type: ignore[call-arg, arg-type]
+
+
+def private_variables(function: ast.AST, code: CodeType) -> set[str]:
+    """Those that can be read only by naming them in the function's own statements."""
+    words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(function)}
+    return set() if words & _SEE_EVERY_VARIABLE else set(code.co_varnames) - set(code.co_cellvars)
+
+
+def enclosing_loops(function: ast.AST, inner: ast.AST) -> list[ast.AST]:
+    loops = [node for node in ast.walk(function) if isinstance(node, (ast.For, ast.While))]
+    return [loop for loop in loops if loop is not inner and inner in ast.walk(loop)]
+
+
+def _read_later(function: ast.AST, loop: ast.For) -> set[str]:
+    is_repeated = bool(enclosing_loops(function, loop))
+
+    def reads(node: ast.AST) -> set[str]:
+        if isinstance(node, ast.Name):
+            is_later = is_repeated or node.lineno >= loop.lineno
+            return {node.id} if is_later and not isinstance(node.ctx, ast.Store) else set()
+        if isinstance(node, ast.For) and not any(loop in ast.walk(each) for each in node.body):
+            within = set() if node is loop and not is_repeated else every(node.body) - _set_first(node)
+            return within | every([node.target, node.iter, *node.orelse])
+        changed = _names([node.target], ast.Store) if isinstance(node, ast.AugAssign) else set()
+        return changed | every(ast.iter_child_nodes(node))
+
+    def every(nodes: Iterable[ast.AST]) -> set[str]:
+        return set().union(*map(reads, nodes))
+
+    return reads(function)
+
+
+def _set_first(loop: ast.For) -> set[str]:
+    """The variables that every step assigns before it can read them."""
+    found, seen = _bound(loop.target), set()
+    for statement in loop.body:
+        if isinstance(statement, ast.Assign):
+            seen |= _names([statement], ast.Load)
+            found |= set().union(*map(_bound, statement.targets)) - seen
+        else:
+            seen |= set(mentioned([statement]))
+    return found
+
+
+def _bound(target: ast.AST) -> set[str]:
+    if isinstance(target, (ast.Tuple, ast.List)):
+        return set().union(*map(_bound, target.elts))
+    return {target.id} if isinstance(target, ast.Name) else set()
+
+
+def _probed(function: ast.AST, loop: ast.For) -> set[str]:
+    """The variables at whose tensors the code after the loop looks for gradients."""
+    found: set[str] = set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.Call) and node.lineno > (loop.end_lineno or 0):
+            name = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+            inputs = [keyword.value for keyword in node.keywords if keyword.arg == "inputs"]
+            if name in ("grad", "backward"):
+                found |= _names([*node.args[1:2], *inputs], ast.Load)
+            elif name in _ASK_FOR_GRADIENTS:
+                found |= _names([node.func], ast.Load)
+    for node in ast.walk(function):  # As in `for h in states: h.retain_grad()`.
+        if isinstance(node, (ast.For, ast.comprehension)) and found & _bound(node.target):
+            found |= _names([node.iter], ast.Load)
+    return found

@@ -1,0 +1,30 @@
+"""The refusals after which a loop goes on in a way of its own."""
+
+from anyorder._frontend.refusal import Unfusable
+
+
+class NotOverTime(Unfusable):
+    """There is nothing to gain, and nothing to warn of."""
+
+
+class Unsteady(Unfusable):
+    """This step differs from the later ones. Those from `settles` steps on may be alike."""
+
+    def __init__(self, reason: str, remedy: str | None = None, settles: int = 1) -> None:
+        super().__init__(reason, remedy)
+        self.settles = settles
+
+
+class MayRaise(Unfusable):
+    """The loop will probably end in an error, which no warning should come before."""
+
+
+class Learnt(Unfusable):
+    """The step must be recorded again, with what is now known of it."""
+
+    def __init__(self) -> None:
+        super().__init__("changes too much to be followed", "keep its state in local variables")
+
+
+def reads_what_it_writes() -> Unfusable:
+    return Unfusable("writes to what it also reads", "keep the value that it reads in a variable of its own")

@@ -1,0 +1,165 @@
+"""The watcher of a loop's body. It also knows numbers that change and lists that grow."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyorder._bridge.torch_private import without_torch_function
+from anyorder._frontend.loops import indexing
+from anyorder._frontend.loops.growing import Growing
+from anyorder._frontend.loops.numbers import NUMBERS, Varying, as_range, class_of, computed, varying
+from anyorder._frontend.loops.verdicts import NotOverTime
+from anyorder._frontend.purity import Watcher
+from anyorder._frontend.purity.allowed.containers import update
+from anyorder._frontend.purity.rules import FUNCTIONS, METHODS, Args, Kwargs, Rule
+from anyorder._frontend.refusal import Unfusable
+
+if TYPE_CHECKING:
+    from anyorder._frontend.loops.recording import LoopRecorder
+
+# Solver stages and layers are no more than the first number. Nothing above the second is unrolled.
+FEW_STEPS, _MOST_UNROLLED = 8, 32
+_NOT_OVER_TIME = "runs over things that are not steps of one sequence"
+
+
+def is_unrolled(inner: int, outer: int) -> bool:
+    return inner <= max(FEW_STEPS, min(outer, _MOST_UNROLLED))
+
+
+class LoopWatcher(Watcher):
+    recorder: LoopRecorder
+    sources: list[Any]  # The lists from which steps are selected.
+
+    def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            indexing.holds_varying(args) or (kwargs and indexing.holds_varying(kwargs.values()))
+        ) and _is_torch(function):
+            function, args, kwargs = indexing.call, (self.recorder, function, args, kwargs), {}
+        return super().result_of(function, args, kwargs)
+
+    def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Any:
+        return self.recorder.select(tensor, axis, positions, width)
+
+    def item_of(self, items: Any, positions: Sequence[int]) -> Any:
+        self.sources.append(items)
+        if isinstance(positions, range) and positions.step > 0:
+            return self._alike(items[positions.start : positions.stop : positions.step])
+        if isinstance(positions, range):
+            return self._alike(items[positions[-1] : positions.start + 1 : -positions.step][::-1])
+        return self._alike([items[position] for position in positions])
+
+    def _alike(self, values: Any) -> Any:
+        if type(values) is range:
+            return varying(values)
+        values = list(values)
+        classes, first = set(map(type, values)), values[0]
+        if classes <= NUMBERS:
+            return varying(as_range(values) if classes == {int} else values)
+        if classes <= {Tensor, torch.nn.Parameter} and not any(map(self.recorder.is_traced, values)):
+            with without_torch_function():
+                forms = set(map(operator.attrgetter("shape", "dtype", "device", "layout"), values))
+            if len(forms) == 1 and classes == {Tensor} and not self.recorder.is_made(first):
+                return self.recorder.stacked(values)
+            if classes == {Tensor} and len(forms) == 2 and values[-2].shape == first.shape:
+                raise Unfusable("runs over tensors of which the last is shorter", "pad them to one shape")
+        elif classes == {tuple} and len(set(map(len, values))) == 1:
+            return tuple([self._alike(column) for column in zip(*values, strict=True)])
+        elif all(value is first for value in values) and not isinstance(first, torch.nn.Module):
+            return first
+        raise NotOverTime(_NOT_OVER_TIME)
+
+
+def _is_torch(function: Any) -> bool:
+    if type(function) is FunctionType:
+        module = function.__globals__.get("__name__")
+    else:
+        module = getattr(getattr(function, "__objclass__", function), "__module__", None)
+    return isinstance(module, str) and module.partition(".")[0] == "torch"
+
+
+def _of_numbers(rule: Rule) -> Rule:
+    def at_each_step(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if kwargs or Varying not in map(type, args) or any(issubclass(type(arg), Tensor) for arg in args):
+            return rule(watcher, function, args, kwargs)
+        return computed(function, *args)
+
+    return at_each_step
+
+
+def _range(watcher: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    made = FUNCTIONS[id(range)](watcher, function, args, kwargs)
+    if not is_unrolled(len(made[: _MOST_UNROLLED + 1]), watcher.recorder.steps):
+        raise NotOverTime("holds a longer loop")
+    return made
+
+
+def _len(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    growing = watcher.stand_ins.get(id(args[0]), args[0]) if len(args) == 1 else None
+    return (
+        growing.length() if type(growing) is Growing else FUNCTIONS[id(len)](watcher, function, args, kwargs)
+    )
+
+
+def _type(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) == 1 and type(args[0]) in (Varying, Growing):
+        return class_of(args[0]) if type(args[0]) is Varying else type(args[0].items)
+    return FUNCTIONS[id(type)](watcher, function, args, kwargs)
+
+
+def _selecting(rule: Rule) -> Rule:
+    def select(watcher: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
+        if len(args) != 2 or type(args[1]) is not Varying:
+            return rule(watcher, method, args, kwargs)
+        if type(args[0]) is np.ndarray and args[0].ndim != 1:
+            raise Unfusable("selects steps from a NumPy array", "make a tensor of it before the loop")
+        return watcher.item_of(args[0], indexing.positions_in(len(args[0]), indexing.whole_numbers(args[1])))
+
+    return select
+
+
+def _unless_growing(rule: Rule) -> Rule:
+    def checked(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+        for arg in args:
+            if id(arg) in watcher.stand_ins:
+                iter(watcher.stand_ins[id(arg)])
+        return rule(watcher, method, args, kwargs)
+
+    return checked
+
+
+def _picking_layers(rule: Rule) -> Rule:
+    def pick(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        module = watcher.frame and watcher.frame.program.module
+        if Varying in map(type, args) and module == torch.nn.modules.container.__name__:
+            raise NotOverTime(_NOT_OVER_TIME)
+        return rule(watcher, function, args, kwargs)
+
+    return pick
+
+
+_NUMERIC = (
+    int,
+    float,
+    round,
+    min,
+    max,
+    abs,
+    *[each for each in vars(math).values() if id(each) in FUNCTIONS],
+)
+LoopWatcher.functions = FUNCTIONS | {id(each): _of_numbers(FUNCTIONS[id(each)]) for each in _NUMERIC}
+LoopWatcher.functions |= {id(range): _range, id(len): _len, id(type): _type}
+LoopWatcher.functions[id(operator.index)] = _picking_layers(FUNCTIONS[id(operator.index)])
+LoopWatcher.methods = methods = dict(METHODS)
+for _cls in (list, tuple, range, np.ndarray):
+    methods[_cls, "__getitem__"] = _selecting(METHODS.get((_cls, "__getitem__")) or METHODS[_cls, None])
+for _name in ("__add__", "__mul__", "__rmul__", "__iter__", "__reversed__", "__len__", "__getitem__", "copy"):
+    methods[list, _name] = _unless_growing(methods[list, _name])
+methods[dict, "update"] = update  # Each store that it makes is seen.

@@ -1,0 +1,254 @@
+"""Loops that are not proved equal run as written: with one warning if they are over time, and else with none."""
+
+import inspect
+import re
+
+import pytest
+import torch
+
+import anyorder
+from support.fusing import compare
+
+B, T, H = 3, 12, 4
+REFUSED = {}
+
+
+def inputs():
+    torch.manual_seed(1)
+    return [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in ((T, B, H), (B, H))]
+
+
+def refused(reason):
+    return lambda function: REFUSED.setdefault(function.__name__, (function, reason))[0]
+
+
+@refused("branches on a tensor's values")
+def breaks_on_data(x, h):
+    for t in range(T):
+        h = h + x[t].abs()
+        if h.sum() > 40:  # Here.
+            break
+    return h, t
+
+
+@refused("branch that changes with the index")
+def changes_late(x, h):
+    for t in range(T):
+        h = h.sin() + x[t]
+        if t == T - 2:  # Here.
+            h = h.detach()
+    return h
+
+
+@refused("branch that changes with the index")
+def counts_to_a_late_branch(x, h):
+    n = 0
+    for x_t in x:
+        n += 1
+        h = h.sin() + (x_t if n < 9 else -x_t)  # Here.
+    return h, n
+
+
+@refused("writes to what it also reads")
+def reads_its_output(x, h):
+    out = x.new_zeros(T, B, H)
+    for t in range(1, T):  # Here.
+        out[t] = out[t - 1] / 2 + x[t].sin()
+    return out
+
+
+@refused("writes to what it also reads")
+def writes_its_input_through_a_view(x, h):
+    x = x.clone()
+    ahead = x[1:]
+    for t in range(T - 1):  # Here.
+        ahead[t] = h = h + x[t]
+    return x
+
+
+@refused("writes to what it also reads")
+def sums_its_output(x, h):
+    out = torch.zeros(T, B, H, dtype=x.dtype)
+    for t in range(T):  # Here.
+        out[t] = x[t] + out.sum(0) / 2
+    return out
+
+
+@refused("writes to what it also reads")
+def changes_a_tensor_with_another_view(x, h):
+    h = h.clone()
+    row = h[0]
+    for t in range(T):  # Here.
+        h += x[t] + row / 4
+    return h
+
+
+@refused("keeps a view of a tensor that it changes in place")
+def keeps_views(x, h):
+    h, ys = h.clone(), []
+    for t in range(T):  # Here.
+        h += x[t]
+        ys.append(h[0])
+    return ys
+
+
+@refused("changes h in place and also replaces it")
+def changes_its_last_output(x, h):
+    h, ys = h.clone(), []
+    for t in range(T):  # Here.
+        h += x[t]
+        h = h / 2
+        ys.append(h)
+    return ys
+
+
+@refused("reads the whole of a list")
+def attends_to_its_outputs(x, h):
+    ys = [h]
+    for t in range(T):
+        ys.append(torch.stack(ys).mean(0) + x[t])  # Here.
+    return ys
+
+
+@refused("reads the whole of a list")
+def counts_its_outputs_by_another_name(x, h):
+    ys = []
+    held = {"ys": ys}
+    for t in range(T):
+        ys.append(x[t] * len(held["ys"][:]))  # Here.
+    return ys
+
+
+@refused("a slice whose length changes")
+def reads_a_prefix(x, h):
+    for t in range(T):
+        h = h + x[: t + 1].mean(0)  # Here.
+    return h
+
+
+@refused("changes h from")
+def grows_its_state(x, h):
+    for t in range(T):  # Here.
+        h = torch.cat([h, x[t]])
+    return h
+
+
+@refused("reads them into Python")
+def logs_numbers(x, h):
+    log = []
+    for t in range(T):
+        h = h + x[t]
+        log.append(h.sum().item())  # Here.
+    return h, log
+
+
+@refused("advances")
+def advances_an_iterator(x, h):
+    gains = iter(range(T))
+    for t in range(T):
+        h = h + x[t] * next(gains)  # Here.
+    return h
+
+
+@refused("draws random numbers that depend on its state")
+def samples(x, h):
+    for t in range(T):  # Here.
+        h = h.sin() + torch.bernoulli(torch.sigmoid(h + x[t]))
+    return h
+
+
+@refused("with respect to which a gradient is then taken")
+def asks_for_gradients_at_its_states(x, h):
+    states = []
+    for t in range(T):  # Here.
+        h = h.sin() + x[t]
+        states.append(h)
+    return torch.autograd.grad(h.sum(), states[3], create_graph=True)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_warns_once_with_the_line_and_a_remedy(name):
+    function, reason = REFUSED[name]
+    account, (message,) = compare(function, *inputs())
+    lines, first = inspect.getsourcelines(function)
+    line = first + next(at for at, text in enumerate(lines) if "# Here." in text)
+    assert reason in message
+    assert re.search(rf"\(to fuse it, .*\) at {re.escape(__file__)}:{line}\b", message)
+    assert reason in account.loops[0].reason
+
+
+class Layers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(H, H) for _ in range(4))
+        self.gains = torch.nn.ParameterList(torch.randn(H) for _ in range(4))
+        self.head0, self.head1, self.head2 = (torch.nn.Linear(H, H) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        for i, layer in enumerate(self.layers):
+            x = layer(x) * i
+        for i in range(len(self.layers)):
+            layer = self.layers[i]
+            x = layer(x)
+        for i in range(len(self.gains)):
+            x = x * self.gains[i]
+        for i in range(3):
+            x = getattr(self, f"head{i}")(x)
+        for name in ("head0", "head1"):
+            x = getattr(self, name)(x)
+        total = 0
+        for i in range(10):
+            total += len(str(i))
+        return x * total
+
+
+def test_loops_that_are_not_over_time_run_in_silence():
+    account, messages = compare(Layers().double(), inputs()[1])
+    assert not messages
+    assert not account.launches
+    assert len(account.loops) == 7
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_short_loops_run_in_silence(steps):
+    def run(x):
+        h, ys = None, []
+        for t in range(len(x)):
+            h = x[t] if h is None else h.sin() + x[t]
+            ys.append(h)
+        return h, ys and torch.stack(ys)
+
+    with anyorder.backend("eager"):
+        account, _ = compare(run, inputs()[0].detach()[:steps].requires_grad_())
+    assert bool(account.launches) == (steps > 2)
+
+
+def test_an_error_comes_from_its_own_line_after_the_same_steps():
+    def run(x, h, ys):
+        for t in range(T):
+            ys.append(h)
+            h = h + x[t + 2]
+
+    ys = []
+    with pytest.raises(IndexError) as caught:
+        anyorder.fuse(run)(*inputs(), ys)
+    assert len(ys) == T - 1
+    assert str(caught.traceback[-1].statement).strip() == "h = h + x[t + 2]"
+    assert set(caught.traceback[-1].locals) == {"x", "h", "ys", "t"}
+
+
+def test_a_check_that_fails_in_the_kernel_raises_as_written():
+    def run(table, tokens, ys):
+        for token in tokens:
+            ys.append(table[token] + torch.rand(H))
+
+    tokens, states = torch.tensor([[0], [1], [B], [0]]), []
+    for function in (run, anyorder.fuse(run)):
+        ys = []
+        torch.manual_seed(0)
+        with pytest.raises(IndexError):
+            function(torch.ones(B, H), tokens, ys)
+        states.append((ys, torch.rand(1)))
+    torch.testing.assert_close(*states)
