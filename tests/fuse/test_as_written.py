@@ -1,13 +1,13 @@
-"""Loops that are not proved equal run as written: with one warning if they are over time, and else with none."""
+"""Loops that are not proved equal run as written, with one warning if they are over time."""
 
 import inspect
 import re
 
 import pytest
 import torch
+from support.fusing import compare
 
 import anyorder
-from support.fusing import compare
 
 B, T, H = 3, 12, 4
 REFUSED = {}

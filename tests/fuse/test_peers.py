@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support.fusing import assert_fused
 
 from anyorder.bench._models import MODELS, Sizes
-from support.fusing import assert_fused
 
 SMALL = Sizes(batch=2, steps=7, width=16)
 

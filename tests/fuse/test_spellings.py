@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support.fusing import assert_fused
 
 B, T, H = 3, 9, 4
@@ -248,7 +247,7 @@ def closures(x, h, w):
         return h * t
 
     ys = []
-    for t in range(T):  # noqa: B007
+    for t in range(T):
         y: torch.Tensor = advance(x[:, t])
         assert y.shape == (B, H)
         ys.append({"y": y, "t": t})
