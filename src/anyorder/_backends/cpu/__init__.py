@@ -27,7 +27,8 @@ def _kernel(scheduled: Schedule) -> Kernel:
     _require_executable_memory()
     settle_allocator()
     target = current_target()
-    if "-sse4.1" in target.features.split(",") or not (target.is_x86 or target.is_arm):
+    is_known = target.is_x86 or (target.is_arm and not target.is_windows)
+    if "-sse4.1" in target.features.split(",") or not is_known:
         # LLVM would call the C library by name, and the loader resolves no names.
         raise Unsupported(f"there is no kernel for this processor ({target.cpu}, {target.triple})")
     # The direction of time is only the sign of a stride.

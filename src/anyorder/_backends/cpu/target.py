@@ -17,6 +17,23 @@ _LOCK = threading.RLock()
 # Machine code can be dropped on any thread at any moment, so it waits here until the lock is next held.
 _dropped: deque[Any] = deque()
 
+# Windows grows a stack a page at a time, so a function with a larger frame first calls this, with the size in
+# rax. The system's own lies too far away for a direct call, and the loader has no room for a linker's table.
+_STACK_PROBE = """
+.text
+__chkstk:
+    leaq 8(%rsp), %r10
+    movq %r10, %r11
+    subq %rax, %r11
+1:  subq $4096, %r10
+    cmpq %r11, %r10
+    cmovbq %r11, %r10
+    cmpb $0, (%r10)
+    cmpq %r11, %r10
+    ja 1b
+    retq
+"""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -35,6 +52,15 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
+    def jit_triple(self) -> str:
+        """The JIT cannot load COFF, the format of Windows. ELF leaves the calling convention as it is."""
+        return f"{self.triple}-elf" if self.is_windows else self.triple
+
+    @property
     def has_avx512(self) -> bool:
         return self.is_x86 and self.vector_bits == 512
 
@@ -47,13 +73,14 @@ class Target:
         _initialize()
         bits = self.vector_bits
         attributes = f'attributes #0 = {{ "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+        probe = "".join(f'module asm "{line}"\n' for line in _STACK_PROBE.splitlines()) * self.is_windows
         with _LOCK:
             machine = _machine(self)
             with (
                 llvm.create_context() as context,
-                llvm.parse_assembly(f"{module}\n{attributes}", context) as ir,
+                llvm.parse_assembly(f"{probe}{module}\n{attributes}", context) as ir,
             ):
-                ir.triple, ir.data_layout = self.triple, str(machine.target_data)
+                ir.triple, ir.data_layout = self.jit_triple, str(machine.target_data)
                 ir.verify()
                 _tidy(ir, machine)
                 return bytes(machine.emit_object(ir))
@@ -119,7 +146,7 @@ def _initialize() -> None:
 
 
 def _new_machine(target: Target) -> Any:
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    return llvm.Target.from_triple(target.jit_triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
     )
 

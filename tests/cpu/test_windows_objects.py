@@ -1,0 +1,85 @@
+"""Kernels for Windows are loaded and run here. Only the calls that cross into or out of them are adapted."""
+
+import ctypes
+import dataclasses
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from support.bodies import addressed, assert_matches_loop, counted, solving
+from support.children import check_lstm, exit_code_of
+from support.machine import forgetting_kernels
+
+from anyorder._backends import cpu
+from anyorder._backends.cpu import variants
+from anyorder._backends.cpu.llvm import INT, POINTER, Module
+from anyorder._backends.cpu.target import MachineCode, host
+
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.skipif(sys.platform != "linux" or not host().is_x86, reason="needs x86-64 Linux"),
+]
+
+WINDOWS = dataclasses.replace(host(), triple="x86_64-pc-windows-msvc")
+
+
+def adapted(module):
+    """`run` takes this system's calling convention, and the C library is called with it."""
+    text = str(module).replace("define void @run(", "define void @windows_run(")
+    text += """
+        define x86_64_sysvcc void @run(ptr %a, ptr %b) {
+            call void @windows_run(ptr %a, ptr %b) noinline
+            ret void
+        }"""
+    for name in re.findall(r"internal global ptr @(\w+)", text):
+        returns, types = re.search(rf"declare (\w+) @{name}\((.*)\)", text).groups()
+        args = ", ".join(f"{type} %a{i}" for i, type in enumerate(types.split(", ")))
+        address = ctypes.cast(getattr(ctypes.CDLL("libm.so.6"), name), ctypes.c_void_p).value
+        text = text.replace(f"global ptr @{name}\n", f"global ptr @windows_{name}\n")
+        text += f"""
+            define {returns} @windows_{name}({args}) {{
+                %result = call x86_64_sysvcc {returns} inttoptr (i64 {address} to ptr)({args})
+                ret {returns} %result
+            }}"""
+    return text
+
+
+def run_kernels():
+    targets = []
+
+    def load(target, module):
+        targets.append(target)
+        return MachineCode(target, adapted(module))
+
+    torch.set_num_threads(1)  # PyTorch's pool would call a task by this system's convention.
+    with (
+        forgetting_kernels(),
+        mock.patch.object(cpu, "current_target", lambda: WINDOWS),
+        mock.patch.object(variants, "MachineCode", load),
+    ):
+        check_lstm()
+        for make in (addressed, counted, solving):
+            assert_matches_loop(make(), "cpu", torch.float32, order=1)
+    assert set(targets) == {WINDOWS}
+
+
+def run_with_a_large_frame():
+    module, count = Module(), 5000
+    function = module.function("run", [POINTER, POINTER])
+    (source, result), frame = function.parameters, function.stack(INT, count)
+    with function.loop(0, 8 * count, 8) as at:
+        (frame + at).store((source + at).load(INT))
+    with function.loop(0, 8 * count, 8) as at:
+        (result + at).store((frame + (function.const(8 * count - 8) - at)).load(INT))
+    code, numbers, reverse = MachineCode(WINDOWS, adapted(module)), torch.arange(count), torch.arange(count)
+    run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address("run"))
+    run(numbers.data_ptr(), reverse.data_ptr())
+    assert reverse.tolist() == numbers.tolist()[::-1]
+
+
+# An object that cannot be loaded ends the process.
+@pytest.mark.parametrize("check", [run_kernels, run_with_a_large_frame])
+def test_objects_load_and_compute(check):
+    assert exit_code_of(check) == 0
