@@ -191,6 +191,8 @@ def _is_own_field(field: Any) -> bool:
 
 
 def _is_plain_attribute(owner: Any, member: Any, state: Any) -> bool:
+    if issubclass(type(owner), (ModuleType, type, threading.local)):
+        return False  # Their attributes are read without asking `stores`, so no store can be deferred.
     if type(member) is MemberDescriptorType:
         return "__slots__" in vars(member.__objclass__)
     return type(member) is not GetSetDescriptorType and state is not MISSING
