@@ -16,6 +16,7 @@ from anyorder._functional.linear import allocation_weights, cumprod, linear_scan
 from anyorder._functional.penalty import gradient_penalty, r1_penalty
 from anyorder._functional.scan import scan
 from anyorder.nn._convert import convert
+from anyorder.nn._revert import revert
 
 __version__ = "0.1.0"
 
@@ -34,5 +35,6 @@ __all__ = [
     "nn",
     "r1_penalty",
     "recompute",
+    "revert",
     "scan",
 ]

@@ -27,6 +27,32 @@ class Doubled(torch.nn.GRU):
         return super().forward(2 * x)
 
 
+class Explicit(torch.nn.GRU):
+    def forward(self, x):
+        return torch.nn.GRU.forward(self, 2 * x)
+
+
+class WeightDropped(torch.nn.LSTM):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.raw = self._parameters.pop("weight_hh_l0")
+
+    def forward(self, x):
+        self.weight_hh_l0 = self.raw * (self.raw > -0.2)
+        return super().forward(x)
+
+
+class Residual(Doubled):
+    def forward(self, x):
+        output, h = super().forward(x)
+        return output + x[..., :1], h
+
+
+class Squashed(torch.nn.RNNCell):
+    def forward(self, x):
+        return super().forward(input=x[0].type(torch.float64)).sin()
+
+
 def assert_converts(module, x):
     original = copy.deepcopy(module)
     assert anyorder.convert(module) is module
@@ -104,6 +130,18 @@ def test_a_subclass_with_the_stock_forward_keeps_its_methods():
         assert_close(fused(other, x), module(x))
 
 
+@pytest.mark.parametrize("cls", [Doubled, WeightDropped, Residual, Squashed])
+def test_a_subclass_that_calls_the_stock_forward(cls):
+    module, x = cls(INPUT, HIDDEN).double(), randn(STEPS, BATCH, INPUT)
+    assert_converts(module, x)
+    with torch.no_grad():
+        expected = module(x)
+    for other in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert_close(fused(other, x), expected)
+        assert type(anyorder.revert(other)) is cls
+        assert_close(other(x), expected)
+
+
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_what_cannot_be_swapped_is_left_and_named():
@@ -111,7 +149,7 @@ def test_what_cannot_be_swapped_is_left_and_named():
     patched.forward = lambda x: x
     model = torch.nn.ModuleDict(
         {
-            "own": Doubled(2, 2),
+            "own": Explicit(2, 2),
             "patched": patched,
             "scripted": torch.jit.script(torch.nn.GRUCell(2, 2)),
             "plain": torch.nn.RNN(2, 2),
@@ -119,7 +157,7 @@ def test_what_cannot_be_swapped_is_left_and_named():
     )
     classes = [type(module) for module in model.values()]
     with pytest.warns(
-        UserWarning, match=r"own \(Doubled\).*own forward.*patched.*replaced.*scripted.*TorchScript"
+        UserWarning, match=r"own \(Explicit\).*own forward.*patched.*replaced.*scripted.*TorchScript"
     ):
         anyorder.convert(model)
     assert [type(module) for module in model.values()] == [*classes[:3], nn.RNN]
@@ -168,6 +206,17 @@ class Final(torch.nn.LSTM):
         raise TypeError("final")
 
 
+class ByExactClass(torch.nn.LSTM):
+    def forward(self, x):
+        return super(type(self), self).forward(2 * x)
+
+
+class ByHelper(torch.nn.LSTM):
+    def forward(self, x):
+        binarise(self)
+        return super().forward(x)
+
+
 def use_one_bias_twice(layer):
     layer._flat_weights_names[2:] = ["bias_ih_l0", "bias_ih_l0"]
     layer.double().float()
@@ -182,6 +231,9 @@ LEFT = {
     ),
     "binarise may change": lambda: changed(lambda layer: layer.register_forward_pre_hook(binarise)),
     "may change its _flat_weights": lambda: subclass(compress=binarise),
+    "the module's exact class": lambda: ByExactClass(INPUT, HIDDEN),
+    "since binarise may change": lambda: ByHelper(INPUT, HIDDEN),
+    "given to fuse first": lambda: anyorder.fuse(torch.nn.LSTM(INPUT, HIDDEN)),
     "Holder.forward may change": Holder,
     "are not its parameters": lambda: changed(binarise),
     "not the usual ones": lambda: changed(use_one_bias_twice),

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
+from anyorder.nn._classes import change_class
 from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm
 from anyorder.nn._layers import GRU, LSTM, RNN
@@ -19,7 +20,7 @@ from anyorder.nn._sru.srupp import SRUpp, SRUppCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FOR_TORCH: dict[type, type] = {
+FOR_TORCH: dict[type, type] = {
     nn.RNN: RNN,
     nn.GRU: GRU,
     nn.LSTM: LSTM,
@@ -28,9 +29,9 @@ _FOR_TORCH: dict[type, type] = {
     nn.LSTMCell: LSTMCell,
 }
 # The `sru` package's classes are known by name, since importing it needs a compiler.
-_SRU_MODULE = "sru.modules"
-_FOR_SRU: dict[str, type] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUpp, SRUppCell)}
-_OURS = (*_FOR_TORCH.values(), *_FOR_SRU.values())
+SRU_MODULE = "sru.modules"
+FOR_SRU: dict[str, type] = {ours.__name__: ours for ours in (SRU, SRUCell, SRUpp, SRUppCell)}
+_OURS = (*FOR_TORCH.values(), *FOR_SRU.values())
 
 
 def convert(model: Model) -> Model:
@@ -38,8 +39,8 @@ def convert(model: Model) -> Model:
 
     It covers torch.nn's RNN, GRU, LSTM and their cells, and the `sru` package's modules. Every module and
     Parameter stays the same object, so optimisers, tied weights, hooks, parametrisations and modes are kept.
-    A module that cannot be swapped safely, such as a subclass with its own `forward`, is left as it is and
-    named in a warning.
+    A subclass keeps its own methods, and its `super().forward` becomes ours. A module that cannot be swapped
+    safely is left as it is and named in a warning.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
@@ -63,13 +64,13 @@ def _convert_module(module: nn.Module, holders: list[nn.Module]) -> None:
         return
     replacement = _replacement(module, holders)
     if replacement is not None:
-        _change_class(module, replacement)
+        change_class(module, replacement)
         vars(module).pop("_flat_weights", None)
-    if replacement in (SRUCell, SRUppCell) or type(module).__module__ == _SRU_MODULE:
+    if replacement in (SRUCell, SRUppCell) or type(module).__module__ == SRU_MODULE:
         norm: Any = getattr(module, "layer_norm", None)
         is_stock = norm is not None and parametrize.type_before_parametrizations(norm) is nn.LayerNorm
         if is_stock and len(norm.normalized_shape) == 1:
-            _change_class(norm, LayerNorm)
+            change_class(norm, LayerNorm)
 
 
 def _replacement(module: nn.Module, holders: list[nn.Module]) -> type | None:
@@ -80,21 +81,21 @@ def _replacement(module: nn.Module, holders: list[nn.Module]) -> type | None:
         return None
     cls: Any = parametrize.type_before_parametrizations(module)
     for base in cls.__mro__:
-        if base in _FOR_TORCH:
-            check_methods(module, base)
-            check_names(module, base, _FOR_TORCH[base])
+        if base in FOR_TORCH:
+            check_methods(module, base, may_extend_forward=True)
+            check_names(module, base, FOR_TORCH[base])
             if isinstance(module, nn.RNNBase):
                 check_weights(module, holders)
-            return _FOR_TORCH[base] if cls is base else _fused_subclass(cls, _FOR_TORCH[base])
-        if base.__module__ == _SRU_MODULE and base.__name__ in _FOR_SRU:
+            return FOR_TORCH[base] if cls is base else _fused_subclass(cls, FOR_TORCH[base])
+        if base.__module__ == SRU_MODULE and base.__name__ in FOR_SRU:
             if cls is not base:
                 raise Unsafe(f"it is a subclass of sru.{base.__name__}: derive it from anyorder.nn's instead")
             _check_sru_version(module, base.__name__)
             check_methods(module, base)
-            check_names(module, base, _FOR_SRU[base.__name__])
+            check_names(module, base, FOR_SRU[base.__name__])
             if base.__name__ in ("SRU", "SRUpp"):
                 _check_cells(module)
-            return _FOR_SRU[base.__name__]
+            return FOR_SRU[base.__name__]
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         raise Unsafe("it is none of the stock layers and cells")
     return None
@@ -116,13 +117,6 @@ def _check_sru_version(module: nn.Module, name: str) -> None:
             raise Unsafe("its layout is not that of sru 2.6")
 
 
-def _change_class(module: nn.Module, cls: type) -> None:
-    if parametrize.is_parametrized(module):
-        # Parametrisations are properties of a class made for this module, whose base must be the real one.
-        cls = type(f"Parametrized{cls.__name__}", (cls,), dict(vars(type(module))))
-    module.__class__ = cls
-
-
 @functools.cache
 def _fused_subclass(subclass: type, ours: type) -> type:
     """A user's subclass, with our class slipped in between it and torch's."""
@@ -131,8 +125,9 @@ def _fused_subclass(subclass: type, ours: type) -> type:
         # Pickle finds classes by name, and this one is in no module.
         return _blank_fused_subclass, (subclass, ours), module.__getstate__()
 
+    members = {"__reduce_ex__": reduce, "_unconverted_class": subclass}
     try:
-        return type(subclass.__name__, (subclass, ours), {"__reduce_ex__": reduce})
+        return type(subclass.__name__, (subclass, ours), members)
     except Exception as error:  # From its metaclass or `__init_subclass__`, which may raise anything.
         raise Unsafe(f"its class cannot be derived from ({error})") from error
 
