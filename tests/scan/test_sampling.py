@@ -15,6 +15,7 @@ from anyorder._frontend.lowering.ports import Gathering
 STEPS, ROWS, WIDTH = 100, 50, 4
 WEIGHTS = torch.tensor([1.0, 0.0, 5.0, 2.0])
 RANKS = torch.arange(WIDTH)
+PRIOR = D.Normal(WEIGHTS, 2)
 
 # Each takes (ROWS, WIDTH) ones.
 DRAWS = {
@@ -54,6 +55,7 @@ DRAWS = {
     "Laplace": lambda h: D.Laplace(h, 2).rsample(),
     "LogNormal": lambda h: D.LogNormal(h, 0.5).sample(),
     "Exponential": lambda h: D.Exponential(h * 3).rsample(),
+    "a law from outside": lambda h: PRIOR.sample((ROWS,)) + PRIOR.rsample(h.shape[:1]),
     "squashed": lambda h: D.TransformedDistribution(D.Normal(h, 1), D.TanhTransform(cache_size=1)).rsample(),
 }
 

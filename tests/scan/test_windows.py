@@ -28,6 +28,8 @@ CONVOLUTIONS = {
     "one channel": (lambda h, w: F.conv2d(h[:, :1], w), IMAGE, (3, 1, 2, 2)),
     "groups": (lambda h, w, b: F.conv2d(h, w, b, groups=2), IMAGE, (6, 2, 2, 3), (6,)),
     "depthwise": (lambda h, w, b: F.conv2d(h, w, b, padding=1, groups=4), IMAGE, (8, 1, 3, 3), (8,)),
+    "many channels": (lambda h, w: F.conv2d(h, w, None, (2, 1), 1, (2, 1)), (11, 6, 4), (2, 11, 3, 3)),
+    "many channels, groups": (lambda h, w: F.conv1d(h, w, groups=2), (64, 4), (4, 32, 2)),
     "3d": (lambda h, w: F.conv3d(h, w, None, (1, 2, 1), 1), VOLUME, (3, 2, 2, 3, 2)),
     "a filter for each row": (
         lambda h: F.conv1d(h.view(1, -1, 9), h[..., :2], groups=ROWS).view(ROWS, 8),
@@ -60,6 +62,7 @@ OTHERS = {
     "global": (lambda h: (F.adaptive_avg_pool1d(h, 1), F.adaptive_max_pool1d(h, 1)), LINE),
     "unfold": (lambda h: (h.unfold(-1, 2, 3), h.unfold(1, 3, 1)), LINE),
     "patches": (lambda h: F.unfold(h, 2, padding=1), IMAGE),
+    "fold": (lambda h: F.fold(h, (5, 4), (2, 2), (2, 1), 1, 2), LINE),
     "reflect": (lambda h: F.pad(h, (2, -1, 0, 3), "reflect"), IMAGE),
     "replicate": (lambda h: F.pad(h, (-2, 1, 3, 0), "replicate"), IMAGE),
 }
@@ -72,7 +75,7 @@ def test_matches_the_loop_to_second_order(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["causal", "groups", "transposed", "max, ragged"])
+@pytest.mark.parametrize("name", ["causal", "many channels", "transposed", "max, ragged"])
 def test_as_a_kernel(name, dtype):
     assert_use_matches_loop(*USES[name], backend="cpu", dtype=dtype, order=1 + (dtype is torch.float32))
 

@@ -1,5 +1,6 @@
-"""Convolution as windows and one product, so that a weight stays a matrix. Windows are joined slices."""
+"""Convolution as products of windows, so that a weight stays a matrix. Windows are joined slices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from anyorder._frontend.lowering.tape import ANY_BATCH, mapped
 from anyorder._ir.ops import Shape, with_size
 
 aten = torch.ops.aten
+
+# Along the first axis, a product for each tap saves copying the windows, if it is deep enough to be quick.
+_LEAST_DEPTH, _MOST_PRODUCTS = 32, 7
 
 
 class Sweep(NamedTuple):
@@ -93,6 +97,10 @@ def convolution(
             y = _added_back(y.chunk(sweep.size, -1), sweep, widths[sweep.dim - 1])
     elif x.shape[-1] == 1 < groups:
         y = (_windows(x.mT, moves, -2).unsqueeze(-3) * weight.flatten(2).movedim(0, -1)).sum(-2).mT
+    elif math.prod(weight.shape[3:]) >= _LEAST_DEPTH and moves[-1].size <= _MOST_PRODUCTS:
+        taps = moves[-1].taps(_windows(x, moves[:-1], -1))
+        y, *others = map(_by_group, taps, weight.flatten(3).unbind(2))
+        y = sum(others, y)
     else:
         y = _by_group(_windows(x, moves, -1), weight.flatten(2))
     y = y.flatten(-2)
@@ -121,6 +129,28 @@ def _added_back(taps: Sequence[Tensor], sweep: Sweep, width: int) -> Tensor:
         for tap, at in zip(taps, places, strict=True)
     ]
     return _padded(sum(others, first), sweep.dim, -sweep.padding, width)
+
+
+@decomposition("col2im.default")
+def fold(
+    x: Tensor,
+    widths: Sequence[int],
+    size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    shape = shape_given_by(aten.col2im, x, widths, size, dilation, padding, stride)
+    first = len(shape) - 2
+    moves = [
+        sweep._replace(windows=(shape[sweep.dim] + 2 * sweep.padding - sweep.extent) // sweep.stride + 1)
+        for sweep in sweeps(first, (1, 1), size, stride, padding, dilation)[::-1]
+    ]
+    y = x.unflatten(-1, [sweep.windows for sweep in moves]).unflatten(first - 1, (shape[first - 1], -1))
+    y = y.movedim(first, -1)
+    for sweep in moves:
+        y = _added_back(y.chunk(sweep.size, -1), sweep, shape[sweep.dim])
+    return y.squeeze(-1).clone(memory_format=torch.contiguous_format)
 
 
 @decomposition("unfold.default")
