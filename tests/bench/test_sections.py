@@ -55,6 +55,7 @@ SELECTIONS = {
     "orders": ["--jobs", "order 1"],
     "cumprod": ["--jobs", "order 1"],
     "dnc": [],
+    "recurrences": ["--cells", "crf", "--jobs", "infer"],
 }
 
 

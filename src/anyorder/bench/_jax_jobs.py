@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid
+from torch import Tensor, nn
 
 from anyorder.bench._problems import Problem
 from anyorder.bench._processes import Step
@@ -17,10 +18,14 @@ Layer = Callable[[Weights, Array], Array]
 
 
 def jax_step(problem: Problem) -> Step:
-    cpu = jax.devices("cpu")[0]
-    weights = {name: weight.detach().numpy() for name, weight in problem.layer().named_parameters()}
-    arguments = jax.device_put((weights, problem.input().numpy()), cpu)
-    compiled = jax.jit(partial(_JOBS[problem.job], _LAYERS[problem.cell]))
+    return jitted_job(problem.job, _LAYERS[problem.cell], problem.layer(), problem.input())
+
+
+def jitted_job(job: str, layer: Layer, module: nn.Module, x: Tensor) -> Step:
+    """`layer` gets the module's weights."""
+    weights = {name: weight.detach().numpy() for name, weight in module.named_parameters()}
+    arguments = jax.device_put((weights, x.numpy()), jax.devices("cpu")[0])
+    compiled = jax.jit(partial(_JOBS[job], layer))
     return lambda: jax.block_until_ready(compiled(*arguments))
 
 

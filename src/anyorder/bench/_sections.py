@@ -6,7 +6,17 @@ To add one, write it in a module of its own and name it here, with any new peer.
 
 from collections.abc import Callable, Iterator
 
-from anyorder.bench import _efficiency, _features, _gpu, _integrations, _layers, _memory, _peers, _scans
+from anyorder.bench import (
+    _efficiency,
+    _features,
+    _gpu,
+    _integrations,
+    _layers,
+    _memory,
+    _peers,
+    _recurrences,
+    _scans,
+)
 from anyorder.bench._session import Session
 from anyorder.bench._tables import Table
 
@@ -30,6 +40,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "orders": _features.orders,
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
+    "recurrences": _recurrences.recurrences,
     "opacus": _integrations.opacus,
     "tensorflow": _integrations.tensorflow,
 }

@@ -146,7 +146,9 @@ def fold(
         sweep._replace(windows=(shape[sweep.dim] + 2 * sweep.padding - sweep.extent) // sweep.stride + 1)
         for sweep in sweeps(first, (1, 1), size, stride, padding, dilation)[::-1]
     ]
-    y = x.unflatten(-1, [sweep.windows for sweep in moves]).unflatten(first - 1, (shape[first - 1], -1))
+    y: Tensor = x.unflatten(-1, [sweep.windows for sweep in moves]).unflatten(
+        first - 1, (shape[first - 1], -1)
+    )
     y = y.movedim(first, -1)
     for sweep in moves:
         y = _added_back(y.chunk(sweep.size, -1), sweep, shape[sweep.dim])
