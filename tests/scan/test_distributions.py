@@ -126,3 +126,18 @@ def test_the_first_divergence_between_two_classes_is_fused():
             lambda h, _: (D.kl_divergence(D.Normal(h, 1), Prior(0, 1)), None), torch.ones(2), steps=1
         )
     assert final.tolist() == [0.5, 0.5]
+
+
+def test_an_exported_step_keeps_its_batch_size_free():
+    class Filter(torch.nn.Module):
+        def forward(self, xs):
+            return anyorder.scan(self.step, xs[0], xs)[1]
+
+        def step(self, h, x):
+            return h + x, D.MultivariateNormal(h, scale_tril=covariance(h).tril()).log_prob(x)
+
+    model, xs = Filter(), torch.randn(3, 7, WIDTH)
+    free = ({1: torch.export.Dim("batch")},)
+    with anyorder.backend("eager"):
+        exported = torch.export.export(model, (torch.randn(3, 5, WIDTH),), dynamic_shapes=free).module()
+        torch.testing.assert_close(exported(xs), loop(model.step, xs[0], xs)[1])

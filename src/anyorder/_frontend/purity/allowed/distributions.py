@@ -1,4 +1,4 @@
-"""`torch.distributions` is interpreted like any other code, but for a memo and one early return."""
+"""`torch.distributions` is interpreted like any other code, but for three functions."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.distributions import constraints
 
 from anyorder._frontend.purity.calls import apply, program_of
 from anyorder._frontend.purity.frames import interpret
-from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs
+from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs, computing
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -37,3 +37,5 @@ def _is_positive_definite(watcher: Watcher, method: Any, args: Args, kwargs: Kwa
 
 PYTHON_FUNCTIONS["torch.distributions.kl", "kl_divergence"] = _kl_divergence
 PYTHON_FUNCTIONS[constraints.__name__, "_PositiveDefinite.check"] = _is_positive_definite
+# Of symbolic sizes, it would lead into the exporter's own code.
+PYTHON_FUNCTIONS["torch.functional", "broadcast_shapes"] = computing
