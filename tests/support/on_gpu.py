@@ -10,9 +10,7 @@ import pytest
 import torch
 
 from anyorder._backends import triton
-from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Unsupported
-from anyorder._backends.triton.lanes import unfusable_ops
 from anyorder._bridge.choice import Choice
 
 # These test the CPU's code generator, or use it in processes of their own.
@@ -25,11 +23,9 @@ def moved(tensor, device):
 
 
 def kernel_on(device, schedule):
-    """A fallback fails the test, except for the ops that the backend is documented to leave to PyTorch."""
+    """A fallback fails the test."""
     try:
-        kernel = (
-            EagerKernel(schedule) if unfusable_ops(schedule.scan) else triton.compile_kernel(schedule, device)
-        )
+        kernel = triton.compile_kernel(schedule, device)
     except Unsupported as error:
         pytest.fail(str(error))
 

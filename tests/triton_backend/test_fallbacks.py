@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support.bodies import CARRY, SEQUENCE, Body, addressed, gated, normalised, scalar
+from support.bodies import CARRY, SEQUENCE, Body, gated, normalised, scalar
 
 import anyorder
 from anyorder._backends import triton as backend
@@ -115,8 +115,10 @@ def test_a_first_use_inside_the_callers_graph_runs_no_unchecked_kernel(monkeypat
     assert not launches
 
 
-def test_a_sort_runs_on_the_eager_backend(as_on_a_gpu):
-    assert_falls_back(addressed(), "cannot fuse argsort")
+def test_a_fault_in_our_own_imports_is_not_taken_for_a_missing_triton(monkeypatch):
+    monkeypatch.delattr(kernel, "TritonKernel")
+    with pytest.raises(ImportError, match="TritonKernel"):
+        backend.compile_kernel(schedule(scalar().scan()), CPU)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch, fresh_kernels):

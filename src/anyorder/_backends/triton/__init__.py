@@ -12,5 +12,7 @@ def compile_kernel(schedule: Schedule, device: torch.device) -> Kernel:
         from anyorder._backends.triton.kernel import TritonKernel
         from anyorder._backends.triton.toolchain import toolchain_for
     except ImportError as error:
+        if (error.name or "").startswith("anyorder"):
+            raise
         raise Unsupported(f"Triton 3.6 or later did not load ({error})") from error
     return TritonKernel(schedule, device, toolchain_for(device), guarded=device.type == "cuda")

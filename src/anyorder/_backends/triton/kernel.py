@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, FlagsFirst, in_chunks_if_affine
 from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
-from anyorder._backends.triton.lanes import is_small_product, unfusable_ops
+from anyorder._backends.triton.lanes import is_small_product
 from anyorder._backends.triton.plan import Plan
 from anyorder._backends.triton.rotation import Rotated, step_by_step
 from anyorder._backends.triton.stepwise import WINDOWS, Stepwise
@@ -35,8 +35,6 @@ _PRODUCTS = (Op.MATMUL, Op.OUTER, Op.BMM)
 
 class TritonKernel:
     def __init__(self, given: Schedule, device: torch.device, toolchain: Toolchain, guarded: bool) -> None:
-        if unfused := unfusable_ops(given.scan):
-            raise Unsupported(f"the Triton backend cannot fuse {' or '.join(unfused)} along a feature axis")
         self._schedule = given
         self._device = device
         self._toolchain = toolchain

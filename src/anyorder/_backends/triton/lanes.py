@@ -35,6 +35,8 @@ _MAX_SEGMENTS = 64
 _MAX_UNROLLED = 8
 # A sum across lanes needs a whole row in one program: this is 32 elements for each of 256 threads.
 _MAX_ROW_LANES = 8192
+# A sort, gather or scatter compares all pairs of a line's lanes, and the pairs must fit in registers.
+_MAX_LINE_LANES = 32
 _MAX_INDEX_TERMS = 64
 
 _VIEWS: dict[Op, Callable[[Elements, Any], Elements]] = {
@@ -55,7 +57,18 @@ def _reduction_sizes(scan: Scan, node: Node) -> tuple[int, int]:
     return results, math.prod(scan.nodes[node.args[0]].shape) // results
 
 
+def works_on_lines(scan: Scan, node: Node) -> bool:
+    return node.op in ALONG_LAST_AXIS and not is_count(scan, node)
+
+
+def longest_line(scan: Scan, node: Node) -> int:
+    return max(node.shape[-1], scan.nodes[node.args[0]].shape[-1])
+
+
 def crosses_lanes(scan: Scan, node: Node) -> bool:
+    if works_on_lines(scan, node):
+        is_small = math.prod(node.shape[:-1]) <= _MAX_UNROLLED and longest_line(scan, node) <= _MAX_LINE_LANES
+        return is_small and _widest_value(scan) <= _MAX_ROW_LANES
     if node.op not in REDUCTIONS:
         return node.op is Op.MATMUL
     results, terms = _reduction_sizes(scan, node)
@@ -72,7 +85,9 @@ def _widest_value(scan: Scan) -> int:
 
 
 def is_left_to_pytorch(scan: Scan, node: Node) -> bool:
-    """No kernel holds a large sum or maximum, a lookup in a table, or an op on per-row matrices."""
+    """No kernel holds a large sum, maximum or sort, a lookup in a table, or an op on per-row matrices."""
+    if works_on_lines(scan, node):
+        return not crosses_lanes(scan, node)
     if node.op not in REDUCTIONS:
         return node.op is Op.TAKE or node.op in ON_MATRICES
     return not crosses_lanes(scan, node) and _reduction_sizes(scan, node)[1] > _MAX_UNROLLED
@@ -88,10 +103,6 @@ def is_count(scan: Scan, node: Node) -> bool:
     """The IR spells 1, 2, 3... as a running sum of ones. Each lane gets that from its own number."""
     args = [scan.nodes[arg] for arg in node.args]
     return node.op is Op.RECUR and all(arg.op is Op.CONST and arg.number == 1 for arg in args)
-
-
-def unfusable_ops(scan: Scan) -> list[str]:
-    return sorted({x.op.value for x in scan.nodes if x.op in ALONG_LAST_AXIS and not is_count(scan, x)})
 
 
 def terms_of(scan: Scan, node: Node) -> Elements:
@@ -129,7 +140,10 @@ class Partition:
         self._edges: list[tuple[int, int, Elements]] = []
         self._changed = True
         for index, node in enumerate(scan.nodes):
-            if crosses_lanes(scan, node):
+            if works_on_lines(scan, node):
+                for member in (index, *node.args):
+                    self._refine(member, np.arange(self._labels[member].size) // scan.nodes[member].shape[-1])
+            elif crosses_lanes(scan, node):
                 self._separate_terms(index, node)
             elif node.args and not is_count(scan, node):
                 self._edges += [(index, arg, source) for arg, source in sources_of(scan, node)]

@@ -1,16 +1,54 @@
-"""The work that is left to PyTorch: large products and sums, lookups in tables, and linear algebra."""
+"""The work that is left to PyTorch: large products, sums and sorts, lookups in tables, and linear algebra."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING, evaluate
-from anyorder._backends.triton.fused import Sizes
+from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
+from anyorder._ir.graph import Graph
 from anyorder._ir.ops import Node, Op
+from anyorder._ir.scan import Role
 
 
-def run_op(node: Node, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def call_of(node: Node, target: Target) -> Runner:
+    """Runs one op that no fused kernel holds."""
+    if node.op is Op.RECUR:
+        return _Recurrence(node, target)
+    return _scatter if node.op is Op.SCATTER else functools.partial(_run_op, node)
+
+
+class _Recurrence:
+    """PyTorch has no such op. It is a scan of its own, whose rows are the lines and whose time is their axis."""
+
+    def __init__(self, node: Node, target: Target) -> None:
+        graph, self._reverse = Graph(), bool(node.attrs[0])
+        h, a, b = (graph.input(role, (), node.dtype) for role in (Role.CARRY, Role.SEQUENCE, Role.SEQUENCE))
+        h = a * h + b
+        self._run = Fused(graph.finish([(Role.CARRY, h), (Role.SEQUENCE, h)], reverse=self._reverse), target)
+
+    def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        (result,) = results
+        a, b = (_in_full(x, sizes).reshape(1, -1, result.shape[-1]).mT for x in operands)
+        h = result.view(1, -1, result.shape[-1]).mT
+        first, rest = (slice(-1, None), slice(-1)) if self._reverse else (slice(1), slice(1, None))
+        start = h[:, first].copy_(b[:, first])
+        if h.shape[1] > 1:
+            later = h[:, rest]
+            self._run(Sizes(*later.shape), [start, a[:, rest], b[:, rest]], [torch.empty_like(start), later])
+
+
+def _scatter(sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """On a GPU `scatter_add` is atomic, while `index_put_` sorts first and adds in a fixed order."""
+    (result,) = results
+    x, index = (_in_full(operand, sizes).flatten(0, -2) for operand in operands)
+    width, lines = result.shape[-1], torch.arange(len(x), device=x.device)[:, None]
+    result.zero_().view(-1, width).index_put_((lines, index.clamp(0, width - 1)), x, accumulate=True)
+
+
+def _run_op(node: Node, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     (first, *others), (result,) = operands, results
     if node.op is Op.MATMUL and others[0].dim() == LEADING + 2:
         # The common product is written in place, which saves a pass over its result.

@@ -149,7 +149,7 @@ class Plan:
             self._unwritten[index] = copies
         self._stored[index] = tensor
         reads = [self._stored[arg] for arg in node.args]
-        self._stages.append(Stage(functools.partial(library.run_op, node), reads, [tensor]))
+        self._stages.append(Stage(library.call_of(node, self._target), reads, [tensor]))
 
     def _destinations(self, indices: Iterable[int]) -> list[tuple[int, int]]:
         """Each node with each tensor that it is about to be written to: its results, or else a new buffer."""

@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._backends.triton.expressions import (
     COMBINED_BY,
@@ -19,7 +21,8 @@ from anyorder._backends.triton.expressions import (
     elementwise_source,
     neutral_term,
 )
-from anyorder._backends.triton.lanes import Elements, index_formula, is_count, terms_of
+from anyorder._backends.triton.lanes import Elements, index_formula, is_count, terms_of, works_on_lines
+from anyorder._backends.triton.lines import BITS, FROM_BITS, LINE_FUNCTIONS
 from anyorder._backends.triton.tiles import Read, Tile, Tiles, without_repeats
 from anyorder._backends.triton.tiling import Tiling, choose_tiling
 from anyorder._ir.ops import DType, Op
@@ -79,7 +82,7 @@ class _Printer:
         ]
         lines += ["for step in range(span):", *("    " + line for line in step)] if scan.carries else step
         body = "".join(f"    {line}\n" for line in [*lines, *self._after])
-        text = f"{COMBINERS}@jit\ndef {KERNEL_NAME}({', '.join(dict(signature))}):\n{body}"
+        text = f"{COMBINERS}{LINE_FUNCTIONS}@jit\ndef {KERNEL_NAME}({', '.join(dict(signature))}):\n{body}"
         return Source(text, tuple(signature), self._tiling, sum(self._matrices.values()))
 
     def _locate_program(self, gate: str | None) -> list[str]:
@@ -153,6 +156,8 @@ class _Printer:
             places, width = tile.elements % node.shape[-1], node.shape[-1]
             counts, _ = self._offsets(without_repeats(width - places if node.attrs[0] else places + 1))
             return self._apply(elementwise_source(Op.CAST, node.dtype), counts)
+        if works_on_lines(self._scan, node):
+            return self._along_line(tile, reads)
         if node.op is Op.MATMUL:
             return self._fold(Op.ADD, node.dtype, [self._product(tile, read) for read in reads])
         if node.op in REDUCTIONS:
@@ -170,7 +175,7 @@ class _Printer:
     def _padded(self, op: Op, dtype: DType, value: str, length: int) -> str:
         """The whole tile, ready for a reduction. Until now its spare lanes may have held anything."""
         within, padding = self._lanes(length)[1], self._let(constant_source(neutral_term(op, dtype), dtype))
-        shape = (self._tiling.rows, self._tiling.width(length))
+        shape = self._tiling.shape(length)
         return self._apply(f"tl.broadcast_to(tl.where({within}, {{0}}, {padding}), {shape})", value)
 
     def _reduce(self, op: Op, dtype: DType, value: str, length: int) -> str:
@@ -203,15 +208,54 @@ class _Printer:
         dot = f"tl.dot({{0}}, {block}, input_precision='{mode}', out_dtype={TYPES[node.dtype]})"
         return self._apply(dot, self._padded(Op.SUM, node.dtype, vector, len(rows)))
 
+    def _along_line(self, tile: Tile, reads: Sequence[Read]) -> str:
+        nodes = self._scan.nodes
+        node = nodes[tile.node]
+        x, *others = (self._line(arg, reads) for arg in node.args)
+        width, places = nodes[node.args[0]].shape[-1], tile.elements % node.shape[-1]
+        lane, within = self._lanes(width)
+        if node.op is Op.ARGSORT:
+            ranks = self._apply(f"ranks({{0}}, {lane}, {width})", x)
+            return self._apply(
+                f"collect({lane}, {{0}}, {within}, {self._offsets(places)[0]}).to(tl.int64)", ranks
+            )
+        if node.op is Op.RECUR:
+            turn = f"{width - 1} - {lane}" if node.attrs[0] else lane
+            line = self._apply(f"recur({{0}}, {{1}}, {turn}, {width})", x, *others)
+            return self._moved([(line, np.arange(width))], places, node.dtype)
+        if node.op is Op.SCATTER:
+            keys = self._apply(f"nearest({{0}}, {node.shape[-1]})", *others)
+            return self._apply(f"collect({{0}}, {{1}}, {within}, {self._offsets(places)[0]})", x, keys)
+        index = self._moved([(others[0], np.arange(node.shape[-1]))], places, DType.INT64)
+        wanted = self._apply(f"nearest({{0}}, {width})", index)
+        return self._picked([(x, np.arange(width))], wanted, node.dtype)
+
+    def _line(self, arg: int, reads: Sequence[Read]) -> str:
+        """One whole line of an argument, from its segments."""
+        node = self._scan.nodes[arg]
+        pieces = [(self._names[x.tile], x.places) for x in reads if x.tile.node == arg and x.places is not None]
+        line = self._moved(pieces, np.arange(node.shape[-1]), node.dtype)
+        return self._apply(f"tl.broadcast_to({{0}}, {self._tiling.shape(node.shape[-1])})", line)
+
+    def _moved(self, pieces: Sequence[tuple[str, Elements]], places: Elements, dtype: DType) -> str:
+        """Some places of a line, from tiles that each hold the places given beside them."""
+        if np.array_equal(pieces[0][1], places):
+            return pieces[0][0]
+        return self._picked(pieces, self._offsets(places)[0], dtype)
+
+    def _picked(self, pieces: Sequence[tuple[str, Elements]], wanted: str, dtype: DType) -> str:
+        bits = [
+            self._apply(f"collect({BITS[dtype]}, {{2}}, {{3}}, {{1}})", value, wanted, *self._offsets(places))
+            for value, places in pieces
+        ]
+        return self._apply(FROM_BITS[dtype], self._fold(Op.OR, DType.INT64, bits))
+
     def _store_result(self, position: int) -> None:
         role, dtype = self._scan.results[position].role, self._scan.result_dtypes[position]
         for number, tile in enumerate(self._tiles.results[position]):
             value = self._names[tile]
             if role is Role.ROW:
-                total, shape = (
-                    f"total{position}_{number}",
-                    (self._tiling.rows, self._tiling.width(len(tile.elements))),
-                )
+                total, shape = f"total{position}_{number}", self._tiling.shape(len(tile.elements))
                 self._before.append(f"{total} = tl.full({shape}, 0.0, {TYPES[dtype]})")
                 self._step.append(f"{total} += tl.where(active, {value}, 0.0)")
                 value = total

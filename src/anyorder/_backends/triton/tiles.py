@@ -13,6 +13,7 @@ from anyorder._backends.triton.lanes import (
     is_left_to_pytorch,
     sources_of,
     terms_of,
+    works_on_lines,
 )
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
@@ -89,6 +90,14 @@ class Tiles:
             raise DoesNotFit("the step moves its state between lanes")
         if not node.args or is_count(scan, node):
             return []
+        if works_on_lines(scan, node):
+            line = elements[0] // node.shape[-1]
+            return [
+                Read(_tile(arg, segment), segment % scan.nodes[arg].shape[-1])
+                for arg in dict.fromkeys(node.args)
+                for segment in self._partition.segments(arg)
+                if segment[0] // scan.nodes[arg].shape[-1] == line
+            ]
         if not crosses_lanes(scan, node):
             sources = [(arg, source[elements]) for arg, source in sources_of(scan, node)]
             return [Read(_tile(arg, source)) for arg, source in sources if source[0] >= 0]

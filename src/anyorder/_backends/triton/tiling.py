@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anyorder._backends.triton.lanes import crosses_lanes
+from anyorder._backends.triton.lanes import crosses_lanes, longest_line, works_on_lines
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
 
@@ -32,9 +32,13 @@ class Tiling(NamedTuple):
         """The lanes of the tile that holds a segment. A single element is broadcast to its readers."""
         return 1 if length == 1 else min(max(_power_of_two(length), self.min_lanes), self.lanes)
 
+    def shape(self, length: int) -> tuple[int, int]:
+        return self.rows, self.width(length)
+
 
 def choose_tiling(scan: Scan, longest_segment: int) -> Tiling:
-    lanes = _power_of_two(longest_segment)
+    lines = [longest_line(scan, node) for node in scan.nodes if works_on_lines(scan, node)]
+    lanes = _power_of_two(max([longest_segment, *lines]))
     elements = _LOOP_ELEMENTS if scan.carries else _PARALLEL_ELEMENTS
     if not any(crosses_lanes(scan, node) for node in scan.nodes):
         lanes = min(lanes, elements)
