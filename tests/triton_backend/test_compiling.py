@@ -7,13 +7,23 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, derivatives, gated, stateless, two_precisions
+from support.bodies import (
+    CARRY,
+    SEQUENCE,
+    WEIGHT,
+    Body,
+    counted,
+    derivatives,
+    gated,
+    stateless,
+    two_precisions,
+)
 from support.layer_loops import make_layer
 
 import anyorder
 from anyorder._backends.kernel import Extent
 from anyorder._backends.triton.kernel import TritonKernel
-from anyorder._backends.triton.toolchain import Gpu, Interpreter
+from anyorder._backends.triton.toolchain import Gpu, Interpreter, stack_bytes
 from anyorder._bridge import launch
 from anyorder._ir.ops import DType, Op
 from anyorder._ir.signatures import ELEMENTWISE, SIGNATURES
@@ -31,8 +41,8 @@ class Watched(Gpu):
         super().__init__(capability, shared_memory or SHARED_MEMORY[capability])
         self.built = []
 
-    def build(self, source):
-        launcher = super().build(source)
+    def build(self, source, may_spill):
+        launcher = super().build(source, may_spill)
         self.built.append(self.compile(source))
         return launcher
 
@@ -91,6 +101,7 @@ KINDS = {
         {"Fused"},
     ),
     "both floats": (lambda: [two_precisions().scan(masked=True)], {"Fused"}),
+    "lines": (lambda: [counted(9).scan(dtype=torch.float32)], {"Fused"}),
     "stepwise": (lambda: layer_scans("LSTM", 500, 1), {"Stepwise", "Rotated"}),
 }
 
@@ -149,9 +160,22 @@ def test_tf32_is_used_where_pytorch_allows_it(capability, tf32, capsys):
     assert spilled_bytes(capsys.readouterr().out) <= MAX_SPILLED_BYTES
 
 
-@pytest.mark.parametrize(("capability", "loop"), [(80, "Stepwise"), (90, "Fused")])
-def test_the_chip_decides_what_is_wide(capability, loop):
-    assert loops_of(layer_scans("GRU", 128, 0), Watched(capability)) == {loop}
+@pytest.mark.parametrize(("shared_memory", "loop"), [(40_000, "Stepwise"), (60_000, "Fused")])
+def test_the_chip_decides_what_is_wide(shared_memory, loop):
+    assert loops_of(layer_scans("GRU", 64, 0), Watched(90, shared_memory)) == {loop}
+
+
+def test_a_loop_that_would_spill_badly_runs_a_step_at_a_time(capsys):
+    """Each thread would hold 32 elements of each of 12 states."""
+
+    def build(*states):
+        total = sum(states[1:], states[0]).sum([0])
+        return [state * total for state in states]
+
+    body, gpu = Body([(CARRY, (8192,))] * 12, [CARRY] * 12, build, None), Watched(80)
+    assert loops_of([body.scan(dtype=torch.float32)], gpu) != {"Fused"}
+    assert spilled_bytes(capsys.readouterr().out) > 1000
+    assert max(stack_bytes(kernel.asm["cubin"]) for kernel in gpu.built) <= 256
 
 
 def test_the_compiler_has_the_last_word_on_what_fits():

@@ -59,7 +59,9 @@ def test_ties_specials_and_indices_out_of_range(width, dtype):
     index = index[None, None, :width]
     ports = [(SEQUENCE, (width,)), (SEQUENCE, (width,)), (SEQUENCE, (width,), DType.INT64)]
     with anyorder.backend("triton"):
-        order, taken, added, running = Body(ports, [SEQUENCE] * 4, build, None).fused([x, finite, index], 1, 1)
+        order, taken, added, running = Body(ports, [SEQUENCE] * 4, build, None).fused(
+            [x, finite, index], 1, 1
+        )
     assert torch.equal(order, x.argsort(dim=-1, stable=True))
     assert taken.numpy().tobytes() == x.gather(-1, index.clamp(0, width - 1)).numpy().tobytes()
     torch.testing.assert_close(added, x.new_zeros(1, 1, 3).scatter_add(-1, index.clamp(0, 2), finite))

@@ -56,8 +56,7 @@ def cases(draw, backend="cpu", orders=(1, 1, 1, 1, 1, 2, 2, 3, 3, 0)):
     def pick(*options):
         return draw(st.sampled_from(options))
 
-    # The Triton backend leaves sorts, gathers and running products along features to the eager one.
-    cell = draw(cells(tuple(name for name in FAMILIES if backend == "cpu" or name != "along an axis")))
+    cell = draw(cells(tuple(FAMILIES)))
     padded = pick(False, False, True)
     resets = pick(None, None, None, None, "to zero", "to a state") if cell.carries else None
     count = sum(map(len, cell[1:])) + len(cell.carries) * (resets == "to a state")

@@ -19,7 +19,7 @@ import anyorder
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 AGREED, NO_ORACLE, ILL_CONDITIONED, DECLINED = "agreed", "no oracle", "ill-conditioned", "declined"
 # What that backend leaves to the eager one, by the end of the reason that it gives.
-_TRITON_DECLINES = ("along a feature axis", "has no short formula")
+_TRITON_DECLINES = "has no short formula"
 _NUDGES = 8
 
 

@@ -47,7 +47,8 @@ class Fused:
             raise DoesNotFit("the step reads and writes more tensors than one kernel can take")
         self._is_recurrent = bool(scan.carries)
         self._tiling = source.tiling
-        self._launch = target.toolchain.build(source)
+        has_no_smaller_form = not scan.carries and len(scan.results) == 1
+        self._launch = target.toolchain.build(source, may_spill=has_no_smaller_form)
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         self.in_chunks(sizes.steps if self._is_recurrent else 1, sizes, operands, results)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from anyorder._backends.kernel import TORCH_DTYPES
-from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
-from anyorder._backends.triton.plan import needs_library
+from anyorder._backends.triton.fused import Runner, Sizes, Target
+from anyorder._backends.triton.plan import Plan, needs_library
 from anyorder._backends.triton.stepwise import Stepwise
 from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.rotation import Rotation, find_rotation
+from anyorder._transforms.schedule import schedule
 
 
 def step_by_step(scan: Scan, target: Target) -> Runner:
@@ -22,7 +23,7 @@ class Rotated:
     def __init__(self, rotation: Rotation, target: Target) -> None:
         self._rotation = rotation
         self._loop = Stepwise(rotation.loop, target)
-        self._finish = Fused(rotation.tail.scan, target)
+        self._finish = Plan(schedule(rotation.tail.scan), target)
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         loop, tail, carried, delayed = self._rotation

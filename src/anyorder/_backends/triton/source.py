@@ -233,7 +233,9 @@ class _Printer:
     def _line(self, arg: int, reads: Sequence[Read]) -> str:
         """One whole line of an argument, from its segments."""
         node = self._scan.nodes[arg]
-        pieces = [(self._names[x.tile], x.places) for x in reads if x.tile.node == arg and x.places is not None]
+        pieces = [
+            (self._names[x.tile], x.places) for x in reads if x.tile.node == arg and x.places is not None
+        ]
         line = self._moved(pieces, np.arange(node.shape[-1]), node.dtype)
         return self._apply(f"tl.broadcast_to({{0}}, {self._tiling.shape(node.shape[-1])})", line)
 

@@ -7,6 +7,8 @@ import functools
 import itertools
 import linecache
 import os
+import re
+import subprocess
 import tempfile
 import threading
 import weakref
@@ -34,12 +36,14 @@ Work = Callable[[], None]
 # Triton's interpreter patches its own modules while it runs, and a stream records one graph at a time.
 _exclusive = threading.RLock()
 _serial_numbers = itertools.count()
+# A thread has 1,020 bytes of registers. ptxas spills a few by choice, and `sin` keeps a small table on the stack.
+_MAX_STACK_BYTES = 256
 
 
 class Toolchain(Protocol):
     shared_memory: int  # The bytes that one program may use.
 
-    def build(self, source: Source) -> Launcher:
+    def build(self, source: Source, may_spill: bool) -> Launcher:
         """Raises DoesNotFit, or Unsupported if the kernel does not compile."""
 
     def selected(self) -> AbstractContextManager[object]:
@@ -63,10 +67,12 @@ class Gpu:
         # Keeps the binaries of kernels that several scans share, as a layer's steps often do.
         self.compile = functools.lru_cache(maxsize=256)(self._compile)
 
-    def build(self, source: Source) -> Launcher:
+    def build(self, source: Source, may_spill: bool) -> Launcher:
         kernel = self.compile(source)
         if kernel.metadata.shared > self.shared_memory:
             raise DoesNotFit(f"a kernel needs {kernel.metadata.shared} bytes of shared memory")
+        if not may_spill and (stack := stack_bytes(kernel.asm["cubin"])) > _MAX_STACK_BYTES:
+            raise DoesNotFit(f"a kernel spills {stack} bytes of registers a thread")
         return lambda programs, arguments: kernel[programs, 1, 1](*arguments)
 
     def _compile(self, source: Source) -> Any:
@@ -121,7 +127,7 @@ class Interpreter:
 
     shared_memory = 163 * 1024
 
-    def build(self, source: Source) -> Launcher:
+    def build(self, source: Source, may_spill: bool) -> Launcher:
         from triton.runtime.interpreter import InterpretedFunction
 
         names = _define(source, InterpretedFunction, _HostLibdevice())
@@ -173,6 +179,18 @@ def toolchain_for(device: torch.device) -> Toolchain:
 def _gpu(device: int) -> Gpu:
     properties: Any = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin, device)
+
+
+def stack_bytes(binary: bytes) -> int:
+    """The memory in which each thread keeps what its registers cannot. Triton itself asks a device for this."""
+    try:
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+            file.write(binary)
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return max(map(int, re.findall(r"STACK:(\d+)", report)))
+    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+        raise Unsupported(f"Triton could not build a kernel ({describe(error)})") from error
 
 
 def describe(error: Exception) -> str:
