@@ -203,17 +203,24 @@ def test_a_kernel_builds_with_a_home_that_cannot_be_written(tmp_path, monkeypatc
     assert gpu.built
 
 
-def test_graphs_of_a_stream_share_a_pool_that_outlives_them(monkeypatch):
+def test_graphs_of_a_stream_share_a_pool_that_goes_with_the_last_of_them(monkeypatch):
     """Otherwise dropping one would free the cuBLAS workspace that the others use. CUDA is mocked."""
     cuda, worked_on = mock.MagicMock(), []
-    cuda.CUDAGraph.side_effect = graphs = [mock.Mock() for _ in range(3)]
-    cuda.current_stream.side_effect = [first := mock.Mock(), first, mock.Mock()]
-    cuda.Stream.side_effect = sides = [mock.Mock(), mock.Mock()]
+    cuda.CUDAGraph.side_effect = graphs = [mock.Mock() for _ in range(4)]
+    cuda.current_stream.side_effect = [first := mock.Mock(), first, mock.Mock(), first]
+    cuda.Stream.side_effect = sides = [mock.Mock() for _ in range(3)]
     gpu = Gpu(80, 0)
+
+    def work():
+        worked_on.append(cuda.stream.return_value.__enter__.call_count)
+
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", cuda)
-        for _ in graphs:
-            gpu.record(lambda: worked_on.append(cuda.stream.return_value.__enter__.call_count))
-    assert [graph.capture_begin.call_args.args[0] for graph in graphs] == [None, graphs[0].pool(), None]
-    assert [call.args[0] for call in cuda.stream.call_args_list] == [sides[0], sides[0], sides[1]]
-    assert worked_on == [0, 1, 1, 2, 2, 3]  # Each trial run comes before the stream that records is entered.
+        replays = [gpu.record(work) for _ in range(3)]
+        del replays[:2]
+        gpu.record(work)
+    pools = [graph.capture_begin.call_args.args[0] for graph in graphs]
+    assert pools == [None, graphs[0].pool(), None, None]
+    assert [call.args[0] for call in cuda.stream.call_args_list] == [sides[0], *sides]
+    # Each trial run comes before the stream that records is entered.
+    assert worked_on == [0, 1, 1, 2, 2, 3, 3, 4]

@@ -56,6 +56,8 @@ class TritonKernel:
                     functools.partial(self._run, plan), self._schedule, tf32, self._device, trial
                 )
                 self._trusted.add(tf32)
+            if isinstance(plan.loop, (Stepwise, Rotated)):
+                plan.loop.recordings.keep_for(operands)
             return self._run(plan, operands, extent)
 
     def plan(self) -> Plan:

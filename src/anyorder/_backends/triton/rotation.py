@@ -23,6 +23,7 @@ class Rotated:
     def __init__(self, rotation: Rotation, target: Target) -> None:
         self._rotation = rotation
         self._loop = Stepwise(rotation.loop, target)
+        self.recordings = self._loop.recordings
         self._finish = Plan(schedule(rotation.tail.scan), target)
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:

@@ -1,16 +1,14 @@
 """A loop that does not fit in one program: library products and fused kernels at each step."""
 
-import functools
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyorder._backends.triton.fused import Sizes, Target, with_dense_rows
 from anyorder._backends.triton.plan import Plan
-from anyorder._backends.triton.toolchain import Work
+from anyorder._backends.triton.recordings import Recordings
 from anyorder._ir.ops import Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
@@ -19,20 +17,10 @@ from anyorder._transforms.schedule import schedule
 
 # The steps in one CUDA graph, longest first. Any T is made of these and at most three steps launched singly.
 WINDOWS = (16, 4)
-# Each graph keeps buffers for its steps, so only those of the latest few batch sizes are kept.
-_MAX_RECORDINGS = 3 * len(WINDOWS)
 # A step that moves more than this takes longer than its launches do, and its buffers would be large.
 _MAX_RECORDED_STEP_BYTES = 16 * 2**20
 # PyTorch picks among several libraries for these, and does not promise that a CUDA graph can hold the call.
 _NOT_RECORDABLE = ON_MATRICES - {Op.BMM}
-
-
-class _Recording(NamedTuple):
-    """A graph, and the buffers whose addresses it holds."""
-
-    replay: Work
-    operands: list[Tensor]
-    results: list[Tensor]
 
 
 class Stepwise:
@@ -41,7 +29,7 @@ class Stepwise:
         self._toolchain = target.toolchain
         self._step = Plan(schedule(one_step(scan)), target)
         self._can_record = _NOT_RECORDABLE.isdisjoint(node.op for node in scan.nodes)
-        self._recordings: dict[tuple[int, Sizes], _Recording] = {}
+        self.recordings = Recordings(scan, target.toolchain)
         self._lock = threading.Lock()
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -104,21 +92,13 @@ class Stepwise:
     def _replay(
         self, queue: int, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor], is_first: bool
     ) -> None:
-        recording = self._recordings.pop((queue, sizes), None) or self._record(sizes, operands, results)
-        self._recordings[queue, sizes] = recording
-        if len(self._recordings) > _MAX_RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
+        recording = self.recordings.get(queue, sizes, self._run_steps, operands, results)
+        used = slice(sizes.groups), slice(None), slice(sizes.batch)
         for (role, _, _), buffer, operand in zip(
             self._scan.inputs, recording.operands, operands, strict=True
         ):
             if is_first or role in (Role.SEQUENCE, Role.CARRY):
-                buffer.copy_(operand)
+                buffer[used].copy_(operand)
         recording.replay()
         for result, buffer in zip(results, recording.results, strict=True):
-            result.copy_(buffer)
-
-    def _record(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> _Recording:
-        with torch.inference_mode(False):  # Later calls write to what is made here, in any mode.
-            reads, writes = ([x.new_zeros(x.shape) for x in tensors] for tensors in (operands, results))
-            replay = self._toolchain.record(functools.partial(self._run_steps, sizes, reads, writes))
-        return _Recording(replay, reads, writes)
+            result.copy_(buffer[used])

@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,6 +57,17 @@ class Toolchain(Protocol):
         """Returns a cheap way to repeat `work`, on the same memory and the present stream."""
 
 
+@dataclass
+class _Pool:
+    """Where the graphs of one stream are recorded. It lasts as long as any of them."""
+
+    side: torch.cuda.Stream
+    first: torch.cuda.CUDAGraph
+
+    def replay(self, graph: torch.cuda.CUDAGraph) -> None:
+        graph.replay()
+
+
 class Gpu:
     """Compiling needs no device, so a kernel for any architecture can be built anywhere."""
 
@@ -63,7 +75,7 @@ class Gpu:
         self.shared_memory = shared_memory
         self._target = GPUTarget("cuda", capability, 32)
         self._device = device
-        self._first_recordings: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
+        self._pools: weakref.WeakValueDictionary[torch.cuda.Stream, _Pool] = weakref.WeakValueDictionary()
         # Keeps the binaries of kernels that several scans share, as a layer's steps often do.
         self.compile = functools.lru_cache(maxsize=256)(self._compile)
 
@@ -107,7 +119,8 @@ class Gpu:
         work()  # Kernels are loaded on first use, which cannot be recorded.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         with _exclusive:
-            side, first = self._first_recordings.get(current) or (torch.cuda.Stream(), graph)
+            pool = self._pools.get(current) or _Pool(torch.cuda.Stream(), graph)
+            side, first = pool.side, pool.first
             side.wait_stream(current)
             with torch.cuda.stream(side):
                 graph.capture_begin(
@@ -118,8 +131,8 @@ class Gpu:
                 finally:
                     graph.capture_end()
             current.wait_stream(side)
-            self._first_recordings[current] = side, first
-        return graph.replay
+            self._pools[current] = pool
+        return functools.partial(pool.replay, graph)
 
 
 class Interpreter:
