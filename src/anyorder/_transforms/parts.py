@@ -18,30 +18,34 @@ _LINEAR = {Op.NEG, Op.ADD, Op.SUB, Op.CAST, Op.SUM, Op.BROADCAST, Op.RESHAPE, Op
 class Independence(NamedTuple):
     """A node with no axis here is whole in every part, or else a sum of which each part has a share."""
 
-    axes: dict[int, int]  # By node. For an input or a result, no longer axis comes before it.
+    axes: dict[int, int]  # By node.
     shares: set[int]
     size: int  # The number of parts must divide this.
 
 
 def independence(scan: Scan) -> Independence | None:
-    """Along the first axis of the largest carry of a scheduled scan."""
+    """Along the first axis of the largest carry of a scheduled scan, if each part of each port is dense."""
     nodes = scan.nodes
     carry = max(scan.carries, key=lambda index: math.prod(nodes[index].shape), default=None)
     seed = None if carry is None else _first_long_axis(nodes[carry].shape)
-    if carry is None or seed is None:
+    if carry is None or seed is None or (found := independence_along(scan, (carry, seed))) is None:
         return None
+    ports = [*range(len(scan.inputs)), *(term for result in scan.results for term in result.terms)]
+    are_dense = all(found.axes[i] == _first_long_axis(nodes[i].shape) for i in ports if i in found.axes)
+    return found if are_dense else None
+
+
+def independence_along(scan: Scan, seed: Axis) -> Independence | None:
+    nodes = scan.nodes
     links = [list(_links(nodes, index)) for index in range(len(nodes))]
     tied: dict[Axis, list[Axis]] = defaultdict(list)
     passed_on = [[(i, axis), (scan.next_value(i), axis)] for i in scan.carries for axis in _axes(nodes[i])]
     for link in (*(link for own in links for link in own), *passed_on):
         for member in link:
             tied[member] += link
-    members = closure([(carry, seed)], tied.__getitem__)
+    members = closure([seed], tied.__getitem__)
     axes = dict(members)
-    ports = [*range(len(scan.inputs)), *(term for result in scan.results for term in result.terms)]
-    if len(axes) < len(members) or any(
-        axes[i] != _first_long_axis(nodes[i].shape) for i in ports if i in axes
-    ):
+    if len(axes) < len(members):
         return None
 
     shares: set[int] = set()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING
 from anyorder._backends.triton.errors import DoesNotFit
-from anyorder._backends.triton.source import generate
+from anyorder._backends.triton.source import Layout, generate
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.scan import Role, Scan
 
@@ -39,14 +39,15 @@ class Target(NamedTuple):
 class Fused:
     """A whole scan in one launch. It can have no totals over the batch."""
 
-    def __init__(self, scan: Scan, target: Target, gated: bool = False) -> None:
-        source = generate(scan, target.tf32, gated)
+    def __init__(self, scan: Scan, target: Target, gated: bool = False, layout: Layout | None = None) -> None:
+        source = generate(scan, target.tf32, gated, layout)
         if source.matrix_bytes > target.toolchain.shared_memory:
             raise DoesNotFit("the recurrent weights do not fit on chip")
         if len(source.signature) > _MAX_ARGUMENTS:
             raise DoesNotFit("the step reads and writes more tensors than one kernel can take")
         self._is_recurrent = bool(scan.carries)
         self._tiling = source.tiling
+        self._parts = math.prod(layout.parts) if layout else 1
         has_no_smaller_form = not scan.carries and len(scan.results) == 1
         self._launch = target.toolchain.build(source, may_spill=has_no_smaller_form)
 
@@ -63,7 +64,7 @@ class Fused:
             group, time, batch = tensor.stride()[:LEADING]
             arguments += (tensor, group, time if tensor.shape[1] > 1 else 0, batch)
         row_blocks = math.ceil(chunks * sizes.batch / self._tiling.rows)
-        self._launch(sizes.groups * row_blocks * self._tiling.lane_blocks, arguments)
+        self._launch(sizes.groups * row_blocks * self._parts * self._tiling.lane_blocks, arguments)
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:

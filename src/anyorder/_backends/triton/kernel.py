@@ -13,13 +13,15 @@ from anyorder._backends.triton.chunked import MIN_STEPS, Chunked, FlagsFirst, in
 from anyorder._backends.triton.errors import DoesNotFit
 from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.guard import check_against_eager
-from anyorder._backends.triton.lanes import is_small_product
+from anyorder._backends.triton.lanes import is_left_to_pytorch, is_small_product, is_thin_product
+from anyorder._backends.triton.parted import Parted
 from anyorder._backends.triton.plan import Plan
 from anyorder._backends.triton.rotation import Rotated, step_by_step
 from anyorder._backends.triton.stepwise import WINDOWS, Stepwise
 from anyorder._backends.triton.toolchain import Toolchain
 from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
+from anyorder._transforms.analysis import downstream
 from anyorder._transforms.products import expand_products
 from anyorder._transforms.schedule import Schedule, schedule
 
@@ -64,8 +66,7 @@ class TritonKernel:
         """Builds every kernel that any number of steps, rows or groups will need."""
         tf32 = self._uses_tf32()
         if tf32 not in self._plans:
-            expanded = schedule(expand_products(self._schedule.scan, is_small_product))
-            self._plans[tf32] = Plan(expanded, Target(self._toolchain, tf32), _make_loop)
+            self._plans[tf32] = _make_plan(self._schedule.scan, Target(self._toolchain, tf32))
         return self._plans[tf32]
 
     def _uses_tf32(self) -> bool:
@@ -100,6 +101,16 @@ class TritonKernel:
         ]
         plan(sizes, reads, writes)
         return results
+
+
+def _make_plan(scan: Scan, target: Target) -> Plan:
+    usual = schedule(expand_products(scan, is_small_product))
+    nodes = [usual.scan.nodes[index] for index in downstream(usual.scan, usual.scan.carries)]
+    has_matrix = any(sum(size > 1 for size in scan.inputs[carry].shape) > 1 for carry in scan.carries)
+    if has_matrix and any(is_left_to_pytorch(usual.scan, node) for node in nodes):
+        with contextlib.suppress(DoesNotFit):
+            return Plan(schedule(expand_products(scan, is_thin_product)), target, Parted, sums_in_loop=True)
+    return Plan(usual, target, _make_loop)
 
 
 def _make_loop(scan: Scan, target: Target) -> Runner:

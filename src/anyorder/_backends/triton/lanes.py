@@ -99,6 +99,11 @@ def is_small_product(a: Value, b: Value) -> bool:
     return terms <= _MAX_UNROLLED or (results <= _MAX_UNROLLED and results * terms <= _MAX_ROW_LANES)
 
 
+def is_thin_product(a: Value, b: Value) -> bool:
+    """Whether `a @ b` has only a few times as many terms as its largest matrix has elements."""
+    return min(*a.shape[-2:], b.shape[-1]) <= _MAX_UNROLLED
+
+
 def is_count(scan: Scan, node: Node) -> bool:
     """The IR spells 1, 2, 3... as a running sum of ones. Each lane gets that from its own number."""
     args = [scan.nodes[arg] for arg in node.args]

@@ -13,7 +13,7 @@ from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.lanes import is_left_to_pytorch
 from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Input, Role, Scan
-from anyorder._ir.signatures import TERMS
+from anyorder._ir.signatures import REDUCTIONS, TERMS
 from anyorder._transforms.analysis import closure, downstream
 from anyorder._transforms.excerpts import cut_out
 from anyorder._transforms.schedule import Phase, Schedule
@@ -37,7 +37,10 @@ class Stage(NamedTuple):
 class Plan:
     """A Runner for any scan. Work that feeds no carry joins the loop unless it needs a library call."""
 
-    def __init__(self, schedule: Schedule, target: Target, make_loop: MakeRunner = Fused) -> None:
+    def __init__(
+        self, schedule: Schedule, target: Target, make_loop: MakeRunner = Fused, sums_in_loop: bool = False
+    ) -> None:
+        """With `sums_in_loop`, the loop also takes large sums of its state that feed no carry."""
         self.loop: Runner | None = None
         self._scan = scan = schedule.scan
         self._target = target
@@ -60,6 +63,14 @@ class Plan:
             for index, node in enumerate(scan.nodes)
             if schedule.phases[index] is not Phase.LOOP and needs_library(scan, node)
         }
+        if sums_in_loop:
+            sums = {
+                i
+                for i in self._library
+                if scan.nodes[i].op in REDUCTIONS and schedule.phases[i] is Phase.AFTER
+            }
+            calls = {i for i in self._library - sums if schedule.phases[i] is Phase.AFTER}
+            self._library -= sums - downstream(scan, calls)
         self._add_stages(schedule.phases, make_loop)
         self._last_use = {tensor: stage for stage in self._stages for tensor in stage.reads + stage.writes}
 

@@ -41,13 +41,26 @@ class Source(NamedTuple):
     matrix_bytes: int
 
 
-def generate(scan: Scan, tf32: bool, gated: bool = False) -> Source:
+class Place(NamedTuple):
+    positions: Elements  # Where each element of the first part lies in the whole.
+    strides: list[int]  # From one part to the next, for each cut.
+
+
+class Layout(NamedTuple):
+    """The scan is one part of a larger one, whose tensors the kernel takes. Each part has its own programs."""
+
+    parts: tuple[int, ...]  # How many each cut makes.
+    places: list[Place]  # For each operand and result.
+
+
+def generate(scan: Scan, tf32: bool, gated: bool = False, layout: Layout | None = None) -> Source:
     """A `gated` kernel takes one more tensor, and does nothing if its one element is false."""
-    return _Printer(scan, tf32).source(gated)
+    return _Printer(scan, tf32, layout).source(gated)
 
 
 class _Printer:
-    def __init__(self, scan: Scan, tf32: bool) -> None:
+    def __init__(self, scan: Scan, tf32: bool, layout: Layout | None) -> None:
+        self._layout = layout
         self._scan = scan
         self._tf32 = tf32
         self._tiles = Tiles(scan)
@@ -90,6 +103,10 @@ class _Printer:
         lines = [
             f"lane_block = tl.program_id(0) % {lane_blocks}",
             f"program = (tl.program_id(0) // {lane_blocks}).to(tl.int64)",
+        ]
+        for cut, parts in reversed(list(enumerate(self._layout.parts if self._layout else ()))):
+            lines += [f"part{cut} = program % {parts}", f"program = program // {parts}"]
+        lines += [
             "rows = chunks * batch",
             f"row_blocks = (rows + {rows - 1}) // {rows}",
             "group = program // row_blocks",
@@ -127,8 +144,12 @@ class _Printer:
 
     def _place(self, tensor: int, role: Role, elements: Elements) -> tuple[str, str]:
         """Pointers to some elements of an operand or result, and their mask."""
-        offsets, within = self._offsets(elements)
         start = f"p{tensor} + group * p{tensor}_group"
+        if self._layout:
+            positions, strides = self._layout.places[tensor]
+            start += "".join(f" + part{cut} * {stride}" for cut, stride in enumerate(strides))
+            elements = positions[elements]
+        offsets, within = self._offsets(elements)
         if role is Role.INVARIANT:
             return f"{self._let(start)} + {offsets}", within
         start = self._let(f"{start} + member * p{tensor}_batch")
