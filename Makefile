@@ -8,7 +8,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz op-database-programs lint bench gpu-check
+.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -28,6 +28,10 @@ fuzz: $(VENV)/has-test
 # The long run of random Python programs.
 fuzz-programs: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.programs $(ARGS)
+
+# The long run of random loops, fused and as written.
+fuzz-loops: $(VENV)/has-test
+	PYTHONPATH=tests $(BIN)/python -m support.programs.loops $(ARGS)
 
 # Compares every op in PyTorch's database, fused, with the op itself, and writes the manual's list.
 op-database: $(VENV)/has-test

@@ -166,6 +166,22 @@ def asks_for_gradients_at_its_states(x, h):
     return torch.autograd.grad(h.sum(), states[3], create_graph=True)
 
 
+@refused("a `while`")
+def counts_by_hand(x, h):
+    t = 0
+    while t < T:  # Here.
+        h = h.sin() + x[t]
+        t += 1
+    return h
+
+
+@refused("runs over a generator")
+def runs_over_a_generator(x, h):
+    for x_t in (each * 2 for each in x):  # Here.
+        h = h.sin() + x_t
+    return h
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_warns_once_with_the_line_and_a_remedy(name):
     function, reason = REFUSED[name]
@@ -198,7 +214,14 @@ class Layers(torch.nn.Module):
             x = getattr(self, f"head{i}")(x)
         for name in ("head0", "head1"):
             x = getattr(self, name)(x)
-        total = 0
+        for size in (3, 2):
+            x = x.repeat(size, 1)
+        for _ in range(3):
+            x = x.repeat(2, 1)
+        rows = []
+        for row in x:
+            rows.append(row.detach())
+        total = len(rows)
         for i in range(10):
             total += len(str(i))
         return x * total
@@ -208,7 +231,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     account, messages = compare(Layers().double(), inputs()[1])
     assert not messages
     assert not account.launches
-    assert len(account.loops) == 7
+    assert len(account.loops) == 10
 
 
 @pytest.mark.parametrize("steps", range(5))

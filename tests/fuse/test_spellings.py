@@ -269,6 +269,25 @@ def outputs_changed_afterwards(x, h, w):
 
 
 @loop
+def views_changed_afterwards(x, h, w):
+    ys = []
+    for t in range(T):
+        h = h * 0.5 + x[:, t]
+        ys.append(h[:, None])
+    h[0] = 0
+    return torch.cat(ys, 1)
+
+
+@loop
+def last_step_reads_a_temporary(x, h, w):
+    for piece in x.split(2, 1):
+        if piece.shape[1] == 2:
+            seen = piece.sum(1)
+        h = h.sin() + seen
+    return h
+
+
+@loop
 def shared_list(x, h, w):
     ys = []
     alias = ys

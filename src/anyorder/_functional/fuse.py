@@ -4,7 +4,7 @@ import dis
 import functools
 import weakref
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -32,6 +32,8 @@ def fuse(target: T) -> T:
             if module is target or _has_loops(type(module)):
                 _adopt(module)
         return target
+    if isinstance(target, MethodType):  # A copy of its object then gets its own.
+        return cast(T, MethodType(fuse(target.__func__), target.__self__))
     if isinstance(target, (staticmethod, classmethod)):
         return cast(T, type(target)(fuse(target.__func__)))
     if isinstance(target, type) or not callable(target):

@@ -120,6 +120,9 @@ class _Runtime:
     def drive(self, site: int, iterable: Any, scope: FunctionType) -> Any:
         return driving.drive(self._sites[site], iterable, scope)
 
+    def pass_over(self, site: int, scope: FunctionType) -> None:
+        driving.pass_over(self._sites[site], scope)
+
     def iterating(self, callee: Any) -> Any:
         return functools.partial(iterables.called, callee, adapt)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyorder._frontend.loops.recording import LoopRecorder
-from anyorder._frontend.loops.verdicts import reads_what_it_writes
+from anyorder._frontend.loops.verdicts import NotOverTime, reads_what_it_writes
 from anyorder._frontend.lowering.tape import Entry, Leaf
 from anyorder._frontend.lowering.terms import Terms
 from anyorder._frontend.refusal import Unfusable
@@ -46,6 +46,14 @@ def check_views(recorder: LoopRecorder, kept: Sequence[int]) -> list[bool]:
     if any(roots[slot][1] for pair in recorder.picks for slot in pair):
         raise Unfusable("selects by the index from a tensor that it changes in place", "select from a clone")
     return [is_written for _, is_written in changed]
+
+
+def check_is_worth_it(recorder: LoopRecorder, kept: Sequence[int]) -> None:
+    """For a step with no state. If all that it gives are views, copies would be slower, and not the same."""
+    roots = _roots(tuple(recorder.tape))
+    outside = {roots[slot] for slot in (*recorder.given, *[each.proxy.slot for each in recorder.inputs])}
+    if all(roots[slot] in outside for slot in kept):
+        raise NotOverTime("computes no tensor")
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,8 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
-from types import FrameType, FunctionType
+from collections.abc import Iterable, Iterator
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
@@ -13,15 +13,18 @@ from anyorder._bridge import explain
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._frontend.loops.iterables import Items, as_written, items_in
 from anyorder._frontend.loops.numbers import NUMBERS
+from anyorder._frontend.loops.places import Variable
 from anyorder._frontend.loops.rewriting import Site
 from anyorder._frontend.loops.trial import launch_steps
 from anyorder._frontend.loops.verdicts import MayRaise, NotOverTime, Unsteady
 from anyorder._frontend.loops.watching import FEW_STEPS, is_unrolled
+from anyorder._frontend.purity.errors import with_article
 from anyorder._frontend.refusal import HasEffect, Unfusable
 
 # The steps that may run as written before the loop is steady.
 _MOST_FIRST_STEPS = 4
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
+_LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, type(iter(())), type(iter([]))}
 _NOT_OVER_TIME = "it is not over time"
 
 
@@ -49,8 +52,12 @@ def afresh() -> contextlib.AbstractContextManager[None]:
 def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     items = items_in(iterable)
     if items is None:
-        if isinstance(iterable, _LAYERS) or "site-packages" not in site.place.file:
-            _note(site, _NOT_OVER_TIME if isinstance(iterable, _LAYERS) else _runs_over(iterable))
+        if isinstance(iterable, _LAYERS):
+            _note(site, _NOT_OVER_TIME)
+        elif "site-packages" not in site.place.file:  # A library has many loops over its options.
+            _note(site, _runs_over(iterable))
+        if type(iterable) in _LAZY or type(iterable).__module__ == "itertools":
+            return _unforeseen(site, iterable)
     elif len(items) < 2:
         _note(site, "it has fewer than two steps")
     elif _thread.outer_steps is not None and is_unrolled(len(items), _thread.outer_steps):
@@ -62,8 +69,25 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     return as_written(iterable)
 
 
+def pass_over(site: Site, scope: FunctionType) -> None:
+    """For a `while`. `scope` holds what it selects from."""
+    if any(isinstance(Variable(cell, "").get(), torch.Tensor) for cell in scope.__closure__ or ()):
+        _note(site, "it is a `while`")
+        report_plain_loop(
+            f"the loop is a `while` (to fuse it, write it as a `for` over a range) at {site.place}"
+        )
+
+
 def _runs_over(iterable: Any) -> str:
-    return f"it runs over {type(iterable).__name__!r}, whose items are not known beforehand"
+    return f"it runs over {with_article(iterable)}, whose items are not known beforehand"
+
+
+def _unforeseen(site: Site, iterator: Iterable[Any]) -> Iterator[Any]:
+    for count, item in enumerate(iterator):
+        if count == _MOST_FIRST_STEPS and _may_be_a_step(item) and _holds_tensor(item):
+            remedy = "run over a range, a tensor or a list"
+            report_plain_loop(f"{_runs_over(iterator)} (to fuse it, {remedy}) at {site.place}")
+        yield item
 
 
 def _may_be_a_step(item: Any) -> bool:
@@ -72,30 +96,33 @@ def _may_be_a_step(item: Any) -> bool:
     return item is None or type(item) in NUMBERS or type(item) is torch.Tensor
 
 
+def _holds_tensor(item: Any) -> bool:
+    return any(map(_holds_tensor, item)) if type(item) is tuple else type(item) is torch.Tensor
+
+
 def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
     done, had_effect = 0, False
     while True:
-        stop = min(len(items), len(items.regular()))
+        # What the last step makes may be views of each other, which a later change in place would show.
+        stop = min(len(items) - site.usage.is_changed_later, len(items.regular()))
         refusal = _attempt(site, scope, items, range(done, stop))
         if refusal is None:
             _note(site, None)
             with _within(stop):
                 yield from map(items.at, range(stop, len(items)))
             return
-        # An effect may only fill a cache, or make a state.
-        settles = refusal.settles if isinstance(refusal, Unsteady) else int(isinstance(refusal, HasEffect))
-        is_lasting = isinstance(refusal, HasEffect) and had_effect
-        if not settles or is_lasting or done + settles > min(_MOST_FIRST_STEPS, stop - 2):
+        settles = refusal.settles if isinstance(refusal, Unsteady) else 0
+        if isinstance(refusal, HasEffect) and not had_effect:  # It may only fill a cache, or make a state.
+            settles, had_effect = 1, True
+        if not settles or done + settles > _MOST_FIRST_STEPS:
             break
-        had_effect |= isinstance(refusal, HasEffect)
         with _within(stop):
             for _ in range(settles):
                 if done < len(items):
                     yield items.at(done)
                     done += 1
-    is_a_start = settles and not is_lasting and done + settles <= _MOST_FIRST_STEPS and stop - done <= 2
-    if isinstance(refusal, NotOverTime) or is_a_start:
-        _note(site, "it has too few steps" if is_a_start else f"its step {refusal.reason}")
+    if isinstance(refusal, NotOverTime) or not _seems_over_time(site, items):
+        _note(site, f"the step {refusal.reason}")
         yield from items.after(done)
         return
     refusal.place = refusal.place or site.place
@@ -110,9 +137,15 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
         report_plain_loop(reason)
 
 
+def _seems_over_time(site: Site, items: Items) -> bool:
+    """A few numbers that select no step are sizes, axes or levels."""
+    most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
+    return len(items) > most or site.usage.selects_steps or (bool(items) and _holds_tensor(items.at(0)))
+
+
 def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) -> Unfusable | None:
     if len(positions) < 2:
-        return NotOverTime("is taken fewer than two times")
+        return NotOverTime("is left to run fewer than two times")
     if site.usage.is_probed and torch.is_grad_enabled():
         remedy = "differentiate with respect to the loop's inputs or its first state"
         return Unfusable("makes a tensor with respect to which a gradient is then taken", remedy)

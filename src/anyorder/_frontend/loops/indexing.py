@@ -122,7 +122,7 @@ def _located(x: Tensor, index: Any) -> tuple[int, Sequence[int], int | None, tup
         axis = x.ndim - 1 - sum([other is not None for other in after])
     else:
         axis = sum([other is not None for other in before])
-    if not 0 <= axis < x.ndim:
+    if sum([other is not None and other is not ... for other in index]) > x.ndim:
         raise MayRaise("gives a tensor more indices than it has axes")
     if type(item) is not slice:
         return axis, positions_in(x.shape[axis], whole_numbers(item)), None, (*before, *after)
@@ -135,13 +135,16 @@ def _located(x: Tensor, index: Any) -> tuple[int, Sequence[int], int | None, tup
     return axis, starts, width, (*before, slice(None), *after)
 
 
+def selects_all(index: Sequence[Any]) -> bool:
+    return all(item is ... or (type(item) is slice and item == slice(None)) for item in index)
+
+
 def _getitem(recorder: LoopRecorder, x: Tensor, index: Any) -> Any:
     axis, positions, width, rest = _located(x, index)
     step = recorder.select(x, axis, positions, width)
     if holds_varying(rest):
         return _getitem(recorder, step, rest)
-    is_whole = all(type(item) is slice and item == slice(None) for item in rest)
-    return step if is_whole and torch.is_grad_enabled() == recorder.has_gradients else step[rest]
+    return step if selects_all(rest) and torch.is_grad_enabled() == recorder.has_gradients else step[rest]
 
 
 def _setitem(recorder: LoopRecorder, x: Tensor, index: Any, value: Any) -> Any:

@@ -27,6 +27,7 @@ class Items:
     def __init__(self, items: Any, written: Callable[[], Any] | None = None) -> None:
         self._items = items
         self.written = written or (lambda: items)
+        self.is_listed = type(items) in (list, tuple)
 
     def __len__(self) -> int:
         return len(self._items)

@@ -13,6 +13,7 @@ from torch import Tensor
 from anyorder._bridge.torch_private import base_of, without_torch_function
 from anyorder._frontend.loops import noise
 from anyorder._frontend.loops.deferred import along
+from anyorder._frontend.loops.indexing import selects_all
 from anyorder._frontend.loops.verdicts import Learnt
 from anyorder._frontend.lowering.tape import Entry, Kind, Leaf, Spec, mapped
 from anyorder._frontend.recording.outside import Draws, Outside
@@ -48,12 +49,13 @@ class Write(NamedTuple):
         positions = self.positions[::direction]
         if positions.step < 0:
             positions, stacked = positions[::-1], stacked.flip(0)
-        rest = tuple([item for item in self.rest if type(item) is not slice or item != slice(None)])
-        target = along(_steps_of(self.tensor, self.axis, self.width), positions)
-        is_whole = self.width is None and not rest and len(positions) == self.tensor.shape[self.axis]
+        is_whole = (
+            self.width is None and selects_all(self.rest) and len(positions) == self.tensor.shape[self.axis]
+        )
         if is_whole:  # Its derivative then copies nothing.
             self.tensor.copy_(stacked.movedim(0, self.axis))
         else:
+            target = along(_steps_of(self.tensor, self.axis, self.width), positions)
             target[(slice(None), *self.rest)] = stacked
 
 
@@ -210,8 +212,11 @@ class LoopRecorder(Recorder):
         shape, dtype = self._step_of(tensor, axis, width)
         with without_torch_function():
             _check_writable(tensor)
-        own = torch.zeros(shape or (), dtype=dtype, device=self.device)[rest].clone()
-        own[...] = value
+        if type(value) is Proxy and value.spec == (shape, dtype) and selects_all(rest):
+            own = value.clone()
+        else:
+            own = torch.zeros(shape or (), dtype=dtype, device=self.device)[rest].clone()
+            own[...] = value
         self.writes.append(Write(tensor, axis, positions, width, rest, own))
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

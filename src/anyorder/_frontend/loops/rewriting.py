@@ -8,15 +8,17 @@ import copy
 import functools
 from collections import Counter
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from anyorder._frontend.loops.source import Source, codes_in
 from anyorder._frontend.loops.usage import (
     SCOPES,
     Usage,
+    counters_of,
     enclosing_loops,
     mentioned,
     private_variables,
+    selected_by,
     usage_of,
     walk,
 )
@@ -88,7 +90,9 @@ def rewritten(source: Source, runtime: Any) -> CodeType:
     if isinstance(function, ast.Lambda):
         function.body = rewriter.visit(function.body)
     else:
-        function.body = [rewriter.visit(statement) for statement in function.body]
+        body = ast.Module(function.body, [])
+        rewriter.generic_visit(body)
+        function.body = body.body
     return _bound(source.compiled_with(ast.fix_missing_locations(function)), runtime(rewriter.sites))
 
 
@@ -107,6 +111,15 @@ def _ask(method: str, at: ast.AST, *args: ast.expr) -> ast.expr:
         ast.copy_location(node, at)
         node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
     return call
+
+
+def _scope(names: list[str], at: ast.AST) -> ast.expr:
+    """A function that is never called. It makes cells of the variables, and holds those and the globals."""
+    scope: Any = ast.parse("lambda: ()", mode="eval").body
+    scope.body.elts = [ast.Name(name, ast.Load()) for name in names]
+    for node in ast.walk(scope):
+        ast.copy_location(node, at)
+    return cast(ast.expr, scope)
 
 
 def _called(node: ast.AST) -> str | None:
@@ -131,15 +144,20 @@ class _Rewriter(ast.NodeTransformer):
         if "super" in names:
             arguments = self._source.path[-1].args
             names += [arg.arg for arg in (*arguments.posonlyargs, *arguments.args)][:1]
-        # Never called: it makes cells of the variables, and holds those and the globals.
-        scope: Any = ast.parse("lambda: ()", mode="eval").body
-        scope.body.elts = [ast.Name(name, ast.Load()) for name in names]
-        for node in ast.walk(scope):
-            ast.copy_location(node, loop.iter)
+        scope = _scope(names, loop.iter)
         iterable, loop.iter = self._iterable(loop.iter), ast.Constant(None)
         self.generic_visit(loop)
         loop.iter = _ask("drive", iterable, ast.Constant(number), iterable, scope)
         return loop
+
+    def visit_While(self, loop: ast.While) -> list[ast.stmt]:
+        """It is never fused. If it steps through a tensor, the user is told so."""
+        number, selected = len(self.sites), selected_by(counters_of(loop), loop)
+        self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
+        scope = _scope([node.id for node in selected if isinstance(node, ast.Name)], loop.test)
+        notice = ast.Expr(_ask("pass_over", loop.test, ast.Constant(number), scope))
+        self.generic_visit(loop)
+        return [ast.copy_location(notice, loop.test), loop]
 
     def _iterable(self, node: ast.expr) -> Any:
         is_known = isinstance(node, ast.Call) and _called(node) in _ITERATING

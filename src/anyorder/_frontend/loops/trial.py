@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anyorder._frontend.host import Host
-from anyorder._frontend.loops.aliases import check_memory, check_views
+from anyorder._frontend.loops.aliases import check_is_worth_it, check_memory, check_views
 from anyorder._frontend.loops.deferred import Column, Deferred, made
 from anyorder._frontend.loops.growing import Growing
 from anyorder._frontend.loops.iterables import Items
@@ -54,6 +54,8 @@ def launch_steps(site: Site, scope: FunctionType, items: Items, positions: range
         code, scope.__globals__, closure=tuple([variables[name] for name in code.co_freevars])
     )
     unshared = _unshared_lists(site, variables)
+    # A step that runs as written after these may take another branch, and read what they leave.
+    dead = site.usage.dead if positions.stop == len(items) else site.usage.dead & site.usage.set_first
     lessons = Lessons()
     lessons.expect(variables, site.usage)
     tensors = [x for x in (*map(_contents, variables.values()), items.at(0)) if isinstance(x, Tensor)]
@@ -62,7 +64,7 @@ def launch_steps(site: Site, scope: FunctionType, items: Items, positions: range
         trial = _Trial(site, lessons, device, len(positions), unshared)
         try:
             trial.record(twin, items, positions)
-            return trial.launch(variables)
+            return trial.launch({id(variables[name]) for name in dead & variables.keys()})
         except Unfusable as refusal:
             if not (isinstance(refusal, Learnt) or trial.state.has_learnt):
                 raise trial.explained(refusal, bool(tensors)) from None
@@ -137,12 +139,12 @@ class _Trial:
             return MayRaise(refusal.reason, refusal.remedy, refusal.place)
         return refusal.with_traceback(None)
 
-    def launch(self, variables: dict[str, CellType]) -> None:
+    def launch(self, dead: set[int]) -> None:
+        """`dead` are the addresses of the variables that nothing reads afterwards."""
         recorder, state = self.recorder, self.state
         grown = state.settle()
         if state.has_learnt:
             raise Learnt
-        dead = {id(variables[name]) for name in self._site.usage.dead & variables.keys()}
         rebound = {place.key for _, place in grown if place is not None}
         kept = {
             key: value
@@ -199,14 +201,14 @@ class _Trial:
             raise Unfusable("first reads its state inside an autograd.Function", "pass it as an argument")
         next_slots = {slot: recorder.slot_of(tensor) for slot, tensor in leaving.items()}
         output_slots = list(dict.fromkeys(map(recorder.slot_of, outputs)))
+        if not leaving and not recorder.in_place:
+            check_is_worth_it(recorder, [*output_slots, *[proxy.slot for proxy in finals]])
         for proxy in finals:  # A value that is wanted only from the last step is one more carry.
             if proxy.slot not in next_slots.values():
                 blank = torch.zeros(proxy.shape, dtype=proxy.dtype, device=recorder.device)
                 next_slots[recorder.carry(blank).slot] = proxy.slot
         are_written = check_views(recorder, [*next_slots.values(), *output_slots])
         next_slots |= {carry.slot: own.slot for _, carry, own in recorder.in_place}
-        if not next_slots and not output_slots:
-            raise NotOverTime("computes no tensor")
         arguments = [*recorder.carries, *recorder.inputs]
         if any(0 in argument.proxy.shape for argument in arguments):
             raise NotOverTime("has empty tensors")

@@ -39,6 +39,9 @@ class Usage(NamedTuple):
     item_set: frozenset[str]  # `name[...] = ...`
     assigned: frozenset[str]
     dead: frozenset[str]  # What the loop leaves in these is never read.
+    set_first: frozenset[str]  # No step can read what the one before left in these.
+    selects_steps: bool  # `x[:, t]`
+    is_changed_later: bool  # Something that the loop assigns is then changed in place.
     picks_layers: bool  # `layers[i](x)`, `getattr(self, f"layer{i}")`
     is_probed: bool  # A gradient is asked with respect to something that the loop makes.
 
@@ -64,14 +67,39 @@ def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
     assigned = _names([loop.target, *loop.body], ast.Store, ast.Del)
     dead = (assigned & private_variables(function, code)) - _read_later(function, loop)
     is_probed = bool((assigned | appended) & _probed(function, loop))
-    sets = map(frozenset, (appended, augmented, joined, item_set, assigned, dead))
-    return Usage(*sets, picks_layers, is_probed)  # type: ignore[call-arg, arg-type]
+    sets: Any = map(frozenset, (appended, augmented, joined, item_set, assigned, dead, _set_first(loop)))
+    is_changed_later = bool((assigned - dead) & _changed_after(function, loop))
+    return Usage._make([*sets, bool(selected_by(targets, loop)), is_changed_later, picks_layers, is_probed])
+
+
+def selected_by(indices: set[str], loop: ast.For | ast.While) -> list[ast.expr]:
+    """What the loop subscripts with one of these variables."""
+    subscripts = [node for node in walk(loop.body) if isinstance(node, ast.Subscript)]
+    return [node.value for node in subscripts if indices & _names([node.slice], ast.Load)]
+
+
+def counters_of(loop: ast.While) -> set[str]:
+    return _names(loop.body, ast.Store) & _names([loop.test], ast.Load)
+
+
+def _changed_after(function: ast.AST, loop: ast.For) -> set[str]:
+    changed: list[ast.AST] = []
+    for node in ast.walk(function):
+        if getattr(node, "lineno", 0) > (loop.end_lineno or 0):
+            match node:
+                case ast.AugAssign(target) | ast.Subscript(target, _, ast.Store()):
+                    changed.append(target)
+                case ast.Attribute(target, name) if name.endswith("_") and not name.endswith("__"):
+                    changed.append(target)
+    return _names(changed, ast.Load, ast.Store)
 
 
 def private_variables(function: ast.AST, code: CodeType) -> set[str]:
     """Those that can be read only by naming them in the function's own statements."""
     words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(function)}
-    return set() if words & _SEE_EVERY_VARIABLE else set(code.co_varnames) - set(code.co_cellvars)
+    scopes = [node for node in ast.walk(function) if isinstance(node, SCOPES) and node is not function]
+    shared = {*code.co_cellvars, *mentioned(scopes)}
+    return set() if words & _SEE_EVERY_VARIABLE else set(code.co_varnames) - shared
 
 
 def enclosing_loops(function: ast.AST, inner: ast.AST) -> list[ast.AST]:
