@@ -54,6 +54,8 @@ SELECTIONS = {
     "growth": ["--cells", "RNN"],
     "orders": ["--jobs", "order 1"],
     "cumprod": ["--jobs", "order 1"],
+    "models": ["--cells", "CfC", "--jobs", "infer"],
+    "fuse-cost": ["--cells", "RNN", "--jobs", "infer"],
     "dnc": [],
     "recurrences": ["--cells", "crf", "--jobs", "infer"],
 }

@@ -11,10 +11,10 @@ from collections import Counter
 from unittest import mock
 
 import torch
+from support.fusing import compare, observe
 
 import anyorder
 from anyorder._bridge import choice
-from support.fusing import compare, observe
 
 _PRELUDE = """
 import math
@@ -209,7 +209,7 @@ def check(seed, backend="eager"):
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), namespace)
     sizes = random.Random(seed)
-    steps, batch, width = sizes.choice([2, 3, 5, 7, 7, 10]), sizes.choice([1, 2, 3]), 3
+    steps, batch, width = sizes.choice([3, 5, 7, 7, 8, 10]), sizes.choice([1, 2, 3]), 3
     torch.manual_seed(seed)
     shapes = (steps, batch, width), (batch, width), (width, width)
     args = [torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in shapes]
