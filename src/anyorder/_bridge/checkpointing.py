@@ -5,10 +5,12 @@ first run or inside others, and fails unless the same tensors are saved.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from anyorder._bridge import torch_private
+
+T = TypeVar("T")
 
 
 class Settings(NamedTuple):
@@ -16,12 +18,12 @@ class Settings(NamedTuple):
     chunk_steps: int | None
 
 
-_first_runs: WeakKeyDictionary[Any, list[Settings]] = WeakKeyDictionary()
-_repeats: WeakKeyDictionary[Any, Iterator[Settings]] = WeakKeyDictionary()
+_first_runs: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+_repeats: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
 
 
-def as_first_run(settings: Settings) -> Settings:
-    """Takes the settings that are in force, once for each launch."""
+def as_first_run(settings: T) -> T:
+    """Takes the settings that are in force, once for each launch and each choice of route."""
     region, repeat = torch_private.checkpoint_region()
     if region is None:
         return settings

@@ -19,8 +19,9 @@ from anyorder._transforms.schedule import schedule
 
 T = TypeVar("T")
 
-BACKENDS = ("eager", "cpu", "triton")
-_NATIVE = {"cpu": "cpu", "cuda": "triton"}
+NATIVE = "native"
+BACKENDS = ("eager", "cpu", "triton", NATIVE)
+_USUAL = {"cpu": "cpu", "cuda": "triton"}
 
 _forced: ContextVar[str | None] = ContextVar("forced_backend", default=None)
 
@@ -30,7 +31,9 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: "cpu" for generated vector code, "triton" for generated GPU kernels, or "eager" for PyTorch's
-            operators. What would otherwise fall back with a warning raises a RuntimeError.
+            operators. What would otherwise fall back with a warning raises a RuntimeError. Or "native", which
+            runs RNN, GRU and LSTM as on an accelerator: by PyTorch's own op, wherever that op can. It forces
+            nothing on any scan, which runs, and falls back, as it does outside the block.
     """
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
@@ -46,8 +49,13 @@ def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
+chosen_backend = _forced.get
+
+
 def forced_backend() -> str | None:
-    return _forced.get()
+    """For a scan."""
+    name = _forced.get()
+    return None if name == NATIVE else name
 
 
 class Choice:
@@ -57,7 +65,7 @@ class Choice:
         self._schedule = schedule(scan)
         self._forced = forced
         self.reason: str | None = None
-        self.backend = forced or _NATIVE.get(device.type, "")
+        self.backend = forced or _USUAL.get(device.type, "")
         try:
             with forks.compiling:
                 self.kernel = self._compile(device)

@@ -14,9 +14,9 @@ class Launch:
     """One run of a scan.
 
     Attributes:
-        backend: "cpu", "triton", "eager", or "loop" for a step that ran as a plain Python loop.
+        backend: "cpu", "triton", "eager", "native" for PyTorch's own op, or "loop" for a plain Python loop.
         order: 0 for a forward pass, 1 for its derivative, and so on.
-        saved: the shape of each tensor kept for the next derivative.
+        saved: the shape of each tensor kept for the next derivative. What PyTorch's op keeps is not listed.
         reason: why the launch fell back, or None.
         description: its sizes and dtype, in words.
     """
@@ -29,7 +29,8 @@ class Launch:
 
     def __str__(self) -> str:
         saved = ", ".join("×".join(map(str, shape)) for shape in self.saved) or "nothing"
-        parts = [f"backend {self.backend}", f"order {self.order}", self.description, f"saved {saved}"]
+        parts = [f"backend {self.backend}", f"order {self.order}", self.description]
+        parts += [f"saved {saved}"] * (self.backend != "native")
         return "; ".join(filter(None, [*parts, self.reason and f"fell back because {self.reason}"]))
 
 

@@ -228,6 +228,32 @@ def undisturbed() -> Iterator[None]:
         yield
 
 
+copy_each = torch._foreach_copy_
+
+
+def runs_cudnn_rnn(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `torch.lstm` and its kin call cuDNN for such tensors. ROCm's devices are named "cuda" too."""
+    if device.type != "cuda" or not torch.backends.cudnn.enabled or not torch._use_cudnn_rnn_flatten_weight():
+        return False
+    if dtype is not torch.bfloat16:
+        return True
+    version = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    return bool(version >= 91300) and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def flatten_for_cudnn(
+    weights: list[Tensor], mode: str, inputs: int, hidden: int, projected: int, layers: int, two_ways: bool
+) -> Tensor:
+    """Moves the weights into one new block, and returns it."""
+    from torch.backends.cudnn.rnn import get_cudnn_mode
+
+    each, code = len(weights) // (layers * (1 + two_ways)), get_cudnn_mode(mode)  # type: ignore[no-untyped-call]
+    with torch.cuda.device_of(weights[0]):
+        return torch._cudnn_rnn_flatten_weight(
+            weights, each, inputs, code, hidden, projected, layers, False, two_ways
+        )
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -17,7 +17,7 @@ Lengths = Tensor | Sequence[int] | int
 def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.device) -> Tensor:
     """A (steps, batch) mask, true before each row's end. Unbatched input, `batch=None`, has one column."""
     try:
-        lengths = _as_tensor(lengths)
+        lengths = lengths_as_tensor(lengths)
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
             f"lengths: expected a tensor or a sequence of integers, got {reprlib.repr(lengths)}"
@@ -40,7 +40,7 @@ def live_steps(lengths: Lengths, steps: int, batch: int | None, device: torch.de
     return torch.arange(steps, device=device)[:, None] < on_device(lengths, device).flatten().long()
 
 
-def _as_tensor(lengths: Any) -> Tensor:
+def lengths_as_tensor(lengths: Any) -> Tensor:
     """Arrays go by way of Python's integers, since PyTorch refuses some of their dtypes and strides."""
     if not isinstance(lengths, Tensor) and not torch.compiler.is_dynamo_compiling():
         if hasattr(lengths, "tolist"):

@@ -14,7 +14,8 @@ from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._classes import change_class
 from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm
-from anyorder.nn._layers import GRU, LSTM, RNN
+from anyorder.nn._layers import GRU, LSTM, RNN, mode_of
+from anyorder.nn._native.route import move_into_blocks
 from anyorder.nn._sru.sru import SRU, SRUCell
 from anyorder.nn._sru.srupp import SRUpp, SRUppCell
 
@@ -66,6 +67,8 @@ def _convert_module(module: nn.Module, holders: list[nn.Module]) -> None:
     if replacement is not None:
         change_class(module, replacement)
         vars(module).pop("_flat_weights", None)
+        if isinstance(module, nn.RNNBase):
+            move_into_blocks(module, mode_of(module), only_from_block=True)
     if replacement in (SRUCell, SRUppCell) or type(module).__module__ == SRU_MODULE:
         norm: Any = getattr(module, "layer_norm", None)
         is_stock = norm is not None and parametrize.type_before_parametrizations(norm) is nn.LayerNorm

@@ -41,3 +41,12 @@ def lstm_step(state: Tensors, inputs: Tensors, w: Any) -> tuple[Tensors, Tensors
     if w.weight_hr is not None:
         h = F.linear(h, w.weight_hr)
     return (h, c), (h,)
+
+
+# By torch.nn's name for the mode: the step and its settings.
+EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
+    "RNN_TANH": (rnn_step, (False,)),
+    "RNN_RELU": (rnn_step, (True,)),
+    "GRU": (gru_step, ()),
+    "LSTM": (lstm_step, ()),
+}

@@ -17,14 +17,8 @@ from anyorder.nn._adapters.onnx import run_as_onnx
 from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
-from anyorder.nn._equations import Step, gru_step, lstm_step, rnn_step
-
-_EQUATIONS: dict[str, tuple[Step, tuple[bool, ...]]] = {
-    "RNN_TANH": (rnn_step, (False,)),
-    "RNN_RELU": (rnn_step, (True,)),
-    "GRU": (gru_step, ()),
-    "LSTM": (lstm_step, ()),
-}
+from anyorder.nn._equations import EQUATIONS
+from anyorder.nn._native.route import may_be_native, move_into_blocks, try_native
 
 
 class _FusedLayer(OpacusAware, nn.RNNBase):
@@ -43,7 +37,8 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
         """Ignores torch.nn's attempts to store it."""
 
     def flatten_parameters(self) -> None:
-        """Does nothing: the kernels take weights wherever they lie."""
+        """Puts the parameters where cuDNN reads them, to spare each call a copy. Else does nothing."""
+        move_into_blocks(self, mode_of(self))
 
     def forward(
         self,
@@ -96,18 +91,22 @@ def _run(
     weights = [_weights(layer, f"_l{depth}{end}") for depth in range(layer.num_layers) for end in directions]
     check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
     check_device("input", timeline.x, weights[0]["weight_ih"])
-    # Only torch.nn's RNN reads `mode`, so a subclass of the others may use that name for something else.
-    mode = "LSTM" if isinstance(layer, nn.LSTM) else "GRU" if isinstance(layer, nn.GRU) else layer.mode
+    mode = mode_of(layer)
     is_lstm = mode == "LSTM"
     hidden = (int(layer.hidden_size),)
     shapes = ((int(layer.proj_size or layer.hidden_size),), hidden) if is_lstm else (hidden,)
     initial = _states_by_unit("hx", hx, timeline, len(weights), shapes)
     after_reset = _states_by_unit("reset_state", reset_state, timeline, len(weights), shapes)
-    step, settings = _EQUATIONS[mode]
+    step, settings = EQUATIONS[mode]
     opacus = layer._active_opacus()
     run: Callable[..., Any] = run_equations if opacus is None else opacus.run_equations
     if exporting_to_onnx():
         run = partial(run_as_onnx, mode)
+    dtypes = stock_dtypes(mode, timeline, hx, bool(layer.proj_size))
+    if run is run_equations and reset is None and may_be_native(timeline.x):
+        native = try_native(layer, mode, timeline, lengths, hx, weights, dtypes)
+        if native is not None:
+            return native[0], native[1] if is_lstm else native[1][0]
 
     def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
         final, (output,) = run(
@@ -127,11 +126,15 @@ def _run(
     dropout = layer.dropout if layer.training else 0.0
     output, finals = run_layers(unit, timeline.x, layer.num_layers, layer.bidirectional, dropout)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
-    dtypes = stock_dtypes(mode, timeline, hx, bool(layer.proj_size))
     if dtypes is not None:
         output = output.to(dtypes[0])
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
     return timeline.restore(output), state if is_lstm else state[0]
+
+
+def mode_of(layer: nn.RNNBase) -> str:
+    # Only torch.nn's RNN reads `mode`, so a subclass of the others may use that name for something else.
+    return "LSTM" if isinstance(layer, nn.LSTM) else "GRU" if isinstance(layer, nn.GRU) else layer.mode
 
 
 def _weights(layer: _FusedLayer, suffix: str) -> dict[str, Any]:
