@@ -1,4 +1,4 @@
-"""Ops whose higher derivatives PyTorch gets wrong, since its backward takes saved statistics for constants.
+"""Ops whose higher derivatives PyTorch gets wrong, since it takes saved statistics or factors for constants.
 
 Where a step runs as ordinary PyTorch, each keeps its own value and takes the derivatives of its definition.
 """
@@ -22,12 +22,6 @@ def _layer_norm(
 ) -> Tensor:
     shape = [normalized_shape] if isinstance(normalized_shape, int) else normalized_shape
     return layers.layer_norm(input, shape, weight, bias, eps)
-
-
-def _group_norm(
-    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Tensor:
-    return layers.group_norm(input, num_groups, weight, bias, eps)
 
 
 def _batch_norm(
@@ -63,13 +57,66 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-_DEFINITIONS: dict[Any, Callable[..., Tensor]] = {
+def _weights_first(definition: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The order of arguments in `torch`, as against `torch.nn.functional`."""
+
+    def reordered(
+        input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        kwargs.pop("cudnn_enabled", None)
+        return definition(input, running_mean, running_var, weight, bias, *args[:3], **kwargs)
+
+    return reordered
+
+
+def _pivots(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A sign and the numbers whose product is the determinant."""
+    permutation, _, upper = torch.linalg.lu(matrix)
+    return permutation.detach().det(), upper.diagonal(dim1=-2, dim2=-1)
+
+
+def _det(input: Any = None, A: Any = None) -> Tensor:
+    sign, pivots = _pivots(A if input is None else input)
+    return sign * pivots.prod(-1)
+
+
+def _logdet(input: Tensor) -> Tensor:
+    pivots = _pivots(input)[1]
+    return (pivots if input.is_complex() else pivots.abs()).log().sum(-1)
+
+
+def _slogdet(input: Any = None, A: Any = None) -> tuple[Tensor, Tensor]:
+    sign, pivots = _pivots(A if input is None else input)
+    return sign * pivots.sgn().prod(-1), pivots.abs().log().sum(-1)
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
+    factors, pivots = torch.linalg.lu_factor(A)
+    solution: Tensor = torch.linalg.lu_solve(factors, pivots, B[..., None] if is_vector else B, left=left)
+    return solution[..., 0] if is_vector else solution
+
+
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    return torch.cholesky_solve(identity, input, upper)
+
+
+_DEFINITIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.layer_norm, torch.layer_norm), _layer_norm),
-    F.group_norm: _group_norm,
-    torch.group_norm: layers.group_norm,
     F.batch_norm: _batch_norm,
+    torch.batch_norm: _weights_first(_batch_norm),
     F.instance_norm: _instance_norm,
+    torch.instance_norm: _weights_first(_instance_norm),
     torch_private.weight_norm: _weight_norm,
+}
+# These are right as long as all derivatives are taken in reverse mode.
+_IN_FORWARD_MODE: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((torch.linalg.det, torch.det, Tensor.det), _det),
+    **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
+    **dict.fromkeys((torch.linalg.slogdet, torch.slogdet, Tensor.slogdet), _slogdet),
+    **dict.fromkeys((torch.cholesky_inverse, Tensor.cholesky_inverse), _cholesky_inverse),
+    torch.linalg.solve: _solve,
 }
 
 
@@ -81,11 +128,16 @@ def may_be_differentiated() -> bool:
 
 def corrected(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     definition = _DEFINITIONS.get(function)
-    if definition is None or not may_be_differentiated():
+    if definition is None and torch_private.forward_mode_active():
+        definition = _IN_FORWARD_MODE.get(function)
+    if definition is None or "out" in kwargs or not may_be_differentiated():
         return function(*args, **kwargs)
     constants = {name: mapped(value, Tensor, Tensor.detach) for name, value in kwargs.items()}
     value = function(*mapped(args, Tensor, Tensor.detach), **constants)
-    return with_history(value, definition(*args, **kwargs))
+    history = definition(*args, **kwargs)
+    if isinstance(value, Tensor):
+        return with_history(value, history)
+    return type(value)(list(map(with_history, value, history)))
 
 
 class Correcting(TorchFunctionMode):

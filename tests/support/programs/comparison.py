@@ -46,7 +46,7 @@ def compare(program, backend="eager"):
     if UNSEEN_DRAW in program.source and (not fell_back or program.calls > 1):
         del expected["torch's generator"]
     if program.calls > 1:  # A call that no gradient reaches gives zeros.
-        expected.pop("leaves without a gradient", None)
+        expected.pop("unreached", None)
     try:
         check(actual, expected, 1e-3 if "float32" in program.source or ".float()" in program.source else 1e-8)
     except Disagreement as error:
@@ -61,7 +61,9 @@ def check(actual, expected, tolerance):
         if isinstance(wanted, RuntimeError):
             break
         is_derivative = key.startswith(("order", "tangents"))
-        _same(actual[key], wanted, key, tolerance, is_derivative)
+        # The scan may also leave out a gradient of zeros, such as that of a value which is overwritten.
+        got = actual[key] & wanted if key == "unreached" else actual[key]
+        _same(got, wanted, key, tolerance, is_derivative)
         if is_derivative and not all(x.isfinite().all() for x in wanted):
             break
 

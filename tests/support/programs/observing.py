@@ -83,7 +83,7 @@ def _gradients(outputs, leaves):
         outputs = _or_zeros(slopes, leaves)
         found[f"order {order}"] = [x.detach() for x in outputs]
         if order == 1:
-            found["leaves without a gradient"] = [slope is None for slope in slopes]
+            found["unreached"] = {at for at, slope in enumerate(slopes) if slope is None}
     return found
 
 

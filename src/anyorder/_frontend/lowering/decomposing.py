@@ -100,21 +100,31 @@ def _is_our_fault(call: Call, error: Exception) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if not frame.f_globals.get("__name__", "").startswith(decompositions.__name__):
         return False
+    return _run_by_pytorch(call) is not None
+
+
+def _run_by_pytorch(call: Call) -> list[Ref | None] | None:
+    """For each result, the argument that it is, if any. None if the call raises."""
     tracer = _Tracer("", None)
     args, values = tracer.thaw(call.args), tracer.thaw(call.values)
     try:
         with _WithoutDraws():
-            call.function(*args, **dict(zip(call.keywords, values, strict=True)))
+            result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
     except Exception:
-        return False
-    return True
+        return None
+    return list(map(tracer.known_as, result if isinstance(result, (tuple, list)) else [result]))
+
+
+def possible_view(x: Tensor, base: Tensor) -> Tensor:
+    """As a recorded call: `x`, which in PyTorch would share the memory of `base`."""
+    return x
 
 
 class _WithoutDraws(torch_private.QuickDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if torch.Tag.nondeterministic_seeded in op.tags and torch_private.draws(op, args, kwargs or {}):
             raise _NoRule
         return op(*args, **kwargs or {})
 
@@ -177,13 +187,22 @@ class _Tracer(torch_private.QuickDispatchMode):
         members = [result] if not is_tuple else list(result)
         if not all(member is None or isinstance(member, Tensor) for member in members):
             raise Unfusable(f"uses {self._name}, which is not fused")
+        if result is None and getattr(call.function, "__name__", "") == "__get__":  # Such as `grad_fn`.
+            raise Unfusable(f"uses {self._name}, which is not fused")
+        # A call that changes nothing, such as `float`, gives back its argument, and so keeps its history.
+        is_asked = is_detached and not self._written and call.function is not possible_view
+        handed_back = dict(enumerate((is_asked and _run_by_pytorch(call)) or []))
+        may_copy = self._name == "contiguous" or "memory_format" in call.keywords
         returned = []
-        for tensor in [member for member in members if member is not None]:
-            ref = self._ref(tensor)
+        for position, tensor in [pair for pair in enumerate(members) if pair[1] is not None]:
+            ref = handed_back.get(position) or self._ref(tensor)
             if ref not in self._written and (ref.number < self._arguments or is_detached):
-                # It is only these stand-ins' strides that made a copy needless.
-                ref = self._emit(None, {"x": ref, "base": ref}, [tensor], Effect.LOOSE_VIEW)[0]
-                self._instructions[-1] = self._instructions[-1]._replace(is_detached=is_detached)
+                # It may be only these stand-ins' strides that made a copy needless.
+                base = Ref(1) if call.function is possible_view else ref
+                op = aten.contiguous.default if handed_back.get(position) and may_copy else None
+                ref = self._emit(op, {"x": ref, "base": base}, [tensor], Effect.LOOSE_VIEW)[0]
+                is_cut = is_detached and not handed_back.get(position)
+                self._instructions[-1] = self._instructions[-1]._replace(is_detached=is_cut)
             returned.append(ref)
         container, gaps = type(result), [member is None for member in members]
 
@@ -325,6 +344,9 @@ class _Tracer(torch_private.QuickDispatchMode):
         if effect in (Effect.VIEW, Effect.LOOSE_VIEW):
             self._bases[refs[0]] = self._root(arguments.get("base", arguments["x"]))
         return refs
+
+    def known_as(self, tensor: Any) -> Ref | None:
+        return self._refs.get(id(tensor))
 
     def _root(self, ref: Ref) -> Ref:
         return self._bases.get(ref, ref)

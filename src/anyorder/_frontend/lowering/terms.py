@@ -134,6 +134,9 @@ class Terms:
         if op is KEEP:
             tensors[given["x"].number].root.is_kept = True
             return []
+        if op is aten.contiguous.default and _made_by(arguments["x"])[0] is not aten.detach:
+            # Whether that cuts the history depends on strides.
+            raise Obstacle(self._entry, "makes a tensor contiguous with gradients off", "detach it first")
         if effect is Effect.WRITE:
             old, new = arguments["x"], arguments["value"]
             self._write(tensors[given["x"].number], self._keeping_history(old, new) if is_detached else new)

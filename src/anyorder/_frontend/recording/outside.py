@@ -59,6 +59,8 @@ class Outside(torch_private.QuickDispatchMode):
         # An exporter notes an op before any mode below it can stop that.
         if (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS:
             mapped(args[:1], Tensor, self.check_write)
+        if name in ("numpy", "__array__"):  # The array would not see a change that is only recorded.
+            self.note_read(args[0])
         if self._given_up:
             mapped([*args, *kwargs.values()], Tensor, self._check_current)
         with self:

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function
 
+from anyorder._frontend.lowering.decomposing import possible_view
 from anyorder._frontend.recording.proxy import Proxy, holds_proxy
 from anyorder._frontend.refusal import ReadsValues
 
@@ -54,6 +56,7 @@ def _getitem(x: Tensor, index: Any) -> Any:
     for position, item in enumerate(index):
         if _is_whole_scalar(item):
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
+            picked = handle_torch_function(possible_view, [picked], picked, x)
             return picked[(*index[:position], 0, *index[position + 1 :])]
     if len(lists) == 1 and len(index) > 1 and not any(isinstance(item, (Tensor, int)) for item in index):
         places, axis = index[lists[0]], _axis_of(x, index, lists[0])

@@ -86,8 +86,9 @@ def is_same(frame: Frame, inverted: int) -> None:
     are_tensors = issubclass(type(right), torch.Tensor) and issubclass(type(left), torch.Tensor)
     if are_tensors and not frame.program.is_library:
         is_traced = frame.watcher.host.is_traced
-        if is_traced(left) != is_traced(right):  # A carry is its initial value at the first step only.
-            raise Unfusable("asks whether a tensor of the loop `is` one from outside", "pass a flag in xs")
+        # Two that are recorded apart may be one at some step, as a carry is its initial value at the first.
+        if left is not right and (is_traced(left) or is_traced(right)):
+            raise Unfusable("asks whether a tensor of the loop `is` another", "pass a flag in xs")
     frame.stack[-1] = (left is right) != bool(inverted)
 
 
