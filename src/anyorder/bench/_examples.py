@@ -65,11 +65,13 @@ EXAMPLES = {
 
 def as_plain_loop(model: nn.Module, x: Tensor) -> Any:
     """Calls an example with a Python loop in the place of `anyorder.scan`."""
-    with mock.patch("anyorder.scan", _loop):
+    with mock.patch("anyorder.scan", plain_scan):
         return model(x)
 
 
-def _loop(step: Callable[[Any, Any], Any], carry: Any, xs: Any = None, steps: int = 0) -> tuple[Any, Any]:
+def plain_scan(
+    step: Callable[[Any, Any], Any], carry: Any, xs: Any = None, steps: int = 0
+) -> tuple[Any, Any]:
     """Iterating unbinds a tensor. The backward of `xs[t]` would take time that grows as the square of T."""
     ys = []
     for x in [None] * steps if xs is None else zip(*xs, strict=True) if isinstance(xs, tuple) else xs:

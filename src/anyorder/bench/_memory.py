@@ -26,9 +26,9 @@ def memory(session: Session) -> Iterator[Table]:
     stock: dict[Host, Build] = {TORCH: stock_step, TORCH_NO_ONEDNN: partial(stock_step, onednn=False)}
     rows: list[Row] = []
     for problem in session.problems(shapes("512,32,256"), ["infer", "penalty"]):
-        floor, ours = _peak(session, _floor_step, problem), _peak(session, our_step, problem)
+        floor, ours = peak_of(session, _floor_step, problem), peak_of(session, our_step, problem)
         peers = {
-            host.name: _peak(session, stock[host], problem, host) for host in stock if problem.cell != "SRU"
+            host.name: peak_of(session, stock[host], problem, host) for host in stock if problem.cell != "SRU"
         }
         leanest = min((peak for peak in peers.values() if peak is not None), default=None)
         share = ratio(difference(ours, floor), difference(leanest, floor))
@@ -54,7 +54,7 @@ def growth(session: Session) -> Iterator[Table]:
         }
         contenders = {name: Contender(OURS, partial(our_step, sized)) for name, sized in sizes.items()}
         times = session.race(problem, contenders, agree=False)
-        peaks = {name: _peak(session, our_step, sized) for name, sized in sizes.items()}
+        peaks = {name: peak_of(session, our_step, sized) for name, sized in sizes.items()}
         row = {"ms": times.get("base"), "MB": peaks["base"]}
         for name in ("10 T", "10 B"):
             row[f"× time, {name}"] = ratio(times.get(name), times.get("base"))
@@ -71,7 +71,9 @@ def recompute(session: Session) -> Iterator[Table]:
         times = session.race(
             problem, {name: Contender(OURS, partial(builds[name], problem)) for name in builds}
         )
-        floor, plain, chunked = (_peak(session, build, problem) for build in (_floor_step, *builds.values()))
+        floor, plain, chunked = (
+            peak_of(session, build, problem) for build in (_floor_step, *builds.values())
+        )
         rows.append(
             {
                 **problem.labels(),
@@ -103,7 +105,7 @@ def _high_water_megabytes() -> float:
     return int(kibibytes) * 1024 / 1e6
 
 
-def _peak(session: Session, build: Build, problem: Problem, host: Host = OURS) -> float | None:
+def peak_of(session: Session, build: Build, problem: Problem, host: Host = OURS) -> float | None:
     if not Path("/proc/self/clear_refs").exists():
         session.skip("peak memory: it is read from Linux's /proc")
         return None

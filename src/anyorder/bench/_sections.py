@@ -13,6 +13,7 @@ from anyorder.bench import (
     _integrations,
     _layers,
     _loops,
+    _losses,
     _memory,
     _peers,
     _recurrences,
@@ -44,6 +45,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
     "recurrences": _recurrences.recurrences,
+    "losses": _losses.losses,
     "opacus": _integrations.opacus,
     "tensorflow": _integrations.tensorflow,
 }
