@@ -222,7 +222,7 @@ def check(seed, backend="eager"):
 
 
 def _verdict(function, args, backend):
-    with mock.patch.dict(choice._NATIVE, cpu=backend):  # Forcing it would make an error of each fallback.
+    with mock.patch.dict(choice._USUAL, cpu=backend):  # Forcing it would make an error of each fallback.
         for order in (2, 0):  # Autograd refuses some of the changes in place.
             if _error_of(function, args, order) is None:
                 account, warned = compare(function, *args, order=order, tolerance=1e-7)
