@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TF_VENV ?= $(VENV)-tensorflow
+ARM_ROOT ?= $(VENV)-arm
 export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles only the modules that are used, and keeps them. Compiling all at install takes minutes.
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
+.PHONY: test-arm test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -49,6 +50,13 @@ bench: $(VENV)/has-bench
 # Unlike the others, this uses the Python that it finds, as on a stock PyTorch GPU image.
 gpu-check:
 	PYTHON=$(PYTHON) bash tests/gpu_check.sh $(ARGS)
+
+# Real aarch64 Python and the lowest torch that we support, under emulation. It needs Debian's apt.
+test-arm: $(ARM_ROOT)/python
+	PYTHONPATH=src OMP_WAIT_POLICY=PASSIVE $(ARM_ROOT)/python -m pytest -q $(or $(ARGS),tests_arm tests/cpu/test_ops.py)
+
+$(ARM_ROOT)/python: tests_arm/install.sh
+	PYTHON=$(PYTHON) bash tests_arm/install.sh $(ARM_ROOT)
 
 test-tensorflow: $(TF_VENV)/has-tensorflow
 	$(TF_VENV)/bin/python -m pytest -q tests_tensorflow $(ARGS)

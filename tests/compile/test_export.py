@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.capturing import MODELS, Calls, assert_same_as_eager, model, reflected, sequence, tensors_in
-from support.layer_kinds import KINDS, WIDTH
-from support.machine import needs_torchscript
+from support.layer_kinds import WIDTH
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -193,25 +192,3 @@ def test_the_operator_passes_opcheck(backend, dim):
     steps = x.movedim(dim, 0).requires_grad_()
     with anyorder.backend(backend):
         torch.library.opcheck(OPERATOR, (node.args[0], [None, steps], list(steps.shape)))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@needs_torchscript
-class TestTorchScript:
-    @pytest.mark.parametrize("name", MODELS)
-    def test_tracing_names_the_way_out(self, name):
-        with pytest.raises(RuntimeError, match=r"not support TorchScript.*torch\.export"):
-            torch.jit.trace(model(name), sequence(4, 3))
-
-    @pytest.mark.parametrize("kind", KINDS)
-    def test_scripting_a_module_names_the_way_out(self, kind):
-        with pytest.raises(RuntimeError, match=r"not support TorchScript.*torch\.export"):
-            torch.jit.script(torch.nn.Sequential(KINDS[kind]()))
-
-    def test_scripting_a_function_names_the_way_out(self):
-        def products(x):
-            return anyorder.cumprod(x, 0)
-
-        for function in (products, anyorder.scan):
-            with pytest.raises(RuntimeError, match="not support TorchScript"):
-                torch.jit.script(function)

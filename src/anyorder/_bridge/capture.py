@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyorder._backends.kernel import Extent
 from anyorder._bridge import torch_private
+from anyorder._bridge.flops import offer_formula
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Scan
 from anyorder._ir.text import to_text
@@ -39,6 +40,7 @@ def as_operator(
             "ONNX has no operator for this anyorder scan. Only RNN, GRU and LSTM, without proj_size or "
             "reset, and their cells export to ONNX. Use torch.export for the rest."
         )
+    offer_formula()
     sizes = [extent.steps, extent.batch, *extent.group_axis]
     return list(torch.ops.anyorder.scan.default(_text_of(scan), list(operands), sizes, order, saved))
 
@@ -49,16 +51,17 @@ def exporting_to_onnx() -> bool:
     return (torch.compiler.is_exporting() or is_tracing) and torch.onnx.is_in_onnx_export()
 
 
-def refuse_torchscript(*_: object) -> NoReturn:
+def refuse_torchscript(what: str) -> NoReturn:
     raise RuntimeError(
-        "anyorder does not support TorchScript, whether by torch.jit.script, torch.jit.trace or "
+        f"anyorder does not support TorchScript for {what}, whether by torch.jit.script, torch.jit.trace or "
         "torch.onnx.export(dynamo=False). Use torch.export to save a model, or torch.compile to speed it up."
     )
 
 
 def unscriptable(function: T) -> T:
-    """Makes `torch.jit.script` refuse a function or a class of module before it reads any source."""
-    function.__prepare_scriptable__ = refuse_torchscript  # type: ignore[attr-defined]
+    """Makes `torch.jit.script` refuse a function before it reads any source."""
+    marked: Any = function
+    marked.__prepare_scriptable__ = functools.partial(refuse_torchscript, marked.__name__)
     return function
 
 
@@ -76,7 +79,7 @@ def opaque(function: Callable[P, T]) -> Callable[P, T]:
 
             return dynamo.call_unread(function, args, kwargs)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            refuse_torchscript()
+            refuse_torchscript(function.__name__)
         return function(*args, **kwargs)
 
     return unscriptable(entry)

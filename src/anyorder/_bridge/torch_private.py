@@ -407,3 +407,33 @@ def never_compile_alone(function: Function) -> Function:
 def set_forward_under_jit_trace(module_class: type, forward: Callable[..., Any]) -> None:
     """Where PyTorch no longer calls this, the scans inside still refuse to be traced."""
     module_class._slow_forward = forward  # type: ignore[attr-defined]
+
+
+def script_if_tracing(function: Function) -> Function:
+    return torch.jit.script_if_tracing(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def script_a_copy(copy: Callable[[torch.nn.Module], torch.nn.Module]) -> None:
+    """`torch.jit.script` writes what `__prepare_scriptable__` returns into the model that it was given."""
+    prepare = getattr(torch.jit._script, "call_prepare_scriptable_func", None)
+    if prepare is not None:
+        torch.jit._script.call_prepare_scriptable_func = lambda obj: prepare(copy(obj))
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """Traces cannot be nested."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each `FlopCounterMode` that is running."""
+    counters: list[Any] = [
+        getattr(mode, "counter", None) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    ]
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]

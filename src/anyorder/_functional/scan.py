@@ -60,7 +60,7 @@ def scan(
         tensor([1., 2., 3.])
     """
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        refuse_torchscript()
+        refuse_torchscript("scan")
     options = (steps, batched, batch_first, reverse, lengths, reset, reset_state)
     loop, structure = check_arguments(step, init, xs, *options)
     if isinstance(loop.step, Stepping) and loop.step.unsettled and loop.steps:

@@ -1,6 +1,7 @@
 """Recurrent layers and cells that are fused at every order of derivative."""
 
-from anyorder.nn._adapters.torchscript import guard_against_torchscript as _guard_against_torchscript
+from anyorder.nn._adapters.fx import make_leaves as _make_leaves
+from anyorder.nn._adapters.torchscript import adapt_to_torchscript as _adapt_to_torchscript
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._dnc import DNC, DNCWeightings
 from anyorder.nn._dnc_memory import DNCState
@@ -35,4 +36,7 @@ __all__ = [
 for _name in __all__:
     # A pickle names each class by its module, so the private modules stay free to move.
     globals()[_name].__module__ = __name__
-    _guard_against_torchscript(globals()[_name])
+
+_modules = [globals()[_name] for _name in __all__ if hasattr(globals()[_name], "forward")]
+_adapt_to_torchscript(_modules)
+_make_leaves(_modules)

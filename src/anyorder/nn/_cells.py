@@ -1,5 +1,6 @@
 """RNNCell, GRUCell and LSTMCell. They inherit their constructors from torch.nn's."""
 
+import torch
 from torch import Tensor, nn
 
 from anyorder._functional.equations import apply_equations, apply_plainly
@@ -14,6 +15,8 @@ class RNNCell(OpacusAware, nn.RNNCell):
     """`torch.nn.RNNCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if _needs_the_stock_op():
+            return super().forward(input, hx)
         if self.nonlinearity not in ("tanh", "relu"):
             raise RuntimeError(f"nonlinearity: expected 'tanh' or 'relu', got {self.nonlinearity!r}")
         state = None if hx is None else (hx,)
@@ -24,6 +27,8 @@ class GRUCell(OpacusAware, nn.GRUCell):
     """`torch.nn.GRUCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if _needs_the_stock_op():
+            return super().forward(input, hx)
         return _advance(self, gru_step, input, None if hx is None else (hx,), ("hx",))[0]
 
 
@@ -31,6 +36,8 @@ class LSTMCell(OpacusAware, nn.LSTMCell):
     """`torch.nn.LSTMCell` as one fused kernel, at every order of derivative."""
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if _needs_the_stock_op():
+            return super().forward(input, hx)
         if hx is not None:
             if not isinstance(hx, (tuple, list)):
                 raise TypeError(f"hx: expected a pair (h, c), got {type(hx).__name__}")
@@ -38,6 +45,11 @@ class LSTMCell(OpacusAware, nn.LSTMCell):
                 raise RuntimeError(f"hx: expected a pair (h, c), got {len(hx)} members")
         h, c = _advance(self, lstm_step, input, None if hx is None else tuple(hx), ("hx[0]", "hx[1]"))
         return h, c
+
+
+def _needs_the_stock_op() -> bool:
+    """ONNX has no operator for a stock cell, and gets the equations."""
+    return torch.jit.is_tracing() and not exporting_to_onnx()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _advance(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,6 +18,8 @@ class LayerNorm(nn.LayerNorm):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return super().forward(input)
         x = input if input.dim() == 3 else input.reshape(1, -1, input.shape[-1])
         weights = {"weight": self.weight, "bias": self.bias}
         _, (output,) = run_equations(

@@ -4,7 +4,7 @@ from __future__ import annotations  # Dynamo cannot evaluate those of nested fun
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,12 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
 
     Its helpers are functions, since methods could clash with the attributes of a user's subclass.
     """
+
+    if not TYPE_CHECKING:  # A type checker keeps torch.nn's overloads.
+
+        def __init__(self, *args, device=None, **kwargs):
+            # `skip_init` looks for this argument by name.
+            super().__init__(*args, **kwargs, **({} if device is None else {"device": device}))
 
     @property
     def _flat_weights(self) -> list[Any]:
@@ -62,9 +68,9 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
             reset_state: Shaped like `hx`, and zero by default.
         """
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            if not exporting_to_onnx() or lengths is not None or reset is not None:
-                refuse_torchscript()
-            # The older ONNX exporter knows torch.nn's op.
+            if lengths is not None or reset is not None or reset_state is not None:
+                refuse_torchscript(f"{type(self).__name__} with lengths= or reset=")
+            # TorchScript and the older ONNX exporter know torch.nn's op.
             return super().forward(input, hx)  # type: ignore[no-any-return]
         return _run(self, input, hx, lengths, reset, reset_state)
 

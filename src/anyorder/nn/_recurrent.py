@@ -83,7 +83,7 @@ class Recurrent(nn.Module):
         directions, width = 2 if bidirectional else 1, input_size
         for _ in range(num_layers):
             for _ in range(directions):
-                cell = make_cell(width, hidden_size)
+                cell = _built(make_cell, width, hidden_size, device)
                 if not isinstance(cell, nn.Module):
                     raise TypeError(f"make_cell: expected it to return a Module, got {type(cell).__name__}")
                 self.cells.append(cell.to(device=device, dtype=dtype))
@@ -219,3 +219,13 @@ def _join(member: Sequence[Tensor], timeline: Timeline) -> Tensor | list[Tensor]
     if all(own.shape == member[0].shape for own in member):
         return timeline.join(member)
     return [own if timeline.batched else own.squeeze(0).clone() for own in member]
+
+
+def _built(make_cell: Callable[[int, int], nn.Module], width: int, hidden: int, device: Device) -> nn.Module:
+    """`skip_init` asks for the meta device. A user's cell may hold tensors that would never leave it."""
+    maker = getattr(make_cell, "func", make_cell)
+    is_known = str(getattr(maker, "__module__", "")).partition(".")[0] in ("torch", "anyorder")
+    if not is_known or str(device) != "meta":
+        return make_cell(width, hidden)
+    with torch.device("meta"):
+        return make_cell(width, hidden)

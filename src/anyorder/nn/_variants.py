@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anyorder._functional.options import with_plain_options
 from anyorder.nn._checks import check_sizes
+from anyorder.nn._driver import Device
 from anyorder.nn._equations import Tensors, gru_update
 from anyorder.nn._recurrent import Recurrent
 
@@ -121,15 +122,19 @@ class LayerNormLSTM(Recurrent):
     `options` are those of `Recurrent`.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **options: Any) -> None:
-        super().__init__(LayerNormLSTMCell, input_size, hidden_size, num_layers, **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, *, device: Device = None, **options: Any
+    ) -> None:
+        super().__init__(LayerNormLSTMCell, input_size, hidden_size, num_layers, device=device, **options)
 
 
 class LayerNormGRU(Recurrent):
     """torch.nn's GRU with each of its two products normalised. `options` are those of `Recurrent`."""
 
-    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **options: Any) -> None:
-        super().__init__(LayerNormGRUCell, input_size, hidden_size, num_layers, **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, *, device: Device = None, **options: Any
+    ) -> None:
+        super().__init__(LayerNormGRUCell, input_size, hidden_size, num_layers, device=device, **options)
 
 
 class IndRNN(Recurrent):
@@ -146,10 +151,11 @@ class IndRNN(Recurrent):
         num_layers: int = 1,
         *,
         nonlinearity: str = "relu",
+        device: Device = None,
         **options: Any,
     ) -> None:
         make_cell = partial(IndRNNCell, nonlinearity=nonlinearity)
-        super().__init__(make_cell, input_size, hidden_size, num_layers, **options)
+        super().__init__(make_cell, input_size, hidden_size, num_layers, device=device, **options)
 
 
 class sLSTM(Recurrent):
@@ -160,10 +166,22 @@ class sLSTM(Recurrent):
 
     @with_plain_options
     def __init__(
-        self, input_size: int, hidden_size: int, num_layers: int = 1, *, num_heads: int = 1, **options: Any
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        *,
+        num_heads: int = 1,
+        device: Device = None,
+        **options: Any,
     ) -> None:
         super().__init__(
-            partial(sLSTMCell, num_heads=num_heads), input_size, hidden_size, num_layers, **options
+            partial(sLSTMCell, num_heads=num_heads),
+            input_size,
+            hidden_size,
+            num_layers,
+            device=device,
+            **options,
         )
 
 
@@ -173,5 +191,7 @@ class MinGRU(Recurrent):
     `options` are those of `Recurrent`.
     """
 
-    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, **options: Any) -> None:
-        super().__init__(MinGRUCell, input_size, hidden_size, num_layers, **options)
+    def __init__(
+        self, input_size: int, hidden_size: int, num_layers: int = 1, *, device: Device = None, **options: Any
+    ) -> None:
+        super().__init__(MinGRUCell, input_size, hidden_size, num_layers, device=device, **options)

@@ -14,6 +14,7 @@ from anyorder._functional.options import with_plain_options
 from anyorder.nn._driver import Device, Input
 from anyorder.nn._sru.cell_base import CellCall, SRUCellBase
 from anyorder.nn._sru.equations import PARTS, sru_step
+from anyorder.nn._sru.scriptable import traced_forward
 from anyorder.nn._sru.stack_base import SRUStackBase
 
 
@@ -103,6 +104,8 @@ class SRUCell(SRUCellBase):
         reset_state: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `SRU.forward`, but states are (B, output_size), and a (B, input_size) input is one step."""
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return traced_forward(self, input, c0, mask_pad, lengths, reset, reset_state)
         return self._run(self._recur_on, input, c0, mask_pad, lengths, reset, reset_state)
 
     def compute_U(self, input: Tensor) -> Tensor:
@@ -274,6 +277,8 @@ class SRU(SRUStackBase):
                 `reset_state`. The reverse direction is cut at the same boundaries.
             reset_state: Shaped like `c0`, and zero by default.
         """
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return traced_forward(self, input, c0, mask_pad, lengths, reset, reset_state)
         timeline = self._arrange(input, lengths, reset, reset_state)
         h, c, _ = self._run(timeline, c0, mask_pad, reset_state, [{} for _ in range(self.num_layers)])
         return h, c

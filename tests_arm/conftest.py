@@ -1,0 +1,1 @@
+from support.strictness import no_unseen_fallback  # noqa: F401
