@@ -86,15 +86,3 @@ def test_the_older_exporter():
     assert_runtime_agrees(proto, layer(x), [x])
     with pytest.raises(RuntimeError, match=r"Use torch\.export"):
         torch.onnx.export(model("SRU"), (x,), io.BytesIO(), **options)
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: nn.SRU(WIDTH, WIDTH, 1), "ONNX has no operator"),
-        (lambda: nn.LSTM(WIDTH, 5, proj_size=2), "ONNX's LSTM has no proj_size"),
-    ],
-)
-def test_the_rest_is_refused_with_the_way_out(make, message):
-    with pytest.raises(torch.onnx.OnnxExporterError, match=rf"{message}.*Use torch\.export"):
-        to_onnx(make(), (sequence(4, 3).detach(),), None)

@@ -13,6 +13,7 @@ from torch import Tensor
 from anyorder._backends.kernel import Extent
 from anyorder._bridge import torch_private
 from anyorder._bridge.flops import offer_formula
+from anyorder._bridge.onnx_export import prepare_for_onnx
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Scan
 from anyorder._ir.text import to_text
@@ -36,10 +37,7 @@ def as_operator(
     scan: Scan, operands: Operands, extent: Extent, order: int = 0, saved: int = 0
 ) -> list[Tensor]:
     if exporting_to_onnx():
-        raise NotImplementedError(
-            "ONNX has no operator for this anyorder scan. Only RNN, GRU and LSTM, without proj_size or "
-            "reset, and their cells export to ONNX. Use torch.export for the rest."
-        )
+        prepare_for_onnx(scan)
     offer_formula()
     sizes = [extent.steps, extent.batch, *extent.group_axis]
     return list(torch.ops.anyorder.scan.default(_text_of(scan), list(operands), sizes, order, saved))

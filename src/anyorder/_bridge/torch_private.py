@@ -388,6 +388,37 @@ def draws_that_dynamo_defers() -> int:
     return len(InstructionTranslator.current_tx().output.random_calls)
 
 
+def offer_onnx_translation(operator: Any, make: Callable[[], Callable[..., Any]]) -> None:
+    """Adds a translation to each export's registry when that is first asked for it. A user's own wins.
+
+    The exporter fills its registry before it runs the model, so what it fills it from is already too late to
+    change, short of importing onnxscript with anyorder.
+    """
+    try:
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        look_up, register = ONNXRegistry.get_decomps, ONNXRegistry.register_op
+    except (ImportError, AttributeError) as error:
+        raise NotImplementedError(
+            f"anyorder cannot add its scans to the ONNX exporter of PyTorch {torch.__version__}"
+        ) from error
+
+    def get_decomps(registry: Any, target: Any) -> Any:
+        if target is operator and not look_up(registry, target):
+            register(registry, target, make())
+        return look_up(registry, target)
+
+    ONNXRegistry.get_decomps = get_decomps  # type: ignore[method-assign, assignment]
+
+
+def add_onnx_nodes(nodes: Sequence[Any]) -> None:
+    """Within a translation. The public way, onnxscript's operators, cannot give a Loop its many results."""
+    from torch.onnx._internal.exporter import _core
+
+    assert _core.current_tracer is not None
+    _core.current_tracer.nodes.extend(nodes)
+
+
 def graph_breaker() -> Callable[[str], None]:
     return torch._dynamo.graph_break  # type: ignore[no-any-return]
 

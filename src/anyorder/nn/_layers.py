@@ -13,7 +13,7 @@ from anyorder._functional.equations import run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
 from anyorder.nn._adapters.autocast import stock_dtypes
-from anyorder.nn._adapters.onnx import run_as_onnx
+from anyorder.nn._adapters.onnx import has_onnx_operator, run_as_onnx
 from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
@@ -106,7 +106,7 @@ def _run(
     step, settings = EQUATIONS[mode]
     opacus = layer._active_opacus()
     run: Callable[..., Any] = run_equations if opacus is None else opacus.run_equations
-    if exporting_to_onnx():
+    if exporting_to_onnx() and has_onnx_operator(weights[0], timeline.reset):
         run = partial(run_as_onnx, mode)
     dtypes = stock_dtypes(mode, timeline, hx, bool(layer.proj_size))
     if run is run_equations and reset is None and may_be_native(timeline.x):

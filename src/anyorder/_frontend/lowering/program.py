@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge import torch_private
+from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.launch import launch
+from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
@@ -78,7 +80,9 @@ class Program:
         else:
             operands = [given[slot] for slot in self._slots]  # type: ignore[index]
         results = launch(self.scan, operands, steps, batch)
-        if self.checks:
+        if self.checks and exporting_to_onnx():
+            results = failing_at_run_time(results[:-1], results[-1])
+        elif self.checks:
             self._check(results.pop())
         restored = [
             outlet.restore(result, int(port.role is Role.SEQUENCE), batch)

@@ -1,4 +1,4 @@
-"""Writes one direction of one layer as ONNX's own RNN, GRU or LSTM operator."""
+"""Writes one direction of one layer as ONNX's own RNN, GRU or LSTM operator, which runtimes fuse."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +17,12 @@ _OPERATORS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 }
 
 
+def has_onnx_operator(weights: dict[str, Any], reset: Tensor | None) -> bool:
+    """Any other layer is exported as a scan. ONNX Runtime has these operators in no other dtype."""
+    is_plain = reset is None and weights["weight_hr"] is None
+    return is_plain and weights["weight_hh"].dtype in (torch.float32, torch.float16)
+
+
 def run_as_onnx(
     mode: str,
     step: Step,
@@ -27,14 +33,10 @@ def run_as_onnx(
     state_shapes: Sequence[Sequence[int]],
     reverse: bool,
     live: Tensor | None,
-    reset: Tensor | None,
     **unused: Any,
 ) -> tuple[Tensors, Tensors]:
     """Stands in for `run_equations`, once it has the mode."""
     name, gates, attributes = _OPERATORS[mode]
-    if reset is not None or weights["weight_hr"] is not None:
-        option = "proj_size" if reset is None else "reset"
-        raise NotImplementedError(f"ONNX's {name} has no {option}. Use torch.export for this layer.")
 
     def reordered(key: str) -> Tensor:
         blocks = weights[key].chunk(len(gates))

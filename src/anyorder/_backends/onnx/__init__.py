@@ -1,0 +1,5 @@
+"""Prints a scan as standard ONNX operators, of opset 18 or later. Only an export imports this package."""
+
+from anyorder._backends.onnx.program import check_printable, print_scan
+
+__all__ = ["check_printable", "print_scan"]

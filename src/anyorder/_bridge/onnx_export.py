@@ -1,0 +1,48 @@
+"""Gives `torch.onnx.export` a translation of the operator `anyorder::scan`, unasked."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._bridge import torch_private
+from anyorder._ir.scan import Scan
+from anyorder._ir.text import parse
+
+
+def prepare_for_onnx(scan: Scan) -> None:
+    """Runs while the exporter traces the model, so an error here points at the user's call."""
+    from anyorder._backends.onnx import check_printable
+
+    check_printable(scan)
+    _offer_translation()
+
+
+def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]:
+    """The exporter drops assertions. So a failed check becomes an index out of range, which is an error."""
+    index = (failures != 0).any().long().unsqueeze(0)
+    return [result.unsqueeze(0).index_select(0, index).squeeze(0) for result in results]
+
+
+@functools.cache
+def _offer_translation() -> None:
+    torch_private.offer_onnx_translation(torch.ops.anyorder.scan.default, _translation)
+
+
+def _translation() -> Callable[..., list[Any]]:
+    """One for each export, whose scans it numbers."""
+    from anyorder._backends.onnx import print_scan
+
+    numbers = itertools.count()
+
+    def scan(
+        program: str, operands: Sequence[Any], extent: Sequence[Any], order: int = 0, saved: int = 0
+    ) -> list[Any]:
+        nodes, results = print_scan(parse(program), operands, extent, f"anyorder{next(numbers)}")
+        torch_private.add_onnx_nodes(nodes)
+        return results
+
+    return scan
