@@ -122,9 +122,9 @@ def test_random_chains_of_carries_agree_wherever_the_loop_is_finite(modes):
     assert sum(compare(seed, modes, "eager") for seed in range(count)) > count
 
 
-@pytest.mark.parametrize("modes", ["a", "aa"])
+@pytest.mark.parametrize("modes", MODES)
 def test_absence_crosses_chunks(modes):
-    count = 400 if FULL_LENGTH else 30
+    count = 400 if FULL_LENGTH else 30 // len(modes)
     assert sum(compare(seed, modes, "eager", chunk_steps=1 + seed % 2) for seed in range(count)) > count
 
 

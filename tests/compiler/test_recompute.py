@@ -1,11 +1,17 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
-from support.bodies import assert_matches_loop, gated, normalised
+from support.bodies import assert_matches_loop, attending, gated, normalised
+from support.machine import using_threads
+from torch import func
 from torch.utils.checkpoint import checkpoint
 
 import anyorder
+from anyorder._backends.kernel import Extent
+from anyorder._bridge import recompute
+from anyorder._bridge.execute import Call
 
 LIVE = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 1, 0], [1, 0, 0], [1, 1, 0]], dtype=torch.bool)
 
@@ -56,15 +62,57 @@ def test_vectorised_hessian_through_chunks():
         torch.testing.assert_close(hessian(body.fused), hessian(body.loop))
 
 
-def test_under_torch_func_it_warns_and_is_right():
+TRANSFORMS = {
+    "grad": lambda f: func.grad(f, (0, 1)),
+    "hessian": lambda f: func.hessian(f, 1),
+    "reverse over forward": lambda f: func.jacrev(func.jacfwd(f, 1), 0),
+    "forward over forward": lambda f: func.jacfwd(func.jacfwd(f, 1), 1),
+    "per sample": lambda f: lambda w, x: func.vmap(func.grad(f), (None, 0))(w, torch.stack([x, -x])),
+    "ensemble": lambda f: func.grad(lambda w, x: func.vmap(f, (0, None))(torch.stack([w, -w]), x).sum()),
+    "functionalized": lambda f: func.functionalize(func.grad(f)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_chunks_save_memory_under_torch_func(name):
     body = gated(3, 2)
-    *rest, x = body.operands(5, 2)
+    w, *rest, x = body.operands(5, 2)
 
-    def gradient(run):
-        return torch.func.grad(lambda x: run([*rest, x], 5, 2)[2].sin().sum())(x)
+    def derivative(run):
+        return TRANSFORMS[name](lambda w, x: run([w, *rest, x], 5, 2)[2].sin().sum())(w, x)
 
-    with anyorder.recompute(2), pytest.warns(anyorder.FallbackWarning, match="saves no memory"):
-        torch.testing.assert_close(gradient(body.fused), gradient(body.loop))
+    with anyorder.backend("eager"), anyorder.recompute(2):
+        report = anyorder.explain(derivative, body.fused)
+    torch.testing.assert_close(report.result, derivative(body.loop))
+    assert {launch.description.split()[0] for launch in report.launches} == {"1", "2"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_matrix_states_are_recomputed_unasked_in_pieces_of_time_and_of_the_batch(dtype):
+    live = torch.rand(5, 3) > 0.3
+    with mock.patch.multiple(recompute, _CPU_CHUNK_BYTES=1, _FEWEST_STEPS=2), using_threads(1):
+        body = attending(1, 48, 40)
+        assert_matches_loop(body, "cpu", dtype, 5, 3, order=1 + (dtype is torch.float64), live=live)
+        operands = [x.requires_grad_() for x in body.operands(5, 3, dtype)]
+        report = anyorder.explain(body.fused, operands, 5, 3, live=live)
+    assert len(report.launches) == 9 and not any(launch.saved for launch in report.launches)
+
+
+@pytest.mark.parametrize(
+    ("body", "steps", "batch", "is_chunked"),
+    [
+        (attending(12, 128, 128), 1024, 1, True),
+        (attending(12, 128, 128), 32, 1, False),
+        (gated(512), 999, 64, False),
+    ],
+    ids=["a long run of matrices", "a short one", "products that are dear to repeat"],
+)
+def test_what_is_recomputed_unasked(body, steps, batch, is_chunked):
+    scan = body.scan(dtype=torch.float32)
+    call = Call(scan, len(scan.results), Extent(steps, batch), 0, None, ())
+    chunk = recompute.chunk_for(call, [torch.ones(1, requires_grad=True)], None)
+    assert (chunk is not None) == is_chunked
+    assert recompute.chunk_for(call, [torch.ones(1)], None) is None
 
 
 def test_a_layer_inside_checkpoint_with_backward_after_the_block():

@@ -14,7 +14,7 @@ import anyorder
 from anyorder._backends.cpu import limits as cpu_limits
 from anyorder._backends.cpu import row_work
 from anyorder._backends.cpu.target import Target
-from anyorder._bridge import choice, launch
+from anyorder._bridge import choice, derivatives as deriving
 from anyorder._ir import limits
 
 
@@ -96,7 +96,7 @@ def test_an_lstm_at_order_six():
 
 @pytest.mark.parametrize("mode", [torch.func.jacrev, torch.func.jacfwd])
 def test_a_high_order_of_a_large_body_is_refused(mode, monkeypatch):
-    monkeypatch.setattr(launch, "MOST_DERIVED_OPS", 5)
+    monkeypatch.setattr(deriving, "MOST_DERIVED_OPS", 5)
 
     def derivative(order):
         if order == 0:

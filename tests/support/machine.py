@@ -10,7 +10,7 @@ import torch
 
 from anyorder._backends import cpu
 from anyorder._backends.cpu import product_calls, split, variants
-from anyorder._bridge import derivatives
+from anyorder._bridge import chained, derivatives
 from anyorder._bridge.choice import choose
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
@@ -27,6 +27,7 @@ def only_in_full(*cases):
 def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
     caches = (choose, cpu._compile, derivatives.with_saved, derivatives.vjp, derivatives.jvp)
+    caches += (chained._chain_of,)
     try:
         for cache in caches:
             cache.cache_clear()

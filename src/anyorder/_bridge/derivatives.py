@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.ops import DType
+from anyorder._ir.scan import Scan
 from anyorder._transforms import dependence, hazards, presence, saving
 from anyorder._transforms.derivation import Derivative, Origin
 from anyorder._transforms.jvp import jvp as _jvp
@@ -18,6 +20,16 @@ tracking_absence = _remember(hazards.tracking_absence)
 with_carry_witnesses = _remember(presence.with_carry_witnesses)
 without_idle_witnesses = _remember(presence.without_idle_witnesses)
 constant_results, inputs_behind = _remember(dependence.constant_results), _remember(dependence.inputs_behind)
+
+
+def check_size(scan: Scan, order: int) -> None:
+    """Before the derivative of a scan of that order is taken."""
+    if order >= LAST_UNLIMITED_ORDER and len(scan.nodes) > MOST_DERIVED_OPS:
+        raise RuntimeError(
+            f"anyorder cannot take a derivative of order {order + 1} of this step: its derivative of "
+            f"order {order} already has {len(scan.nodes):,} ops, and the limit is "
+            f"{MOST_DERIVED_OPS:,}. Use a smaller step, or write the loop in plain PyTorch."
+        )
 
 
 def run_derivative(

@@ -15,11 +15,10 @@ from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.functionalize import allow_functionalize
-from anyorder._bridge.recompute import chunk_steps_in_force, run_in_chunks
+from anyorder._bridge.recompute import chunk_for, chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
-from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Scan
 from anyorder._transforms.derivation import Derivative
@@ -42,10 +41,10 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
 
 @torch_private.never_compile_alone
 def run_as_asked(call: Call, operands: Operands) -> Sequence[Tensor]:
-    """In chunks, within `recompute`."""
+    """In chunks, within `recompute` or if it would save too much."""
     call.forced, chunk_steps = as_first_run(Settings(call.forced, chunk_steps_in_force.get()))
-    if chunk_steps is not None and call.extent.steps > chunk_steps:
-        return run_in_chunks(run, call, operands, chunk_steps)
+    if chunk := chunk_for(call, operands, chunk_steps):
+        return run_in_chunks(call, operands, chunk)
     return run(call, operands)
 
 
@@ -142,12 +141,7 @@ allow_functionalize(ScanFunction, run)
 
 
 def _differentiable(call: Call) -> Call:
-    if call.order >= LAST_UNLIMITED_ORDER and len(call.scan.nodes) > MOST_DERIVED_OPS:
-        raise RuntimeError(
-            f"anyorder cannot take a derivative of order {call.order + 1} of this step: its derivative of "
-            f"order {call.order} already has {len(call.scan.nodes):,} ops, and the limit is "
-            f"{MOST_DERIVED_OPS:,}. Use a smaller step, or write the loop in plain PyTorch."
-        )
+    derivatives.check_size(call.scan, call.order)
     return call
 
 

@@ -1,37 +1,51 @@
-"""Trades time for memory: a long scan runs in chunks, and only the carries between them are kept.
+"""Runs a long scan in chunks, and keeps only the carries between them. Derivatives repeat a chunk's work.
 
-A chunk's derivative is again a function that keeps only its arguments, so the saving holds at every order.
+That happens on request, and wherever it costs about as little time as writing the saved values to memory.
 """
 
 import contextlib
 import functools
+import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyorder._backends.warning import warn_once
 from anyorder._bridge import derivatives, torch_private
-from anyorder._bridge.batching import Run
+from anyorder._bridge.chained import run_without_saving
 from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
-from anyorder._bridge.vetting import Operands
+from anyorder._bridge.vetting import HALF, Operands
 from anyorder._ir.scan import Role
+from anyorder._transforms import saving
 
-Pure = Callable[[Operands], Operands]
+# What a chunk saves should stay in the last cache. A launch that saves only a few times that is left whole.
+_CPU_CHUNK_BYTES = 16 << 20
+_ACCELERATOR_CHUNK_BYTES = 256 << 20  # There, launches cost more and memory less.
+_FEWEST_CHUNKS = 3
+_FEWEST_STEPS = 16  # Each chunk keeps its carries, so shorter ones would gain little.
+
+_footprint = functools.lru_cache(maxsize=512)(saving.footprint)
 
 chunk_steps_in_force: ContextVar[int | None] = ContextVar("chunk_steps", default=None)
+
+
+class Chunk(NamedTuple):
+    steps: int
+    rows: int
 
 
 def recompute(chunk_steps: int = 256) -> contextlib.AbstractContextManager[None]:
     """Layers and scans that run within this `with` block save almost nothing for their derivatives.
 
     They keep their state once every `chunk_steps` steps, and each derivative, of any order, repeats the work
-    of one chunk at a time. Only the forward call need be inside the block.
+    of one chunk at a time. Only the forward call need be inside the block. Scans with large matrix states
+    do this unasked.
     """
     if isinstance(chunk_steps, bool) or not hasattr(chunk_steps, "__index__"):
         raise TypeError(f"chunk_steps must be an int, got {type(chunk_steps).__name__}")
@@ -40,87 +54,92 @@ def recompute(chunk_steps: int = 256) -> contextlib.AbstractContextManager[None]
     return setting(chunk_steps_in_force, operator.index(chunk_steps))
 
 
-def run_in_chunks(run: Run, call: Call, operands: Operands, chunk_steps: int) -> Sequence[Tensor]:
-    if not torch.is_grad_enabled() or not any(x is not None and x.requires_grad for x in operands):
-        return run(call, operands)
-    if torch_private.transforms_active() or torch_private.forward_mode_active():
-        warn_once(
-            "anyorder.recompute has no effect under torch.func or forward mode, so it saves no memory here"
-        )
-        return run(call, operands)
-    scan, steps, count = call.scan, call.extent.steps, len(call.scan.results)
+def chunk_for(call: Call, operands: Operands, asked_steps: int | None) -> Chunk | None:
+    """None if the launch should save as usual."""
+    steps, batch, groups = call.extent
+    if steps <= (asked_steps or _FEWEST_STEPS) or not torch.is_grad_enabled():
+        return None
+    if asked_steps is None and not _footprint(call.scan).is_better_recomputed:
+        return None
+    # Under a transform, an operand can need a gradient without saying so.
+    is_transformed = torch_private.transforms_active()
+    if not is_transformed and not any(x is not None and x.requires_grad for x in operands):
+        return None
+    if asked_steps is not None:
+        return Chunk(asked_steps, batch)
+    footprint, is_cpu = _footprint(call.scan), next(x for x in operands if x is not None).is_cpu
+    row_bytes = footprint.saved * (groups or 1) * torch_private.mapped_size()
+    # Each chunk reads the weights anew, and has its own gradients for them.
+    budget = max(_CPU_CHUNK_BYTES if is_cpu else _ACCELERATOR_CHUNK_BYTES, 8 * footprint.weights)
+    if steps * batch * row_bytes < _FEWEST_CHUNKS * budget:
+        return None
+    length = max(_FEWEST_STEPS, math.isqrt(steps), budget // (batch * row_bytes))
+    if not is_cpu:
+        return Chunk(length, batch)
+    threads = torch.get_num_threads()
+    rows = max(budget // (length * row_bytes), 8 * footprint.weights // footprint.saved, 1)
+    return Chunk(length, -(-rows // threads) * threads)
+
+
+def run_in_chunks(call: Call, operands: Operands, chunk: Chunk) -> Sequence[Tensor]:
+    scan, count = call.scan, len(call.scan.results)
     if scan.tracks_absence and not scan.input_witnesses:  # A row may end in any chunk.
         scan = derivatives.with_carry_witnesses(scan)
-        call = call.of(scan, len(scan.results))
-    order = slice(None, None, -1 if scan.reverse else 1)
-    current = [*operands, *[None] * (len(scan.inputs) - len(operands))]
-    pieces = {
-        i: x.split(chunk_steps) for i in scan.positions[Role.SEQUENCE] if (x := operands[i]) is not None
-    }
-    chunks = []
-    for number, start in list(enumerate(range(0, steps, chunk_steps)))[order]:
-        for position, split in pieces.items():
-            current[position] = split[number]
-        chunk = replace(call, extent=call.extent._replace(steps=min(chunk_steps, steps - start)))
-        constant = chunk.constant_results(tuple([x is not None and x.requires_grad for x in current]))
-        results = _Recomputed.apply(functools.partial(run, chunk), *current)  # type: ignore[no-untyped-call]
-        chunks.append([x.detach() if position in constant else x for position, x in enumerate(results)])
-        for carry, position in scan.carries.items():
-            current[carry] = chunks[-1][position]
+    # The chunks' gradients for a tensor that they share are added at full precision.
+    widened = [
+        x.float() if x is not None and x.dtype in HALF and port.role is not Role.SEQUENCE else x
+        for x, port in zip(operands, scan.inputs, strict=False)
+    ]
+    widened += [None] * (len(scan.inputs) - len(operands))
+    call = call.of(scan, len(scan.results))
+    return _by_rows(call, widened, chunk.rows, functools.partial(_by_steps, most=chunk.steps))[:count]
+
+
+def _by_rows(
+    call: Call, operands: Operands, most: int, run: Callable[[Call, Operands], list[Tensor]]
+) -> list[Tensor]:
+    scan, batch, first = call.scan, call.extent.batch, len(call.extent.group_axis)
+    if batch <= most:
+        return run(call, operands)
+    axes = {Role.ROW: first, Role.CARRY: first, Role.SEQUENCE: first + 1}
+    pieces = _pieces(call, operands, most, axes)
+    found = [
+        run(replace(call, extent=call.extent._replace(batch=min(most, batch - start))), own)
+        for start, own in zip(range(0, batch, most), pieces, strict=False)
+    ]
     return [
-        parts[-1]
-        if role is Role.CARRY
-        else torch.cat(parts[order])
-        if role is Role.SEQUENCE
-        else sum(parts[1:], parts[0])
-        for (role, _), parts in zip(scan.results[:count], zip(*chunks, strict=True), strict=False)
+        _joined(parts, axes.get(role))
+        for (role, _), parts in zip(scan.results, zip(*found, strict=True), strict=True)
     ]
 
 
-class _Recomputed(torch.autograd.Function):
-    """Calls a function of tensors, and keeps only its arguments."""
-
-    @staticmethod
-    def forward(ctx: Any, function: Pure, *arguments: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.function = function
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*arguments)
-        return tuple(function([x if x is None else x.detach() for x in arguments]))
-
-    @staticmethod
-    @torch_private.never_compile_alone
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        arguments = ctx.saved_tensors
-        nodes = torch_private.input_nodes(ctx, arguments)
-        wanted = [
-            needed and torch_private.will_execute(node) is not False
-            for needed, node in zip(ctx.needs_input_grad[1:], nodes, strict=True)
-        ]
-        pullback = functools.partial(_pull_back, ctx.function, wanted)
-        is_mapped = any(x is not None and torch_private.is_legacy_batched(x) for x in cotangents)
-        if torch.is_grad_enabled() and not is_mapped:
-            return (None, *_Recomputed.apply(pullback, *arguments, *cotangents))  # type: ignore[no-untyped-call]
-        return (None, *pullback([*arguments, *cotangents]))
+def _by_steps(call: Call, operands: Operands, most: int) -> list[Tensor]:
+    scan, steps, axes = call.scan, call.extent.steps, {Role.SEQUENCE: len(call.extent.group_axis)}
+    order = slice(None, None, -1 if scan.reverse else 1)
+    found: list[Sequence[Tensor]] = []
+    for start, own in list(zip(range(0, steps, most), _pieces(call, operands, most, axes), strict=False))[
+        order
+    ]:
+        for carry, position in scan.carries.items() if found else ():
+            own[carry] = found[-1][position]
+        extent = call.extent._replace(steps=min(most, steps - start))
+        found.append(run_without_saving(replace(call, extent=extent), own))
+    return [
+        parts[-1] if role is Role.CARRY else _joined(parts[order], axes.get(role))
+        for (role, _), parts in zip(scan.results, zip(*found, strict=True), strict=True)
+    ]
 
 
-def _pull_back(function: Pure, wanted: Sequence[bool], tensors: Operands) -> Operands:
-    """Takes the function's arguments, then its results' cotangents. Differentiable when grad mode is on."""
-    create_graph = torch.is_grad_enabled()
+def _pieces(
+    call: Call, operands: Operands, most: int, axes: dict[Role, int]
+) -> Iterator[list[Tensor | None]]:
+    """The operands of each piece. A role with no axis is not cut."""
+    columns = [
+        itertools.repeat(x) if x is None or port.role not in axes else x.split(most, axes[port.role])
+        for x, port in zip(operands, call.scan.inputs, strict=True)
+    ]
+    return map(list, zip(*columns, strict=False))
 
-    def own(x: Tensor, is_wanted: bool) -> Tensor:
-        # An alias, so that a gradient holds no share of paths that pass through the other arguments.
-        return x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_(is_wanted)
 
-    with torch.enable_grad():
-        arguments = [x if x is None else own(x, flag) for x, flag in zip(tensors, wanted, strict=False)]
-        results = function(arguments)
-    seeds = zip(results, tensors[len(wanted) :], strict=True)
-    pairs = [(y, seed) for y, seed in seeds if y is not None and seed is not None and y.requires_grad]
-    inputs = [x for x, flag in zip(arguments, wanted, strict=True) if flag and x is not None]
-    if not pairs or not inputs:
-        return [None] * len(wanted)
-    outputs, cotangents = zip(*pairs, strict=True)
-    gradients = iter(
-        torch.autograd.grad(outputs, inputs, cotangents, create_graph=create_graph, allow_unused=True)
-    )
-    return [next(gradients) if flag else None for flag in wanted]
+def _joined(parts: Sequence[Tensor], axis: int | None) -> Tensor:
+    return sum(parts[1:], parts[0]) if axis is None else torch.cat(list(parts), axis)

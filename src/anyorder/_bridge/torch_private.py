@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -143,6 +144,15 @@ def quick_apply(function: type[torch.autograd.Function], first: object, *tensors
         return function.apply(first, *tensors)
     unwrapped = [tensor if tensor is None else _unwrap_if_dead(tensor) for tensor in tensors]
     return super(torch.autograd.Function, function).apply(first, *unwrapped)  # type: ignore[misc]
+
+
+def mapped_size() -> int:
+    """The product of the sizes of the calls of `torch.func.vmap` that enclose this one."""
+    try:
+        stack = torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters()
+        return math.prod(level.batch_size() for level in stack if hasattr(level, "batch_size"))
+    except AttributeError:
+        return 1
 
 
 def legacy_vmap_depth() -> int:

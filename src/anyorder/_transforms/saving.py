@@ -8,6 +8,8 @@ backward reads: a minimum cut. For an LSTM that is the state and the four gates.
 import dataclasses
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from anyorder._ir.graph import Graph
 from anyorder._ir.ops import DType, Node, Op
@@ -19,6 +21,9 @@ from anyorder._transforms.vjp import backward_body
 _START, _END = -1, -2
 # A backward of its own need not be linear, so all of a CUSTOM's cotangent must meet in one copy of it.
 _NEVER_REPEATED = ON_MATRICES | {Op.MATMUL, Op.CUSTOM}
+_ITEM_BYTES = {DType.BOOL: 1, DType.INT64: 8, DType.FLOAT32: 4, DType.FLOAT64: 8}
+_DWARFING = 4
+_WORK_FOR_A_BYTE = 16  # Multiply-adds that take as long as a byte's trip to fresh memory and back.
 
 
 def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
@@ -47,6 +52,33 @@ def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
 
     beyond = _end_side_of_minimum_cut(capacity)
     return _saving(scan, [i for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond])
+
+
+class Footprint(NamedTuple):
+    """In bytes. What is saved is for one row at one step."""
+
+    saved: int
+    weights: int
+    is_better_recomputed: bool
+
+
+def footprint(scan: Scan) -> Footprint:
+    """Saved values are better recomputed if they dwarf the inputs and outputs, and are cheap to make."""
+    nodes = scan.nodes
+
+    def size(indices: Iterable[int]) -> int:
+        return sum(math.prod(nodes[index].shape) * _ITEM_BYTES[nodes[index].dtype] for index in indices)
+
+    weights = size(scan.positions[Role.INVARIANT])
+    passing = size(scan.positions[Role.SEQUENCE])
+    passing += size(terms[0] for role, terms in scan.results if role is Role.SEQUENCE)
+    if size(scan.carries) < passing:
+        return Footprint(0, weights, False)
+    fuller = with_saved(scan, len(scan.results), tuple([port.dtype.is_float for port in scan.inputs]))
+    saved = size(terms[0] for _, terms in fuller.results[len(scan.results) :] if terms[0] < len(nodes))
+    products = [node for node in nodes if node.op is Op.MATMUL or node.op in ON_MATRICES]
+    work = sum(math.prod(node.shape) * nodes[node.args[0]].shape[-1] for node in products)
+    return Footprint(saved, weights, saved > _DWARFING * passing and work <= _WORK_FOR_A_BYTE * saved)
 
 
 def _saving(scan: Scan, saved: list[int]) -> Scan:
