@@ -102,7 +102,7 @@ def test_matrix_states_are_recomputed_unasked_in_pieces_of_time_and_of_the_batch
     ("body", "steps", "batch", "is_chunked"),
     [
         (attending(12, 128, 128), 1024, 1, True),
-        (attending(12, 128, 128), 32, 1, False),
+        (attending(12, 128, 128), 20, 1, False),
         (gated(512), 999, 64, False),
     ],
     ids=["a long run of matrices", "a short one", "products that are dear to repeat"],

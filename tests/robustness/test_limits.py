@@ -14,7 +14,8 @@ import anyorder
 from anyorder._backends.cpu import limits as cpu_limits
 from anyorder._backends.cpu import row_work
 from anyorder._backends.cpu.target import Target
-from anyorder._bridge import choice, derivatives as deriving
+from anyorder._bridge import choice
+from anyorder._bridge import derivatives as deriving
 from anyorder._ir import limits
 
 

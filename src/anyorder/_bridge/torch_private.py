@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-import math
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
