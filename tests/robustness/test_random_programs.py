@@ -32,7 +32,7 @@ def test_programs_match_the_loop_on_cpu_kernels():
     ("owner", "name", "fault", "symptom"),
     [
         (Host, "invoke", staticmethod(directly), "^(results|state|error)"),
-        (Terms, "_detached", lambda self, term: term, "^(order|tangents|unreached)|requires_grad"),
+        (Terms, "_detached", lambda self, term: term, "^(order|tangents|unreached|without a graph)"),
         (running, "joined", lambda first, rest, reverse: rest, "^results"),
     ],
     ids=["nothing watches the step", "no_grad is ignored", "a first step is lost"],

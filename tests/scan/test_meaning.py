@@ -262,3 +262,85 @@ def test_two_carries_that_are_one_tensor_at_the_first_step():
     with falling_back("`is` another"):
         actual = scan(step, (start, start), xs)
     assert_same_derivatives(actual, loop(step, (start, start), xs), [start, xs])
+
+
+def test_a_tensor_that_is_kept_in_an_attribute_and_then_changed():
+    owner, xs = types.SimpleNamespace(), torch.randn(3, 2)
+
+    def step(h, x):
+        owner.last = torch.zeros(2)
+        return h + owner.last.add_(x), None
+
+    with falling_back("keeps in an attribute"):
+        scan(step, torch.zeros(2), xs)
+    torch.testing.assert_close(owner.last, xs[-1])
+
+
+@pytest.mark.parametrize("view", [lambda x: x.unsafe_chunk(1)[0], lambda x: torch.einsum("i->i", x)])
+def test_a_write_through_a_view_that_its_op_does_not_declare(view):
+    count = torch.zeros(2)
+
+    def step(h, _):
+        view(count).add_(1)
+        return h + count, None
+
+    with torch.inference_mode(), falling_back("in place"):
+        assert scan(step, torch.zeros(2), steps=3)[0].tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 3]])
+def test_an_operator_that_is_written_in_python_runs_once_a_step(lengths):
+    calls, library = [], torch.library.Library("meaning", "FRAGMENT")
+    name = library.define(f"counted_{lengths is None}(Tensor x) -> Tensor")
+    library.impl(name, lambda x: calls.append(0) or x * len(calls), "CompositeImplicitAutograd")
+    operator = getattr(torch.ops.meaning, name)
+    with falling_back("the operator meaning"):
+        h, _ = scan(lambda h, _: (operator(h), None), torch.ones(2), steps=3, lengths=lengths)
+    assert h.tolist() == [6, 6]
+
+
+def test_a_subclass_whose_method_reaches_the_carry_from_a_weight():
+    class Doubling(torch.Tensor):
+        def tanh(self):
+            return self * 2
+
+    w = torch.ones(2).as_subclass(Doubling)
+    with falling_back("overrides tanh"):
+        assert scan(lambda h, _: ((h * w).tanh(), None), torch.ones(2), steps=3)[0].tolist() == [8, 8]
+
+
+def test_a_mode_that_changes_an_op():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return args[0] * 2 if function is torch.tanh else function(*args, **kwargs or {})
+
+    with Doubling(), falling_back("under Doubling"):
+        assert scan(lambda h, _: (torch.tanh(h), None), torch.ones(2), steps=3)[0].tolist() == [8, 8]
+
+
+@pytest.mark.parametrize("is_start", [lambda h: isinstance(h, nn.Parameter), lambda h: hasattr(h, "is_new")])
+def test_what_only_the_start_is(is_start):
+    start = nn.Parameter(torch.ones(2))
+    start.is_new = True
+    with fused():
+        assert scan(lambda h, _: (h + 10 if is_start(h) else h * 2, None), start, steps=3)[0][0] == 44
+
+
+def test_a_carry_as_a_key():
+    start = torch.ones(2)
+    rates = {start: 10}
+    with falling_back("as a key"):
+        assert scan(lambda h, _: (h * rates.get(h, 2), None), start, steps=3)[0][0] == 40
+
+
+def test_a_number_that_overflows_raises_as_in_the_loop():
+    with pytest.raises(OverflowError):
+        scan(lambda h, _: (h * 2**70, None), torch.ones(2), steps=3)
+
+
+def test_questions_about_type_and_device_are_fused():
+    def step(h, x):
+        assert not h.is_meta and h.get_device() == -1
+        return h * torch.ones(3).type(h.type()) + x * h.itemsize, None
+
+    assert_matches_loop(step, randn(2, 3), randn(3, 2, 3), backend="eager")

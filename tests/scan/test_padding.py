@@ -56,6 +56,8 @@ def test_padding_is_masked_along_the_batch_and_not_along_an_axis_of_its_size(fun
         lambda h: torch.special.bessel_j0(h).T,
         lambda h: torch.fft.rfft(h, 8).abs().T[:3],
         written_through_a_view,
+        lambda h: torch.stack([row * 2 for row in h]).T,
+        lambda h: torch.cat([h[row : row + 1].T for row in range(3)], dim=-1),
     ],
 )
 def test_the_plain_loop_follows_the_batch_through_what_is_not_fused(function):

@@ -373,6 +373,7 @@ RANDOM = {
     "rand_like": (lambda a: torch.rand_like(a), 0.5, 12**-0.5),
     "randn_like": (lambda a: torch.randn_like(a), 0.0, 1.0),
     "dropout": (lambda a: F.dropout(a, 0.2), 1.0, 0.5),
+    "dropout at its default rate": (F.dropout, 1.0, 1.0),
     "bernoulli": (lambda a: torch.bernoulli(a * 0.2), 0.2, 0.4),
     "bernoulli_": (lambda a: a.new_empty(a.shape).bernoulli_(0.8), 0.8, 0.4),
     "uniform_": (lambda a: torch.empty_like(a).uniform_(-1, 3), 1.0, 4 * 12**-0.5),

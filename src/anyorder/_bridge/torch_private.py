@@ -285,6 +285,22 @@ def _without_function_modes() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
+def function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]
+
+
+def is_third_party(definition: Any) -> bool:
+    """Whether a function, class or operator is neither PyTorch's nor ours, and so may do anything."""
+    module = getattr(definition, "__module__", None) or "torch"
+    if module.startswith("torch._ops."):
+        return module.split(".")[2] not in ("aten", "prim", "prims", "anyorder")
+    return module.partition(".")[0] not in ("torch", "anyorder")
+
+
+def share_memory(x: Tensor, y: Tensor) -> bool:
+    return x is y or (x.layout is y.layout is torch.strided and torch._C._is_alias_of(x, y))
+
+
 def _has_dispatch_modes() -> bool:
     return bool(count_dispatch_modes() or torch._ops._len_torch_dispatch_stack_pre_dispatch())
 

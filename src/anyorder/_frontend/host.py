@@ -18,7 +18,7 @@ from anyorder._frontend.differentiating.functions import apply_function
 from anyorder._frontend.differentiating.state import AutogradState
 from anyorder._frontend.lowering.rules.creation import require
 from anyorder._frontend.purity import Watcher
-from anyorder._frontend.recording.recorder import Recorder, as_one_call
+from anyorder._frontend.recording.recorder import Recorder, as_one_call, check_no_foreign_mode
 from anyorder._frontend.recording.respelling import ANSWERS
 from anyorder._frontend.refusal import Unfusable
 
@@ -32,7 +32,7 @@ class Host:
     def __init__(self, recorder: Recorder, watcher: type[Watcher] = Watcher) -> None:
         self.recorder, self.is_traced = recorder, recorder.is_traced
         self.watcher, self.autograd = watcher(self), AutogradState()
-        recorder.locate = self.watcher.position
+        recorder.locate, self.watcher.starts = self.watcher.position, recorder.starts
 
     @staticmethod
     def current() -> Host | None:
@@ -42,10 +42,12 @@ class Host:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        check_no_foreign_mode()
         had_gradients, _local.host = torch.is_grad_enabled(), self
         try:
             with self.recorder:
                 yield
+            self.recorder.check_kept(self.watcher.stores.deferred_values())
             if torch.is_grad_enabled() != had_gradients:
                 raise Unfusable("switches gradients off or on, and does not switch them back")
         finally:

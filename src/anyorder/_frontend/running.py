@@ -133,6 +133,7 @@ def _attempt(
         if tensor.layout is not torch.strided:
             raise Unfusable("is given a sparse or nested tensor")
         sizes = tuple([batch if at == axis and batch else int(size) for at, size in enumerate(shape)])
+        recorder.starts[recorder.slots] = tensor
         return recorder.argument(Leaf(Spec(sizes, tensor.dtype), kind, axis))
 
     try:

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import torch
-from support.programs.comparison import Disagreement, compare
+from support.programs.comparison import FUSED, Disagreement, compare
 from support.programs.writing import write
 
 _DISAGREED = "DISAGREED"
@@ -28,8 +28,10 @@ def main():
     gc.set_threshold(20_000)
     verdicts, start = Counter(), time.process_time()
     for done, seed in enumerate(range(options.first, options.first + options.count), 1):
+        backend = "eager" if seed % options.cpu_every else "cpu"
         try:
-            verdicts[compare(write(seed), "eager" if seed % options.cpu_every else "cpu")] += 1
+            verdict = compare(write(seed), backend)
+            verdicts[f"{verdict} on {backend}" if verdict == FUSED else verdict] += 1
         except Disagreement as error:
             verdicts[_DISAGREED] += 1
             print(f"Seed {seed}: {error}\n", flush=True)

@@ -40,8 +40,8 @@ def compare(program, backend="eager"):
     forget_warnings()
     with warnings.catch_warnings(record=True) as caught, chooser:
         warnings.simplefilter("always")
-        expected = observe(code, program.mode, calling(loop))
         actual = observe(code, program.mode, calling(anyorder.scan))
+        expected = observe(code, program.mode, calling(loop), actual.get("without a graph", ()))
     fell_back = any(warning.category is anyorder.FallbackWarning for warning in caught)
     if UNSEEN_DRAW in program.source and (not fell_back or program.calls > 1):
         del expected["torch's generator"]
@@ -64,7 +64,7 @@ def check(actual, expected, tolerance):
         # The scan may also leave out a gradient of zeros, such as that of a value which is overwritten.
         got = actual[key] & wanted if key == "unreached" else actual[key]
         _same(got, wanted, key, tolerance, is_derivative)
-        if is_derivative and not all(x.isfinite().all() for x in wanted):
+        if is_derivative and not all(_is_finite(x).all() for x in wanted):
             break
 
 
@@ -86,7 +86,12 @@ def _close(got, wanted, tolerance, only_finite):
         return False
     if torch.equal(got, wanted) or not wanted.is_floating_point():
         return torch.equal(got, wanted)
-    is_finite = wanted.isfinite()
+    is_finite = _is_finite(wanted) if only_finite else wanted.isfinite()
     scale = 1 + wanted.where(is_finite, 0).abs().max().item()
     is_close = torch.isclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
     return bool((is_close | ~is_finite if only_finite else is_close).all())
+
+
+def _is_finite(derivative):
+    """Its parts may be summed in float32, in another order than the loop's."""
+    return derivative.float().isfinite()

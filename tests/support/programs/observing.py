@@ -22,8 +22,11 @@ _CONTEXTS = {
 _MODULE = "random_program"
 
 
-def observe(code, mode, run):
-    """`run` takes the program's variables, and returns its results. The keys say what each value is."""
+def observe(code, mode, run, may_be_cut=()):
+    """`run` takes the program's variables, and returns its results. The keys say what each value is.
+
+    The results at the positions `may_be_cut` count as having no graph if theirs gives only zeros.
+    """
     random.seed(0), np.random.seed(0), torch.default_generator.manual_seed(0)
     leaves, seen = [], {}
 
@@ -44,10 +47,7 @@ def observe(code, mode, run):
             results = run(variables())
         except Exception as error:
             results, seen["error"] = None, f"{type(error).__name__}: {error}"
-        # Elsewhere a result's flag is an accident: without gradients, the loop may hand a leaf back.
-        seen["results"] = _snapshot(
-            results if mode == "backward" else tree_map_only(Tensor, Tensor.detach, results)
-        )
+        seen["results"] = _snapshot(tree_map_only(Tensor, Tensor.detach, results))
         seen["state"] = _snapshot(dict(variables()))
         seen["generators"] = [random.random(), np.random.rand(), torch.is_grad_enabled()]
         seen["torch's generator"] = torch.rand(()).item()
@@ -58,8 +58,20 @@ def observe(code, mode, run):
         elif mode == "backward":
             modules = [m for _, m in sorted(variables().items()) if isinstance(m, torch.nn.Module)]
             leaves += [p for m in modules for p in m.parameters() if not torch.nn.parameter.is_lazy(p)]
+            seen["without a graph"] = {
+                at
+                for at, x in enumerate(outputs)
+                if not x.requires_grad or (at in may_be_cut and _is_flat(x, leaves))
+            }
             seen |= _gradients(outputs, leaves)
     return seen
+
+
+def _is_flat(output, leaves):
+    """As is a tensor whose every element has been overwritten by a constant."""
+    mix = torch.rand(output.shape, dtype=output.dtype) + 1
+    slopes = torch.autograd.grad(output, leaves, mix, retain_graph=True, materialize_grads=True)
+    return not any(slope.nan_to_num().any() for slope in slopes)
 
 
 def _gradients(outputs, leaves):
@@ -99,7 +111,7 @@ def _snapshot(value, depth=0):
         return {
             "class": type(value).__name__,
             "requires_grad": value.requires_grad,
-            "values": value.detach().clone(),
+            "values": value.detach().as_subclass(Tensor).clone(),
         }
     if isinstance(value, np.ndarray):
         return value.tolist()

@@ -19,6 +19,11 @@ def _pieces(*entries, **traits):
 
 
 _LINEAR = "m@@ = nn.Linear(H, H, dtype=D)\n"
+_FUNCTION = (
+    "class Scale@@(torch.autograd.Function):\n"
+    "    @staticmethod\n    def forward(ctx, x):\n        ctx.save_for_backward(x)\n        return x / 2\n"
+    "    @staticmethod\n    def backward(ctx, g):\n        return {}"
+)
 
 ARITHMETIC = _pieces(
     "r = torch.tanh(a @ w + b)",
@@ -67,6 +72,8 @@ PYTHON = _pieces(
     ("r = m@@(a)", _LINEAR + "m@@.register_forward_pre_hook(lambda m, args: args[0] * 2)"),
     ("r = m@@(a)", _LINEAR + "nn.utils.parametrize.register_parametrization(m@@, 'weight', nn.Tanh())"),
     ("r = m@@(a)", "m@@ = nn.BatchNorm1d(H, dtype=D).eval()"),
+    "r = nn.Softmax(1)(nn.Tanh()(a)) + b",
+    "r = a + torch.ones(H).type(b.type())",
 )
 
 TYPES = _pieces(
@@ -107,6 +114,10 @@ DERIVATIVES = _pieces(
     "r = (a.detach() * 0).sqrt() * b",
     "unused = (a * 0).log()\nr = b + 1",
     "r = a.abs() ** 1.5",
+) + _pieces(
+    ("r = Scale@@.apply(a) + b", _FUNCTION.format("-2 * g * ctx.saved_tensors[0]")),
+    ("r = a * Scale@@.apply(v)", _FUNCTION.format("g.tanh()")),
+    sees_all_rows=True,
 )
 
 IN_PLACE = _pieces(
@@ -129,6 +140,10 @@ IN_PLACE = _pieces(
     "r = rows.detach().clone()\nr.copy_(a).add_(b, alpha=2)",
     "r = torch.empty_like(a).fill_(0.3).addcmul_(a, b)",
     "r = (a + b).unsqueeze_(0).squeeze_(0)",
+    "r = a + b\ntorch.einsum('ij->ji', r).mul_(2)",
+    "r = a + b\ntorch.atleast_3d(r).add_(1)",
+    "r = torch.ones(B, H, dtype=D)\nbox = [r]\nr *= a\nr = box[0] + b",
+    "r = F.hardtanh(a + b, -0.77, 0.77, inplace=True)",
 )
 
 CACHES = _pieces(
@@ -185,11 +200,13 @@ EFFECTS = _pieces(
     ("torch.from_numpy(array@@).add_(1)\nr = a / array@@[0]", "array@@ = np.zeros(1)"),
     ("torch.as_tensor(decay@@).to(D).neg_()\nr = a + decay@@", "decay@@ = torch.ones(H, dtype=D)"),
     ("torch.add(decay@@, 1, out=decay@@)\nr = a + decay@@", "decay@@ = torch.ones(H, dtype=D)"),
+    ("torch.einsum('i->i', decay@@).add_(1)\nr = a + decay@@", "decay@@ = torch.ones(H, dtype=D)"),
     "mask = torch.zeros(H, dtype=D)\nr = a + mask\nmask += 1\nr = r * mask",
     ("r = m@@(a)", _LINEAR + "nn.utils.spectral_norm(m@@)"),
 ) + _pieces(
     ("log@@.append(a)\nr = a + b", "log@@ = []"),
     ("r = a + o@@.last\no@@.last = b", "o@@ = types.SimpleNamespace(last=0.0)"),
+    ("o@@.last = torch.zeros(B, H)\no@@.last.add_(a.detach())\nr = b", "o@@ = types.SimpleNamespace()"),
     ("o@@.last = a * 2\nr = b", "o@@ = types.SimpleNamespace()"),
     (
         "r = m@@(a)",
@@ -217,6 +234,7 @@ DRAWS = _pieces(
     ("r = a + torch.rand(H, dtype=D, generator=rng@@)", "rng@@ = torch.Generator().manual_seed(1)"),
     f"r = a + (torch.rand_like(b){UNSEEN_DRAW}",
     f"r = a + (torch.rand(()){UNSEEN_DRAW}",
+    f"r = a + (F.dropout(b.tanh()){UNSEEN_DRAW}",
 )
 
 ERRORS = _pieces(

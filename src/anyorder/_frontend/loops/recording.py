@@ -110,7 +110,6 @@ class LoopRecorder(Recorder):
         self.writes: list[Write] = []
         self.noise = noise.Noise(steps, device)
         self.direction = 0  # That of the first tensor from which steps are selected.
-        self.starts: dict[int, Tensor] = {}  # By each carry's slot.
         self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
         self.picks: list[
             tuple[int, int]

@@ -86,7 +86,7 @@ def decompose(call: Call) -> Decomposed:
             raise
         except _NoRule:
             raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP) from None
-        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, OverflowError) as error:
             if _is_our_fault(call, error):
                 raise Fault(f"anyorder failed while it decomposed {name}: {error!r}") from error
             # If the arguments are simply wrong, the plain loop raises this again.
@@ -309,8 +309,10 @@ class _Tracer(torch_private.QuickDispatchMode):
             return op(*args, **kwargs)
         if name.startswith(("__i", "float_power_")):  # Such as `__iand__`, which only calls another.
             return self._through(op, op.decompose, args, kwargs)
+        # The dispatcher leaves out defaults, and the ordinary form may have none, as with `bernoulli_(0.5)`.
+        defaults = [p.default_value for p in torch_private.schema_of(op).arguments if not p.kwarg_only]
         with self:
-            value = _out_of_place(op)(*args, **kwargs)
+            value = _out_of_place(op)(*args, *defaults[len(args) :], **kwargs)
             if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
                 raise RuntimeError("the result does not fit the tensor that is changed in place")
             value = value.to(target.dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import namedtuple
+from functools import partial
 from types import (
     ClassMethodDescriptorType,
     FunctionType,
@@ -68,9 +69,15 @@ def get_attribute(watcher: Watcher, owner: Any, name: str, default: Any = MISSIN
             return call_member(watcher, fallback, owner, (name,))
     except AttributeError as error:
         watcher.screen(error)
+    if issubclass(cls, torch.Tensor):
+        watcher.check_not_special(owner, partial(_has_own, watcher, name), f"for {name!r}")
     if default is MISSING:
         throw(no_attribute(owner, name))
     return default
+
+
+def _has_own(watcher: Watcher, name: str, tensor: torch.Tensor) -> bool:
+    return name in vars(tensor) or watcher.classes[type(tensor)][name] is not MISSING
 
 
 def no_attribute(owner: Any, name: str) -> AttributeError:

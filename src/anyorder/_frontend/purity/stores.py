@@ -83,6 +83,9 @@ class OutsideStores:
         reason = f"{_VERBS.get(method, 'changes')} {with_article(owner)} that it did not make"
         return HasEffect(reason, remedy.get(method, _CARRY_IT))
 
+    def deferred_values(self) -> list[Any]:
+        return [value for _, value in self._deferred.values()]
+
     def commit(self) -> None:
         for (_, name), (owner, value) in self._deferred.items():
             object.__setattr__(owner, name, value)

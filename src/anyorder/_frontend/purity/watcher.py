@@ -15,7 +15,7 @@ from anyorder._frontend.purity.frames import Frame
 from anyorder._frontend.purity.ownership import Ownership
 from anyorder._frontend.purity.rules import FUNCTIONS, METHODS
 from anyorder._frontend.purity.stores import OutsideStores
-from anyorder._frontend.refusal import Unfusable
+from anyorder._frontend.refusal import HasEffect, Unfusable
 
 # Under a second's worth, and far more than a step that is worth fusing runs.
 _MOST_INSTRUCTIONS = 1_000_000
@@ -44,6 +44,7 @@ class Watcher(Ownership):
         self.classes = Classes()
         # By the address of a list that is another at each step, the object that answers for it.
         self.stand_ins: dict[int, Any] = {}
+        self.starts: Mapping[int, Any] = {}  # The real values that traced ones are, at the first step.
         self.frame: Frame | None = None
         self.depth = 0
         self.generators: list[Frame] = []
@@ -87,6 +88,13 @@ class Watcher(Ownership):
         while frame.program.is_library and frame.caller is not None:
             frame = frame.caller
         return frame.program, frame.index
+
+    def check_not_special(self, value: Any, is_special: Callable[[Any], bool], question: str) -> None:
+        """A traced value answers as any tensor would. The one that it starts from may know better."""
+        if not self.host.is_traced(value) or self.frame is None or self.frame.program.is_library:
+            return
+        if any(map(is_special, self.starts.values())):
+            raise HasEffect(f"asks a tensor of the loop {question}", "pass a flag in xs")
 
     def spend(self, instructions: int) -> None:
         self._allowance -= instructions

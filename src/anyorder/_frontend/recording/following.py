@@ -17,6 +17,8 @@ from anyorder._frontend.lowering.terms import Terms
 from anyorder._frontend.recording.freezing import Freezer
 from anyorder._frontend.refusal import Unfusable
 
+_JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)  # They end a Python loop over the rows.
+
 
 class Follower(TorchFunctionMode):
     """Each call goes through the same analysis as a fused step's, so both mask padding along one axis."""
@@ -30,6 +32,7 @@ class Follower(TorchFunctionMode):
         self._known: dict[int, tuple[Tensor, Placement]] = {
             id(x): (x, Placement(axis)) for x, axis in zip(tensors, axes, strict=True) if axis is not None
         }
+        self._parts: dict[int, Tensor] = {}  # What is made of some rows, and has no axis for them.
 
     def placement_of(self, tensor: Tensor) -> Placement | None:
         """If the batch was lost on the way, the first axis of its size."""
@@ -57,7 +60,11 @@ class Follower(TorchFunctionMode):
             result if isinstance(result, (tuple, list)) else [args[0] if result is None and args else result]
         )
         results = [member for member in members if isinstance(member, Tensor)]
-        if sources and results:
+        has_parts = any(id(x) in self._parts for x in tensors)
+        if has_parts and not sources and function in _JOINS and len(tensors) == self._batch:
+            axis = (args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))) % result.ndim
+            self._known[id(result)] = result, Placement(axis, result.shape[axis] // self._batch or 1)
+        elif sources and results:
             followed = self._through(function, args, kwargs)
             for tensor, placement in zip(results, followed or [], strict=False):
                 if placement is not None:
@@ -70,6 +77,8 @@ class Follower(TorchFunctionMode):
                         self._known.setdefault(id(tensor), (tensor, placement))
             if args and results[0] is args[0]:
                 self._note_write(results[0])
+        if sources or has_parts:
+            self._parts.update({id(x): x for x in results if id(x) not in self._known})
         return result
 
     def _note_write(self, view: Tensor) -> None:
@@ -85,6 +94,8 @@ class Follower(TorchFunctionMode):
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> list[Placement | None] | None:
         """Nothing if the call mixes rows, and None if it is not understood."""
+        if torch_private.is_third_party(function):  # To analyse it is to run it again.
+            return None
         terms, found = Terms(), Placements(self._batch)
         try:
             call, operands = self._freezer.call(function, args, kwargs, False)

@@ -34,6 +34,7 @@ _IN_PLACE_OPERATORS = {
     "__setitem__",
     *[f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor"]],
 }
+_LIFT = torch.ops.aten.lift_fresh.default  # Its argument is a new tensor, made from Python's data.
 
 
 class Draws(Exception):
@@ -71,7 +72,7 @@ class Outside(torch_private.QuickDispatchMode):
         self._read.add(self._memory_of(tensor))
 
     def _check_current(self, tensor: Tensor) -> None:
-        if self._given_up and self._memory_of(tensor) in self._given_up:
+        if self.is_given_up(tensor):
             raise Unfusable(
                 "changes a tensor in place and then uses another view of it", "make it with h.new_zeros(...)"
             )
@@ -86,21 +87,29 @@ class Outside(torch_private.QuickDispatchMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in op.tags and torch_private.draws(op, args, kwargs):
             raise Draws
-        if op.namespace not in ("aten", "prim", "prims", "anyorder"):
+        if torch_private.is_third_party(op):
             raise HasEffect(f"calls the operator {op}, which may have an effect")
         changed = torch_private.changed_by(op, args, kwargs)
         for tensor in changed:
             self.check_write(tensor)
         result = op(*args, **kwargs)
-        shared = self._memory_of(args[0]) if op.is_view else None
-        if not changed and (not op.is_view or shared is not None or op is torch.ops.aten.lift_fresh.default):
-            for tensor in result if isinstance(result, (tuple, list)) else [result]:
-                is_argument = (
-                    any(tensor is arg for arg in args) and op is not torch.ops.aten.lift_fresh.default
-                )
-                if isinstance(tensor, Tensor) and not is_argument and not torch_private.is_borrowed(tensor):
-                    self._made[id(tensor)] = tensor, shared or id(tensor)
+        if not changed:
+            self._note_made(op, [] if op is _LIFT else args, result)
         return result
+
+    def _note_made(self, op: Any, args: Sequence[Any], result: Any) -> None:
+        """Some ops give a view and do not say so, such as `unsafe_chunk`, or `einsum` in inference mode."""
+        sources: list[Tensor] = []
+        mapped(args, Tensor, sources.append)
+        for tensor in result if isinstance(result, (tuple, list)) else [result]:
+            if isinstance(tensor, Tensor) and not torch_private.is_borrowed(tensor):
+                bases = [x for x in sources if op.is_view or torch_private.share_memory(x, tensor)]
+                memory = self._memory_of(bases[0]) if bases else id(tensor)
+                if memory is not None:
+                    self._made[id(tensor)] = tensor, memory
+
+    def is_given_up(self, tensor: Tensor) -> bool:
+        return bool(self._given_up) and self._memory_of(tensor) in self._given_up
 
     def check_write(self, tensor: Tensor) -> None:
         memory = self._memory_of(tensor)

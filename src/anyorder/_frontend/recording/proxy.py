@@ -48,6 +48,18 @@ class Answers:
         return self.device.type == "cpu"
 
     @property
+    def is_meta(self) -> bool:
+        return self.device.type == "meta"
+
+    @property
+    def is_mps(self) -> bool:
+        return self.device.type == "mps"
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def data(self: Any) -> Any:
         return self.detach()
 
@@ -70,6 +82,9 @@ class Answers:
 
     def element_size(self) -> int:
         return self.dtype.itemsize
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else self.device.index
 
     def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device=self.device).new_tensor(data, **options)

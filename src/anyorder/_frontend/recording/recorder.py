@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.decomposing import decompose, name_of
-from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Spec
+from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Spec, mapped
 from anyorder._frontend.lowering.terms import DRAWS
 from anyorder._frontend.recording.freezing import Freezer
 from anyorder._frontend.recording.outside import Draws, Outside
@@ -32,6 +32,7 @@ class Recorder(TorchFunctionMode):
         self.device, self.is_open = device, True
         self.tape: list[Leaf | Entry] = []
         self.given: dict[int, Any] = {}  # The tensor or number in each slot that the step closes over.
+        self.starts: dict[int, Tensor] = {}  # By slot, what an argument of the step is first taken from.
         self.positions: dict[int, Any] = {}  # For each call on the tape, what `locate` then gave.
         self.locate: Callable[[], Any] = type(None)
         self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
@@ -78,6 +79,14 @@ class Recorder(TorchFunctionMode):
 
     def is_traced(self, value: Any) -> bool:
         return type(value) is Proxy or id(value) in self._taken_over
+
+    def check_kept(self, values: Sequence[Any]) -> None:
+        """A real tensor that outlives the step would lack the changes that were only recorded."""
+        if self._taken_over:
+            kept: list[Tensor] = []
+            mapped(values, Tensor, kept.append)
+            if any(map(self._outside.is_given_up, kept)):
+                raise Unfusable("changes in place a tensor that it keeps in an attribute", "return it in y")
 
     def slot_of(self, operand: Any) -> int:
         """The slot of a proxy, or of a tensor or number from outside."""
@@ -201,14 +210,26 @@ def as_one_call(function: Callable[..., Any], *args: Any) -> Any:
     return handle_torch_function(function, [x for x in args if isinstance(x, Tensor)], *args)
 
 
-_INHERITED = (Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__)  # type: ignore[attr-defined]
+_PASSES_CLASS_ON = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+_BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__new__", "__init__"}
+_METHODS = set(dir(Tensor)) - _BOOKKEEPING - {"__firstlineno__", "__static_attributes__", "__repr__"}
 
 
 def check_plain_class(tensor: Tensor | type[Tensor]) -> None:
     """A subclass may give any op another meaning, or count its calls."""
     kind = tensor if isinstance(tensor, type) else type(tensor)
-    if (
-        kind is not Tensor
-        and getattr(kind.__torch_function__, "__func__", kind.__torch_function__) not in _INHERITED
-    ):
+    if kind is Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__:
+        return
+    if getattr(kind.__torch_function__, "__func__", None) is not _PASSES_CLASS_ON:
         raise Unfusable(f"uses a {kind.__name__}, which has a __torch_function__ of its own")
+    # In the loop, all that is computed from it would be of its class, and have its methods.
+    for base in set(kind.__mro__) - set(Tensor.__mro__):
+        if overridden := _METHODS.intersection(vars(base)):
+            raise Unfusable(f"uses a {kind.__name__}, which overrides {min(overridden)}")
+
+
+def check_no_foreign_mode() -> None:
+    """It would see none of the step's ops, and may be there to change them."""
+    for kind in map(type, torch_private.function_modes()):
+        if torch_private.is_third_party(kind):
+            raise Unfusable(f"runs under {kind.__name__}, a TorchFunctionMode that may change any op")

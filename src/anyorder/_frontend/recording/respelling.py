@@ -73,6 +73,10 @@ def _setitem(x: Tensor, index: Any, value: Any) -> Any:
     return NotImplemented
 
 
+def _name_of_type(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if args or kwargs else torch.empty(0, dtype=x.dtype, device=x.device).type()
+
+
 def _made_alike(restate: Callable[[Tensor, Proxy], Tensor]) -> Callable[..., Any]:
     """An outside tensor that takes only a proxy's type or shape stays outside."""
 
@@ -91,6 +95,7 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.new_tensor: lambda x, data, **options: _from_data(data),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split, Tensor.new), _reads_second),
     **dict.fromkeys((Tensor.to, Tensor.type_as), _made_alike(lambda x, like: x.to(like.device, like.dtype))),
+    Tensor.type: _name_of_type,
     Tensor.view_as: _made_alike(lambda x, like: x.view(like.shape)),
     Tensor.reshape_as: _made_alike(lambda x, like: x.reshape(like.shape)),
 }

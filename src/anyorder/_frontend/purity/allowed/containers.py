@@ -63,7 +63,15 @@ def _indexed(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     return unchecked(watcher, method, args, kwargs)
 
 
+def _check_key(watcher: Watcher, container: Any, key: Any) -> None:
+    """A tensor is found by its identity."""
+    if issubclass(type(key), torch.Tensor) and not watcher.owns(container):
+        watcher.check_not_special(key, lambda _: True, "which one it is, by using it as a key")
+
+
 def _keyed(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if len(args) > 1:
+        _check_key(watcher, *args[:2])
     require_inert(watcher, method, (*args[1:2], kwargs.get("key")), COMPARING)
     return unchecked(watcher, method, args, kwargs)
 
@@ -165,6 +173,7 @@ allow_methods((OrderedDict,), "pop popitem setdefault", changing(_unless_overrid
 @stands_for_method((dict,), "__getitem__")
 def _look_up(watcher: Watcher, mapping: Any, key: Any, /) -> Any:
     require_inert(watcher, hash, (key,), COMPARING)
+    _check_key(watcher, mapping, key)
     value = natively(dict.get, mapping, key, MISSING)
     if value is not MISSING:
         return value

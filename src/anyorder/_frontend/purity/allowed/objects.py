@@ -142,7 +142,10 @@ def _is_among(hook: str, watcher: Watcher, value: Any, classes: Any, /) -> bool:
         return any(_is_among(hook, watcher, value, cls) for cls in classes)
     if hook == "__instancecheck__" and type(value) is classes:
         return True
-    return truth(watcher, call_special(watcher, classes, hook, value))
+    is_among = truth(watcher, call_special(watcher, classes, hook, value))
+    if not is_among and issubclass(type(value), torch.Tensor):
+        watcher.check_not_special(value, lambda x: any(c is classes for c in type(x).__mro__), "its class")
+    return is_among
 
 
 stands_for(isinstance)(partial(_is_among, "__instancecheck__"))

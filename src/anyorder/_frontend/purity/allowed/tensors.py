@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules import module as modules
 
+from anyorder._bridge.torch_private import is_third_party
 from anyorder._frontend.purity.attributes import get_attribute, set_on_instance
 from anyorder._frontend.purity.calls import apply, call_torch, program_of
 from anyorder._frontend.purity.classes import Classes
@@ -26,6 +27,7 @@ from anyorder._frontend.purity.rules import (
     stands_for,
     unchecked,
 )
+from anyorder._frontend.refusal import HasEffect
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -49,6 +51,8 @@ def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if is_third_party(args[0]):  # One that is written in Python would run before any mode could stop it.
+        raise HasEffect(f"calls the operator {args[0]}, which may have an effect")
     return call_torch(watcher, args[0], args[1:], kwargs)
 
 
