@@ -22,7 +22,8 @@ def score(tensors):
     """A scalar that depends on every entry in its own way, and not linearly."""
     total = 0
     for position, tensor in enumerate(leaves(tensors)):
-        phases = torch.arange(tensor.numel(), dtype=tensor.dtype).view(tensor.shape) + position
+        places = torch.arange(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+        phases = places.view(tensor.shape) + position
         total = total + (tensor * (phases.cos() + 0.01 * tensor)).sum()
     return total
 
