@@ -19,15 +19,18 @@ from support.bodies import (
     two_precisions,
 )
 from support.layer_loops import make_layer
+from support.machine import only_in_full
 
 import anyorder
 from anyorder._backends.kernel import Extent
 from anyorder._backends.triton.kernel import TritonKernel
 from anyorder._backends.triton.toolchain import Gpu, Interpreter, stack_bytes
-from anyorder._bridge import launch
+from anyorder._bridge import execute, launch
 from anyorder._ir.ops import DType, Op
 from anyorder._ir.signatures import ELEMENTWISE, SIGNATURES
 from anyorder._transforms.schedule import schedule
+from anyorder.bench._examples import EXAMPLES
+from anyorder.bench._torch_jobs import job_step
 
 # The shared memory that one block may ask for, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -64,9 +67,11 @@ def tf32():
 
 
 def scans_of(function, operands, order):
-    scans, execute = [], launch.execute
+    scans = []
     with pytest.MonkeyPatch.context() as patch, anyorder.backend("eager"):
-        patch.setattr(launch, "execute", lambda call, xs: scans.append(call.scan) or execute(call, xs))
+        patch.setattr(
+            launch, "execute", lambda call, xs: scans.append(call.scan) or execute.execute(call, xs)
+        )
         derivatives(lambda xs: [function(*xs)], operands, order)
     return list(dict.fromkeys(scans))
 
@@ -117,6 +122,35 @@ def test_it_compiles_within_the_hardwares_limits(kind, capability, capsys):
         assert kernel.metadata.shared <= SHARED_MEMORY[capability]
         assert not re.search(r"\b(atom|red)\.|\.tf32", kernel.asm["ptx"])
     assert spilled_bytes(capsys.readouterr().out) <= MAX_SPILLED_BYTES
+
+
+def dnc():
+    model = anyorder.nn.DNC(8, 64, memory_slots=64, slot_size=16, read_heads=2)
+    return model, torch.randn(40, 16, 8)
+
+
+MODELS = {name: example.build for name, example in EXAMPLES.items()} | {"DNC": dnc}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("name", ["delta-rule", *only_in_full(*[x for x in MODELS if x != "delta-rule"])])
+def test_each_example_compiles_to_second_order_at_its_full_size(name, capability, monkeypatch):
+    """The tensors have no memory, so nothing runs."""
+    model, x = [part.to("meta") for part in MODELS[name]()]
+    calls, run = {}, execute._execute_all
+    monkeypatch.setattr(
+        execute, "_execute_all", lambda call, xs: calls.update({call.scan: call}) or run(call, xs)
+    )
+    job_step("hvp", model, x, None if name == "DNC" else model)()
+    assert max(call.order for call in calls.values()) == 2
+    loops = loops_of(calls, gpu := Watched(capability))
+    if name in ("mamba", "delta-rule"):
+        assert loops == {"Parted"}
+    for kernel in gpu.built:
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability]
+        assert stack_bytes(kernel.asm["cubin"]) <= 256
+        assert not re.search(r"\b(atom|red)\.|div\.full|sqrt\.approx", kernel.asm["ptx"])
 
 
 def ptx_of(build, dtype, results):

@@ -27,7 +27,7 @@ def as_on_a_gpu(monkeypatch, fresh_kernels):
     def compile_guarded(schedule, device):
         return kernel.TritonKernel(schedule, device, toolchain.toolchain_for(device), guarded=True)
 
-    monkeypatch.setitem(choice._NATIVE, "cpu", "triton")
+    monkeypatch.setitem(choice._USUAL, "cpu", "triton")
     monkeypatch.setattr(backend, "compile_kernel", compile_guarded)
 
 
