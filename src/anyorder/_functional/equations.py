@@ -30,7 +30,8 @@ Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
 _NamedShapes = tuple[tuple[str, Sequence[int] | None], ...]
 
-_ONE_STEP = Looping(is_one_step=True)
+_HALF = (torch.float16, torch.bfloat16)
+_ONE_STEP = {half: Looping(is_one_step=True, product_dtype=half) for half in (None, *_HALF)}
 
 
 @opaque
@@ -74,7 +75,7 @@ def run_equations(
             tuple([x.shape[2:] for x in inputs]),
             tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
             tuple([(name, None if row is None else row.shape[1:]) for name, row in rows.items()]),
-            Looping(reverse, live is not None),
+            Looping(reverse, live is not None, product_dtype=_half(first, dtype)),
             None if marks is None else len(restart),
         )
     if isinstance(program, str):
@@ -131,7 +132,7 @@ def apply_equations(
             tuple([x.shape[1:] for x in inputs]),
             tuple([(name, None if w is None else w.shape) for name, w in weights.items()]),
             (),
-            _ONE_STEP,
+            _ONE_STEP[_half(first, dtype)],
             None,
         )
         if not isinstance(program, str):
@@ -169,7 +170,7 @@ def _specialised(value: Any) -> Any:
 
 
 def _common(x: Tensor, tensors: list[Any]) -> tuple[torch.dtype, list[Any]]:
-    """The results' dtype. Autocast lets dtypes mix. Narrowing the weights, as it would, gains nothing."""
+    """The results' dtype. Autocast lets dtypes mix. A backend that gains by it narrows the weights itself."""
     if autocast_dtype(x) is None:
         return x.dtype, tensors
     dtype = reduce(common_dtype, [tensor.dtype for tensor in tensors if tensor is not None])
@@ -181,6 +182,12 @@ def _common(x: Tensor, tensors: list[Any]) -> tuple[torch.dtype, list[Any]]:
 def _wide(dtype: torch.dtype) -> torch.dtype:
     """Half precision runs the body of float32."""
     return torch.float32 if dtype is torch.float16 or dtype is torch.bfloat16 else dtype
+
+
+def _half(x: Tensor, dtype: torch.dtype) -> torch.dtype | None:
+    """The half precision in which a plain loop would multiply, if any."""
+    asked = autocast_dtype(x) or dtype
+    return asked if asked in _HALF and dtype is not torch.float64 else None
 
 
 def _as(results: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:

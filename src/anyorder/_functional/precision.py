@@ -1,4 +1,4 @@
-"""What autocast does to a scan. Kernels never compute below float32, so it only decides dtypes."""
+"""What autocast does to a scan. It decides the dtypes of results, and of a GPU's large products."""
 
 import torch
 from torch import Tensor

@@ -91,6 +91,7 @@ class Graph:
         reverse: bool = False,
         live: Value | None = None,
         keep_subnormals: bool = False,
+        half_products: str | None = None,
     ) -> Scan:
         """The scan of all the inputs, in the order they were made, and of the nodes that the results need."""
         listed = [(role, [terms] if isinstance(terms, Value) else terms) for role, terms in results]
@@ -115,6 +116,7 @@ class Graph:
             reverse,
             None if live is None else moved[live.index],
             keep_subnormals,
+            half_products,
         )
 
     def _intern(self, node: Node) -> Value:

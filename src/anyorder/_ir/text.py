@@ -43,7 +43,9 @@ _FLAGS = ("reverse", "keep_subnormals", "tracks_absence")
 _INDENT = "  "
 _VERSION = re.compile(rf"anyorder-scan ({NUMBER})\b")
 _HEADER = re.compile(
-    f"anyorder-scan {FORMAT_VERSION}" + "".join(f"( {flag})?" for flag in _FLAGS) + f"(?: live=%({NUMBER}))?"
+    f"anyorder-scan {FORMAT_VERSION}"
+    + "".join(f"( {flag})?" for flag in _FLAGS)
+    + f"(?: half_products=(b?float16))?(?: live=%({NUMBER}))?"
 )
 _NODE = re.compile(rf"{OPERATION} (\w+){SHAPE}", re.ASCII)
 _RESULT = re.compile(rf"return (\w+)((?: %{NUMBER})+)")
@@ -52,6 +54,7 @@ _WITNESS = re.compile(rf"witness (input|result) ({NUMBER}) ({NUMBER})")
 
 def to_text(scan: Scan) -> str:
     header = [f"anyorder-scan {FORMAT_VERSION}", *[flag for flag in _FLAGS if getattr(scan, flag)]]
+    header += [] if scan.half_products is None else [f"half_products={scan.half_products}"]
     header += [] if scan.live is None else [f"live=%{scan.live}"]
     return with_checksum("\n".join([" ".join(header), *_lines_of(scan)]))
 
@@ -106,8 +109,8 @@ def parse(text: str) -> Scan:
         header = _HEADER.fullmatch(first)
         if header is None:
             raise MalformedScan(f"cannot read the header {first[:80]!r}")
-        *flags, live = header.groups()
-        options = dict(zip(_FLAGS, map(bool, flags), strict=True))
+        *flags, half, live = header.groups()
+        options = dict(zip(_FLAGS, map(bool, flags), strict=True), half_products=half)
         return verify(_parse_body(lines, 0, live=None if live is None else int(live), **options))
 
 

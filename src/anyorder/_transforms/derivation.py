@@ -153,6 +153,7 @@ class Derivation:
             reverse=reverse,
             live=None if live is None else values[live],
             keep_subnormals=self.scan.keep_subnormals,
+            half_products=self.scan.half_products,
         )
         targets = tuple(target for _, _, target in results)
         if self.scan.tracks_absence:

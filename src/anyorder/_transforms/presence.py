@@ -120,5 +120,6 @@ def without_idle_witnesses(scan: Scan, visible: int) -> Lean:
         reverse=scan.reverse,
         live=None if scan.live is None else values[scan.live],
         keep_subnormals=scan.keep_subnormals,
+        half_products=scan.half_products,
     )
     return Lean(lean, inputs, blank)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING
@@ -34,6 +35,7 @@ Runner = Callable[[Sizes, Sequence[Tensor], Sequence[Tensor]], None]
 class Target(NamedTuple):
     toolchain: Toolchain
     tf32: bool  # Whether products in float32 may round their factors to it.
+    half: torch.dtype | None = None  # What large products in float32 may be computed in.
 
 
 class Fused:
@@ -71,5 +73,13 @@ def with_dense_rows(tensor: Tensor) -> Tensor:
     """Kernels take any strides on the leading axes, but a value's own elements must lie side by side."""
     if tensor.is_contiguous() or tensor[0, 0, 0].is_contiguous():
         return tensor
-    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride()[:LEADING])
-    return tensor[distinct].contiguous().expand(tensor.shape)
+    return _distinct(tensor).contiguous().expand(tensor.shape)
+
+
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """What groups, steps or rows share is converted once."""
+    return tensor if tensor.dtype is dtype else _distinct(tensor).to(dtype).expand(tensor.shape)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:LEADING])]

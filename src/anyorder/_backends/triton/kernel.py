@@ -42,6 +42,7 @@ class TritonKernel:
         self._toolchain = toolchain
         self._guarded = guarded
         self._may_use_tf32 = any(x.op in _PRODUCTS and x.dtype is DType.FLOAT32 for x in given.scan.nodes)
+        self._half = getattr(torch, given.scan.half_products) if given.scan.half_products else None
         # Both are keyed by whether TF32 is allowed.
         self._plans: dict[bool, Plan] = {}
         self._trusted: set[bool] = set()
@@ -53,9 +54,11 @@ class TritonKernel:
             if self._guarded and tf32 not in self._trusted:
                 if self._toolchain.queue() is None:  # The comparison would break the caller's CUDA graph.
                     return EagerKernel(self._schedule)(operands, extent)
+                # Half precision changes no kernel, and its rounding would hide a fault or pass for one.
+                tried = _make_plan(self._schedule.scan, Target(self._toolchain, tf32)) if self._half else plan
                 trial = _TRIALS.get(type(plan.loop), _PLAIN_TRIAL)
                 check_against_eager(
-                    functools.partial(self._run, plan), self._schedule, tf32, self._device, trial
+                    functools.partial(self._run, tried), self._schedule, tf32, self._device, trial
                 )
                 self._trusted.add(tf32)
             if isinstance(plan.loop, (Stepwise, Rotated)):
@@ -66,7 +69,7 @@ class TritonKernel:
         """Builds every kernel that any number of steps, rows or groups will need."""
         tf32 = self._uses_tf32()
         if tf32 not in self._plans:
-            self._plans[tf32] = _make_plan(self._schedule.scan, Target(self._toolchain, tf32))
+            self._plans[tf32] = _make_plan(self._schedule.scan, Target(self._toolchain, tf32, self._half))
         return self._plans[tf32]
 
     def _uses_tf32(self) -> bool:

@@ -7,16 +7,21 @@ import torch
 from torch import Tensor
 
 from anyorder._backends.torch_ops import LEADING, evaluate
-from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
+from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target, converted
 from anyorder._ir.graph import Graph
-from anyorder._ir.ops import Node, Op
+from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Role
+
+# An estimate of the multiplications that take as long in float32 as the launches that round their factors.
+_LEAST_HALF_PRODUCT = 2**26
 
 
 def call_of(node: Node, target: Target) -> Runner:
     """Runs one op that no fused kernel holds."""
     if node.op is Op.RECUR:
         return _Recurrence(node, target)
+    if node.op is Op.MATMUL:
+        return functools.partial(_multiply, node, target.half)
     return _scatter if node.op is Op.SCATTER else functools.partial(_run_op, node)
 
 
@@ -49,19 +54,33 @@ def _scatter(sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]
 
 
 def _run_op(node: Node, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    (first, *others), (result,) = operands, results
-    if node.op is Op.MATMUL and others[0].dim() == LEADING + 2:
+    results[0].copy_(evaluate(node, operands))
+
+
+def _multiply(
+    node: Node, half: torch.dtype | None, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]
+) -> None:
+    (x, matrix), (result,) = _factors(node, half, *operands), results
+    if matrix.dim() == LEADING + 2 and matrix.dtype is result.dtype:
         # The common product is written in place, which saves a pass over its result.
-        matrix = others[0][:, 0, 0]
+        matrix = matrix[:, 0, 0]
         rows = result.view(sizes.groups, -1, node.shape[-1])
-        torch.bmm(_in_full(first, sizes).flatten(1, -2), matrix.mT if node.attrs[0] else matrix, out=rows)
+        torch.bmm(_in_full(x, sizes).flatten(1, -2), matrix.mT if node.attrs[0] else matrix, out=rows)
     else:
-        result.copy_(evaluate(node, [first, *others]))
+        result.copy_(evaluate(node, [x, matrix]))
+
+
+def _factors(node: Node, half: torch.dtype | None, first: Tensor, second: Tensor) -> list[Tensor]:
+    """Of a MATMUL or an OUTER. In half precision if it is large, or if its matrix has been rounded already."""
+    is_large = first.numel() * node.shape[-1] >= _LEAST_HALF_PRODUCT
+    dtype = half if half and is_large and node.dtype is DType.FLOAT32 else second.dtype
+    return [converted(first, dtype), converted(second, dtype)]
 
 
 def add_up(
     summing: Sequence[Node],
     partial_sums: int,
+    half: torch.dtype | None,
     sizes: Sizes,
     operands: Sequence[Tensor],
     results: Sequence[Tensor],
@@ -73,7 +92,9 @@ def add_up(
     (total,) = results
     tensors = iter([*operands[:partial_sums], *(_in_full(x, sizes) for x in operands[partial_sums:])])
     terms = [next(tensors) for _ in range(partial_sums)]
-    terms += [evaluate(node, [next(tensors), next(tensors)]) for node in summing]
+    for node in summing:
+        args = [next(tensors), next(tensors)]
+        terms.append(evaluate(node, _factors(node, half, *args) if node.op is Op.OUTER else args))
     for number, term in enumerate([*terms, *tensors]):
         axes = [axis for axis in range(LEADING) if term.shape[axis] != total.shape[axis]]
         term = term.sum(axes, keepdim=True) if axes else term

@@ -105,7 +105,8 @@ class Plan:
             ready = [partial_sums[term] for term in others if term in partial_sums]
             rest = [arg for index in summing for arg in scan.nodes[index].args]
             rest += [term for term in others if term not in partial_sums]
-            run = functools.partial(library.add_up, [scan.nodes[index] for index in summing], len(ready))
+            nodes = [scan.nodes[index] for index in summing]
+            run = functools.partial(library.add_up, nodes, len(ready), self._target.half)
             self._stages.append(Stage(run, ready + [self._stored[index] for index in rest], [tensor]))
 
     def _add_loop(self, kept: set[int], summed: set[int], make_loop: MakeRunner) -> dict[int, int]:

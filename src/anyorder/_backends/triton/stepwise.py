@@ -1,15 +1,16 @@
 """A loop that does not fit in one program: library products and fused kernels at each step."""
 
+import math
 import threading
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from anyorder._backends.triton.fused import Sizes, Target, with_dense_rows
+from anyorder._backends.triton.fused import Sizes, Target, converted, with_dense_rows
 from anyorder._backends.triton.plan import Plan
 from anyorder._backends.triton.recordings import Recordings
-from anyorder._ir.ops import Op
+from anyorder._ir.ops import DType, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
 from anyorder._transforms.excerpts import one_step
@@ -19,6 +20,8 @@ from anyorder._transforms.schedule import schedule
 WINDOWS = (16, 4)
 # A step that moves more than this takes longer than its launches do, and its buffers would be large.
 _MAX_RECORDED_STEP_BYTES = 16 * 2**20
+# An estimate of the matrix whose product, at one step, gains more from half precision than two launches cost.
+_LEAST_HALF_MATRIX = 2**20
 # PyTorch picks among several libraries for these, and does not promise that a CUDA graph can hold the call.
 _NOT_RECORDABLE = ON_MATRICES - {Op.BMM}
 
@@ -27,7 +30,8 @@ class Stepwise:
     def __init__(self, scan: Scan, target: Target) -> None:
         self._scan = scan
         self._toolchain = target.toolchain
-        self._step = Plan(schedule(one_step(scan)), target)
+        self._step = Plan(schedule(one_step(scan)), target._replace(half=None))
+        self._rounded = dict.fromkeys(_large_matrices(scan), target.half) if target.half else {}
         self._can_record = _NOT_RECORDABLE.isdisjoint(node.op for node in scan.nodes)
         self.recordings = Recordings(scan, target.toolchain)
         self._lock = threading.Lock()
@@ -38,8 +42,10 @@ class Stepwise:
             result.new_empty(sizes + result.shape[len(sizes) :]) if role is Role.ROW else result
             for (role, _), result in zip(self._scan.results, results, strict=True)
         ]
+        # Once for all the steps.
+        operands = [converted(x, self._rounded.get(index, x.dtype)) for index, x in enumerate(operands)]
         with self._lock:
-            self._run_windows(sizes, list(operands), outputs)
+            self._run_windows(sizes, operands, outputs)
         for output, result in zip(outputs, results, strict=True):
             if output is not result:
                 torch.sum(output, 1, keepdim=True, out=result)
@@ -102,3 +108,18 @@ class Stepwise:
         recording.replay()
         for result, buffer in zip(results, recording.results, strict=True):
             result.copy_(buffer[used])
+
+
+def _large_matrices(scan: Scan) -> list[int]:
+    """The weights in float32 that are worth rounding, and that nothing reads but as a product's matrix."""
+    read_otherwise = {term for result in scan.results for term in result.terms}
+    for node in scan.nodes:
+        read_otherwise.update(node.args[:1] if node.op is Op.MATMUL else node.args)
+    return [
+        index
+        for index, (role, shape, dtype) in enumerate(scan.inputs)
+        if role is Role.INVARIANT
+        and dtype is DType.FLOAT32
+        and math.prod(shape) >= _LEAST_HALF_MATRIX
+        and index not in read_otherwise
+    ]

@@ -12,6 +12,7 @@ _HELD_AS = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), DType.FLOAT32),
     torch.float64: DType.FLOAT64,
 }
+HALF_NAMES: dict[torch.dtype | None, str] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 def held_as(dtype: torch.dtype) -> DType:

@@ -14,6 +14,7 @@ from anyorder._bridge.launch import launch
 from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
+from anyorder._frontend.lowering.dtypes import HALF_NAMES
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
@@ -39,6 +40,7 @@ class Looping(NamedTuple):
     is_one_step: bool = False  # Then the step has no carries, and its outputs have no axis of time.
     static_numbers: bool = False  # All its Python numbers are compiled in.
     keep_subnormals: bool = False
+    product_dtype: torch.dtype | None = None  # For a step that is recorded in float32, whatever it is run in.
 
 
 class Obstacles(Exception):
@@ -109,7 +111,8 @@ class Program:
         return operands
 
     def _check(self, failures: Tensor) -> None:
-        if torch_private.is_recording():  # The values are not known yet, so the graph checks them.
+        # While a graph is recorded the values are not known yet, so the graph checks them.
+        if torch_private.is_recording() or (failures.is_cuda and torch.cuda.is_current_stream_capturing()):
             torch_private.assert_in_graph((failures == 0).all(), f"anyorder: in a step, {self.checks}")
         elif not failures.is_meta and torch_private.any_in_any_sample(failures):
             raise CheckFailed(self.checks)
@@ -243,8 +246,12 @@ def _close(
 
     live = rows.live_mask(LIVE) if looping.padded else None
     keep_subnormals = looping.keep_subnormals or any(node.op is Op.RECUR for node in rows.graph.nodes)
+    asked = {looping.product_dtype or dtype for dtype in rows.product_dtypes}
+    half = HALF_NAMES.get(asked.pop()) if len(asked) == 1 else None
     scan = without_unit_axes(
-        rows.graph.finish(values, reverse=looping.reverse, live=live, keep_subnormals=keep_subnormals)
+        rows.graph.finish(
+            values, reverse=looping.reverse, live=live, keep_subnormals=keep_subnormals, half_products=half
+        )
     )
     if len(scan.nodes) > MOST_TRACED_OPS:
         raise Unfusable(TOO_MANY_OPS)

@@ -102,6 +102,7 @@ class Rows:
         self.batch, self.graph, self.storage_dtypes = batch, Graph(), storage_dtypes
         self.ports: list[Port] = []
         self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
+        self.product_dtypes: set[torch.dtype] = set()  # Of the products with weights.
         self._static_numbers = static_numbers
         self.natural = Placements(batch)
         self._values: dict[tuple[Term, Placement | None], Value] = {}

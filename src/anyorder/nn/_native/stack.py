@@ -1,5 +1,6 @@
 """Consecutive layers, as one call of PyTorch's op and as scans."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
 from functools import reduce
@@ -129,9 +130,11 @@ def by_scans(
         )
         return output, final
 
-    output, finals = run_layers(
-        unit, x if packing is None else packing.pad(x), stack.layers, stack.bidirectional
-    )
+    # The op's dtype is narrower only under autocast, which is over by the time of a backward.
+    with contextlib.nullcontext() if dtype is wide else torch.autocast(x.device.type, dtype):
+        output, finals = run_layers(
+            unit, x if packing is None else packing.pad(x), stack.layers, stack.bidirectional
+        )
     results = [
         output if packing is None else packing.pack(output).data,
         *map(torch.stack, zip(*finals, strict=True)),

@@ -32,9 +32,9 @@ def matmul(
     left_shape = x.shape if len(x.shape) > 1 else (1, *x.shape)
     right_shape = right.shape if len(right.shape) > 1 else (*right.shape, 1)
     if _is_matrix(site, right, right_shape):
-        return _by_weight(x.value.reshape(left_shape), right, right_shape, transposed=False)
+        return _by_weight(site, x.value.reshape(left_shape), right, right_shape, transposed=False)
     if _is_matrix(site, x, left_shape):
-        return _by_weight(right.value.reshape(right_shape).mT, x, left_shape, transposed=True).mT
+        return _by_weight(site, right.value.reshape(right_shape).mT, x, left_shape, transposed=True).mT
     return _of_own_values(x.value.reshape(left_shape), right.value.reshape(right_shape))
 
 
@@ -48,7 +48,7 @@ def linear(site: Site, x: Operand, weight: Operand) -> Value:
     """It has a rule, so that no weight is transposed before the launch."""
     left = x.value.reshape((1, *x.shape))
     if _is_matrix(site, weight, weight.shape):
-        return _by_weight(left, weight, weight.shape, transposed=True)
+        return _by_weight(site, left, weight, weight.shape, transposed=True)
     return _of_own_values(left, weight.value.mT)
 
 
@@ -56,8 +56,9 @@ def _is_matrix(site: Site, x: Operand, shape: Shape) -> bool:
     return x.is_weight and site.dtype.is_float and min(shape[-2:]) > 1
 
 
-def _by_weight(x: Value, weight: Operand, shape: Shape, transposed: bool) -> Value:
+def _by_weight(site: Site, x: Value, weight: Operand, shape: Shape, transposed: bool) -> Value:
     """The axes on which the weight is a stack of matrices become heads."""
+    site.rows.product_dtypes.add(site.application.results[0].dtype)
     stacks = broadcast_shapes([x.shape[:-2], shape[:-2]])
     heads = [
         axis
