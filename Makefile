@@ -76,6 +76,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip $(INSTALL) -r constraints.txt
 	$(BIN)/pip $(INSTALL) -c constraints.txt -e ".[$*]"
 	touch $@

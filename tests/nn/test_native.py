@@ -358,8 +358,8 @@ def blocks_as_for_cudnn(device, monkeypatch):
         return memory
 
     if device.type == "cpu":
-        monkeypatch.setattr(torch_private, "runs_cudnn_rnn", lambda *_: True)
-        monkeypatch.setattr(torch_private, "flatten_for_cudnn", flatten)
+        monkeypatch.setattr(blocks, "runs_cudnn_rnn", lambda *_: True)
+        monkeypatch.setattr(blocks, "flatten_for_cudnn", flatten)
         monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", lambda self: flatten_stock(self, flatten))
     yield
     blocks._block.cache_clear()

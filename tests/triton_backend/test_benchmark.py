@@ -3,25 +3,28 @@ from contextlib import closing
 import pytest
 import torch
 
-from anyorder.bench._gpu import gpu, rows_on
+from anyorder.bench._gpu import KERNELS, gpu, gpu_recurrences, layers_on, recurrences_on
 from anyorder.bench._problems import Shape
 from anyorder.bench._session import Session
 
+pytestmark = pytest.mark.cpu_only
 
-@pytest.mark.cpu_only
+
 def test_the_contenders_agree_and_each_gets_its_ratio():
-    session = Session(["LSTM"], [Shape(2, 2, 3, 3)], ["train"], rounds=1, turn_seconds=0)
+    session = Session(["GRU", "crf"], [Shape(2, 2, 3, 3)], ["train"], rounds=1, turn_seconds=0)
     with closing(session):
-        (row,) = rows_on("cpu", session)
+        (layers,), (recurrences,) = layers_on("cpu", session), recurrences_on("cpu", session)
     assert session.faults == session.skipped == []
-    assert row["Aim"] == "1 × cudnn"
-    assert [row[f"× {peer}"] * row["anyorder"] for peer in ("cudnn", "cudnn-off")] == pytest.approx(
-        [row["cudnn"], row["cudnn-off"]]
-    )
+    assert [row["Precision"] for row in layers.rows] == ["float32", "autocast"]
+    for row in layers.rows:
+        assert row["× cudnn"] * row["anyorder"] == pytest.approx(row["cudnn"]) and row[KERNELS] > 0
+    (row,) = recurrences.rows
+    assert row["× the loop"] * row["anyorder"] == pytest.approx(row["torch"])
 
 
-def test_without_a_gpu_the_section_says_so(monkeypatch):
+@pytest.mark.parametrize("section", [gpu, gpu_recurrences])
+def test_without_a_gpu_the_section_says_so(section, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     session = Session()
-    assert not list(gpu(session))
+    assert not list(section(session))
     assert session.skipped == ["gpu: PyTorch finds no CUDA device"]

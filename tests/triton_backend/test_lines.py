@@ -1,4 +1,4 @@
-"""Sorts, gathers, scatters and recurrences along features: short ones in a kernel, long ones between kernels."""
+"""Sorts, gathers, scatters and recurrences along features: short ones in a kernel, long ones outside."""
 
 import pytest
 import torch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import is_recording
-from anyorder._functional.devices import on_device
+from anyorder._frontend.devices import on_device
 from anyorder._functional.options import from_numpy
 
 Lengths = Tensor | Sequence[int] | int

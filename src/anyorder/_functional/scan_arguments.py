@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.promotion import common_dtype
+from anyorder._frontend.devices import on_device
 from anyorder._frontend.loop import Axes, Invoke, Loop, resetting
 from anyorder._frontend.running import with_rows_found
 from anyorder._frontend.trees import Structure, describe, flatten
-from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.precision import autocast_dtype
 

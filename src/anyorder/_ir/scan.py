@@ -72,8 +72,8 @@ class Scan:
     live: int | None = None
     # Otherwise a backend may flush subnormal results to zero, since they are very slow on some processors.
     keep_subnormals: bool = False
-    # "float16" or "bfloat16" if the step's products with weights were asked for in that type. A backend may then
-    # round the factors and the results of a float32 MATMUL or OUTER to it.
+    # "float16" or "bfloat16" if the step's products with weights were asked for in that type. A backend may
+    # then round the factors and the results of a float32 MATMUL or OUTER to it.
     half_products: str | None = None
     # Whether its derivatives tell absent from zero. `_transforms/presence.py` explains that, and witnesses.
     tracks_absence: bool = False

@@ -46,10 +46,11 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "dnc": _scans.dnc,
     "recurrences": _recurrences.recurrences,
     "losses": _losses.losses,
+    "native": _gpu.native,
     "opacus": _integrations.opacus,
     "tensorflow": _integrations.tensorflow,
 }
-SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS, "gpu": _gpu.gpu}
+SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS, "gpu": _gpu.gpu, "gpu-examples": _gpu.gpu_recurrences}
 
 PEERS = (
     *_peers.LAYER_PEERS,

@@ -58,6 +58,7 @@ class Session:
         *,
         agree: bool = True,
         rounds: int | None = None,
+        tolerance: float = _TOLERANCE,
     ) -> dict[str, float]:
         """Times contenders in alternating rounds. A time is the best round's median call, in milliseconds.
 
@@ -73,7 +74,7 @@ class Session:
                 prepared = self._workers[host].call(prepare, label, contenders[label].build)
                 self.first_call_seconds[label], results[label] = prepared
         times: dict[str, list[float]] = {label: [] for label in results if hosts[label] in self._workers}
-        if agree and (mismatches := list(disagreements(results))):
+        if agree and (mismatches := list(disagreements(results, tolerance))):
             self.faults.append(f"{case} was not timed: {'; '.join(mismatches)}")
             times.clear()
         for _, label in product(range(rounds or self.rounds), times):
@@ -119,7 +120,7 @@ class Session:
                 self._workers.pop(host).close()
 
 
-def disagreements(results: Mapping[str, Arrays]) -> Iterator[str]:
+def disagreements(results: Mapping[str, Arrays], tolerance: float = _TOLERANCE) -> Iterator[str]:
     """Compares each contender's results with those of the first."""
     labels = list(results)
     for label in labels[1:]:
@@ -129,6 +130,6 @@ def disagreements(results: Mapping[str, Arrays]) -> Iterator[str]:
             continue
         for name, array in expected.items():
             error, scale = np.abs(actual[name] - array).max(), np.abs(array).max()
-            if not error <= _TOLERANCE * scale < np.inf:
+            if not error <= tolerance * scale < np.inf:
                 yield f"{label} and {labels[0]} differ in {name} by {error:.2g}, at a scale of {scale:.2g}"
                 break

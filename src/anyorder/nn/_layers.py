@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from anyorder._functional.equations import run_equations
 from anyorder._functional.lengths import Lengths
+from anyorder._functional.native import may_be_native
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
 from anyorder.nn._adapters.autocast import stock_dtypes
 from anyorder.nn._adapters.onnx import has_onnx_operator, run_as_onnx
@@ -18,7 +19,7 @@ from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import EQUATIONS
-from anyorder.nn._native.route import may_be_native, move_into_blocks, try_native
+from anyorder.nn._native.route import move_into_blocks, try_native
 
 
 class _FusedLayer(OpacusAware, nn.RNNBase):

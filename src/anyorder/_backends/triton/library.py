@@ -26,7 +26,7 @@ def call_of(node: Node, target: Target) -> Runner:
 
 
 class _Recurrence:
-    """PyTorch has no such op. It is a scan of its own, whose rows are the lines and whose time is their axis."""
+    """PyTorch has no such op. It is a scan of its own, with the lines as rows and their axis as time."""
 
     def __init__(self, node: Node, target: Target) -> None:
         graph, self._reverse = Graph(), bool(node.attrs[0])
@@ -71,7 +71,7 @@ def _multiply(
 
 
 def _factors(node: Node, half: torch.dtype | None, first: Tensor, second: Tensor) -> list[Tensor]:
-    """Of a MATMUL or an OUTER. In half precision if it is large, or if its matrix has been rounded already."""
+    """Of a MATMUL or an OUTER. In half precision if it is large, or if its matrix is already."""
     is_large = first.numel() * node.shape[-1] >= _LEAST_HALF_PRODUCT
     dtype = half if half and is_large and node.dtype is DType.FLOAT32 else second.dtype
     return [converted(first, dtype), converted(second, dtype)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge import torch_private
+from anyorder._frontend.devices import on_device
 from anyorder._frontend.lowering.axes import Placement
 from anyorder._frontend.lowering.complex.parts import split
 from anyorder._frontend.lowering.dtypes import held_as
@@ -53,7 +54,7 @@ class Gathering:
             return None
         if not isinstance(x, Tensor):
             return number_operand(x, TORCH_DTYPES[wanted.dtype], self._device)
-        x = x.to(self._device, x.dtype if x.is_floating_point() else TORCH_DTYPES[wanted.dtype])
+        x = on_device(x if x.is_floating_point() else x.to(TORCH_DTYPES[wanted.dtype]), self._device)
         shape = wanted.role.leading_axes(self._steps, self._batch) + wanted.shape
         if port.permutation is not None:
             x = x.permute(port.permutation)
@@ -93,7 +94,7 @@ class Gathering:
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # A constant, which a compiler's modes must see being made.
-            return torch.tensor(value.tolist(), dtype=value.dtype, device=self._device)
+            return on_device(torch.tensor(value.tolist(), dtype=value.dtype, device="cpu"), self._device)
         if type(value) is int and value and value % ANY_BATCH == 0:
             return self._batch * (value // ANY_BATCH)
         if isinstance(value, Term):
@@ -108,7 +109,7 @@ def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Ten
         free: Tensor = one * number  # The form that compilers leave free.
         return free
     if dtype is torch.float32 and abs(number) > torch.finfo(dtype).max:  # `full` refuses to round it.
-        return torch.full((), number, dtype=torch.float64).to(device, dtype)
+        return on_device(torch.full((), number, dtype=torch.float64, device="cpu").to(dtype), device)
     return torch.full((), number, dtype=dtype, device=device)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._bridge import torch_private
+from anyorder._functional.native import copy_each, flatten_for_cudnn, runs_cudnn_rnn, undisturbed
 from anyorder.nn._native.stack import Stack
 
 
@@ -27,12 +27,11 @@ class Block(NamedTuple):
         )
 
     def filled_with(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        memory = weights[0].new_zeros(
-            self.size, dtype=dtype
-        )  # It has room for biases, even if there are none.
+        # It has room for biases, even if there are none.
+        memory = weights[0].new_zeros(self.size, dtype=dtype)
         pairs = zip(weights, self.offsets, strict=True)
         places = [memory[offset : offset + w.numel()].view(w.shape) for w, offset in pairs]
-        torch_private.copy_each(places, list(weights))
+        copy_each(places, list(weights))
         return [place.detach() for place in places]
 
 
@@ -45,14 +44,14 @@ def as_the_op_wants(stack: Stack, weights: Sequence[Tensor], dtype: torch.dtype)
 
 
 def block_for(stack: Stack, dtype: torch.dtype, device: torch.device) -> Block | None:
-    return _block(stack, dtype, device) if torch_private.runs_cudnn_rnn(device, dtype) else None
+    return _block(stack, dtype, device) if runs_cudnn_rnn(device, dtype) else None
 
 
 @lru_cache(maxsize=256)
 def _block(stack: Stack, dtype: torch.dtype, device: torch.device) -> Block:
     """The layout is cuDNN's to choose, so it is read from weights that PyTorch has moved there."""
-    with torch_private.undisturbed():
+    with undisturbed():
         weights = [torch.empty(shape, dtype=dtype, device=device) for shape in stack.weight_shapes()]
         sizes = (stack.input_size, stack.hidden_size, stack.proj_size, stack.layers)
-        memory = torch_private.flatten_for_cudnn(weights, stack.mode, *sizes, stack.bidirectional)
+        memory = flatten_for_cudnn(weights, stack.mode, *sizes, stack.bidirectional)
     return Block(memory.numel(), tuple([int(w.storage_offset()) for w in weights]))

@@ -9,28 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._bridge import torch_private
-from anyorder._bridge.checkpointing import as_first_run
-from anyorder._bridge.choice import NATIVE, chosen_backend
-from anyorder._bridge.native import Routes, needs_backward, run_natively
-from anyorder._bridge.recompute import chunk_steps_in_force
+from anyorder._frontend.devices import on_device
 from anyorder._frontend.results import standalone
-from anyorder._functional.devices import on_device
 from anyorder._functional.lengths import Lengths, lengths_as_tensor
+from anyorder._functional.native import Routes, are_plain, is_native, run_natively, runs_cudnn_rnn
 from anyorder._functional.precision import autocast_dtype
 from anyorder.nn._driver import Input, State, Timeline, zero_padding
 from anyorder.nn._native.blocks import as_the_op_wants, block_for
 from anyorder.nn._native.stack import Stack, by_op, by_scans, widest
 from anyorder.nn._packing import Packing, packing_of
-
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def may_be_native(x: Tensor) -> bool:
-    """A quick no for the CPU. A checkpoint may be repeating a call that was made under `backend`."""
-    return not torch.compiler.is_dynamo_compiling() and (
-        not x.is_cpu or chosen_backend() == NATIVE or torch_private.checkpoint_region()[0] is not None
-    )
 
 
 def try_native(
@@ -46,7 +33,7 @@ def try_native(
     stack, x = _stack_of(layer, mode), timeline.x
     state = [] if hx is None else list(hx) if mode == "LSTM" else [hx]
     weights = [unit[name] for unit in weights_by_unit for name in stack.weight_names]
-    if not as_first_run(_is_asked_for(x) and _op_can_run(stack, x, state, weights, lengths)):
+    if not is_native([x, *state, *weights], partial(_op_can_run, stack, x, weights, lengths)):
         return None
     if hx is None:
         state = [x.new_zeros((stack.units, x.shape[1], width)) for width in stack.state_widths]
@@ -77,7 +64,7 @@ def move_into_blocks(layer: nn.RNNBase, mode: str, only_from_block: bool = False
         return
     parameters = dict(layer.named_parameters(recurse=False))
     weights: list[Any] = [parameters.get(name) for name in layer._flat_weights_names]
-    if not all(type(w) is nn.Parameter for w in weights) or not _are_plain(weights):
+    if not all(type(w) is nn.Parameter for w in weights) or not are_plain(weights):
         return
     stack, dtype = _stack_of(layer, mode), weights[0].dtype
     if not _fit(stack, weights) or any(w.dtype != dtype or w.is_inference() for w in weights):
@@ -96,19 +83,7 @@ def _stack_of(layer: nn.RNNBase, mode: str) -> Stack:
     return Stack(mode, *sizes, bool(layer.bias), bool(layer.bidirectional))
 
 
-def _is_asked_for(x: Tensor) -> bool:
-    chosen = chosen_backend()
-    return not x.is_meta and (chosen == NATIVE or (chosen is None and not x.is_cpu))
-
-
-def _op_can_run(
-    stack: Stack, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], lengths: Lengths | None
-) -> bool:
-    tensors = [x, *state, *weights]
-    if torch_private.transforms_active() or torch_private.forward_mode_active() or not _are_plain(tensors):
-        return False
-    if chunk_steps_in_force.get() is not None and needs_backward(tensors):
-        return False
+def _op_can_run(stack: Stack, x: Tensor, weights: Sequence[Tensor], lengths: Lengths | None) -> bool:
     # The scans say what is wrong with weights that do not fit.
     if not _fit(stack, weights) or (autocast_dtype(x) is None and any(w.dtype != x.dtype for w in weights)):
         return False
@@ -119,12 +94,6 @@ def _op_can_run(
     # The op takes lengths from the host, and no empty row. To fetch them would be to wait for the device.
     lengths = lengths_as_tensor(lengths)
     return lengths.is_cpu and bool(lengths.all())
-
-
-def _are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Real tensors of a dtype that the op has. Tracers and subclasses are shown a scan."""
-    is_traced = torch_private.is_recording() or torch.compiler.is_compiling()
-    return not is_traced and all(type(x) in (Tensor, nn.Parameter) and x.dtype in _DTYPES for x in tensors)
 
 
 def _fit(stack: Stack, weights: Sequence[Tensor]) -> bool:
@@ -173,7 +142,7 @@ def _dtype_for_op(x: Tensor, wide: torch.dtype) -> torch.dtype:
     if narrow is None or wide is torch.float64:
         return wide
     # Under autocast torch.nn gives cuDNN float16, so a cuDNN that lacks bfloat16 must not cost us the op.
-    runs = partial(torch_private.runs_cudnn_rnn, x.device)
+    runs = partial(runs_cudnn_rnn, x.device)
     return torch.float16 if not runs(narrow) and runs(torch.float16) else narrow
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._bridge.promotion import common_dtype
 from anyorder._functional.equations import run_equations
+from anyorder._functional.native import common_dtype
 from anyorder.nn._driver import State, run_layers
 from anyorder.nn._equations import EQUATIONS
 from anyorder.nn._packing import Packing
