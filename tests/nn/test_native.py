@@ -226,14 +226,12 @@ def test_a_backward_may_be_repeated_and_a_result_changed(kind, device):
         lambda t: saved.append(t.detach()) or t.detach(), lambda t: t
     ):
         y = run(layer, x, state)[0].mul_(2)
+    saved = [t for t in saved if t.is_floating_point()]  # oneDNN's backward writes in its own workspace.
     before = [t.clone() for t in saved]
     u, v = torch.randn(2, *y.shape, device=device)
     first, _, third = [grad(y, inputs, seed, retain_graph=True) for seed in (u, v, u)]
     assert all(map(torch.equal, first, third))
-    assert saved and all(
-        torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
-        for a, b in zip([t.contiguous() for t in saved], [t.contiguous() for t in before], strict=True)
-    )
+    assert saved and all(map(torch.equal, saved, before))
     assert_close(first, grad(2 * loop(layer, x, state)[0], inputs, u.double()))
 
 
@@ -289,8 +287,7 @@ def test_what_the_op_cannot_do_goes_through_scans(device, op_calls):
 
 def test_weights_that_do_not_fit_never_reach_the_op(device, op_calls):
     layer, x, _ = build(device, "RNN")
-    with pytest.raises((RuntimeError, ValueError, TypeError)), warnings.catch_warnings():
-        warnings.simplefilter("ignore", anyorder.FallbackWarning)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
         functional_call(layer, {"weight_hh_l0": layer.weight_hh_l0[:, :2]}, (x,))
     assert not op_calls
 
@@ -360,14 +357,8 @@ def blocks_as_for_cudnn(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(blocks, "runs_cudnn_rnn", lambda *_: True)
         monkeypatch.setattr(blocks, "flatten_for_cudnn", flatten)
-        monkeypatch.setattr(torch.nn.RNNBase, "flatten_parameters", lambda self: flatten_stock(self, flatten))
     yield
     blocks._block.cache_clear()
-
-
-@torch.no_grad()
-def flatten_stock(layer, flatten):
-    flatten(list(layer.parameters()))
 
 
 @pytest.mark.parametrize("dropout", [0, 0.5])
@@ -375,7 +366,10 @@ def flatten_stock(layer, flatten):
 def test_the_op_gets_its_weights_in_one_block(origin, dropout, device, blocks_as_for_cudnn, op_calls):
     layer, x, state = build(device, num_layers=2, dropout=dropout)
     if origin == "converted":
-        layer = anyorder.convert(torch.nn.LSTM(INPUT, HIDDEN, 2, dropout=dropout, device=device))
+        layer = torch.nn.LSTM(INPUT, HIDDEN, 2, dropout=dropout, device=device)
+        if device.type == "cpu":
+            torch.no_grad()(blocks.flatten_for_cudnn)(list(layer.parameters()))
+        layer = anyorder.convert(layer)
     layer = (copy.deepcopy(layer) if origin == "copied" else layer).eval()
     inputs = list(layer.parameters())
     places = [w.data_ptr() for w in inputs]

@@ -23,6 +23,7 @@ from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Progra
 from anyorder._frontend.lowering.tape import Kind
 from anyorder._frontend.plain import run_plainly
 from anyorder._frontend.recording.proxy import holds_proxy
+from anyorder._frontend.refusal import Unfusable
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
 
@@ -253,3 +254,7 @@ def trace_equations(
         return program_of(on_leaves, [leaf for group in groups for leaf in group], looping)
     except Obstacles as obstacles:
         return f"the layer {obstacles.found[0].reason}"
+    except Unfusable as refusal:
+        if isinstance(refusal.__cause__, RuntimeError):  # PyTorch's own error, as for a misshapen weight.
+            raise refusal.__cause__ from None
+        return f"the layer {refusal.reason}"
