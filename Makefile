@@ -9,7 +9,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-arm test-tensorflow bench-tensorflow demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
+.PHONY: demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
+.PHONY: test-arm test-tensorflow bench-tensorflow
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)

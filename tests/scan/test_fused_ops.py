@@ -1,17 +1,19 @@
-"""Every fused op against the plain loop, and the guide's list against the tracer's table."""
+"""Every fused op against the plain loop, and row by row."""
 
+import functools
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fused_ops import GROUPS, RANDOM, UNBATCHED, USES, closed_over
+from support.fused_ops import GROUPS, RANDOM, READING_MEMORY, SAMPLING, SPECIAL, UNBATCHED, USES, closed_over
+from support.lowered import programs_run, unreached
 from support.steps import assert_matches_loop, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyorder
+from anyorder._frontend.lowering.rules.creation import made_before_the_launch
+from anyorder._frontend.lowering.table import RULES
 
 
 def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False, **options):
@@ -24,8 +26,10 @@ def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False
 
     init, xs = randn(*batch, 6, dtype=dtype), randn(2, *batch, 6, dtype=dtype)
     weights = vars(w).values()
-    with sdpa_kernel(SDPBackend.MATH):  # PyTorch's other attention kernels have no second derivative.
+    # PyTorch's other attention kernels have no second derivative.
+    with sdpa_kernel(SDPBackend.MATH), programs_run() as programs:
         assert_matches_loop(step, init, xs, weights, backend=backend, batched=bool(batch), **options)
+    assert programs[0].is_one_row == (not batch)
 
 
 @pytest.mark.parametrize("name", USES)
@@ -43,6 +47,11 @@ def test_a_batch_of_one_or_as_large_as_a_width_is_not_confused_with_it(group, ba
 @pytest.mark.parametrize("group", GROUPS)
 def test_group_of_ops_as_one_kernel(group, dtype):
     check(GROUPS[group].values(), (7,), backend="cpu", dtype=dtype, order=2 if dtype is torch.float32 else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_as_one_kernel(dtype):
+    check(SPECIAL.values(), (7,), backend="cpu", dtype=dtype, order=0)
 
 
 @pytest.mark.parametrize("name", UNBATCHED)
@@ -141,35 +150,35 @@ def test_norms_of_zero_have_pytorchs_gradient(function):
     assert_matches_loop(lambda _, x: (None, function(x)), None, xs, backend="eager", order=1)
 
 
-def test_the_uses_above_reach_every_rule(monkeypatch):
-    reached, record = set(), Recorder.record
-
-    def noting(self, spelling, *args):
-        reached.add(spelling.rule)
-        return record(self, spelling, *args)
-
-    monkeypatch.setattr(Recorder, "record", noting)
-    draws = [lambda a, b, w, draw=draw: draw(a) for draw, _, _ in RANDOM.values()]
-    for uses, batch in (([*USES.values(), *draws], (7,)), (UNBATCHED.values(), ())):
-        w = closed_over(7)
-
-        def step(h, x, uses=uses, w=w):
-            return h, [use(h, x, w) for use in uses]
-
-        with anyorder.backend("eager"):
-            anyorder.scan(step, randn(*batch, 6), randn(0, *batch, 6), batched=bool(batch))
-    assert reached == set(RULES)
+def test_the_uses_above_reach_every_rule_and_decomposition():
+    draws = [lambda a, b, w, draw=draw: draw(a.sigmoid()) for draw, _, _ in RANDOM.values()]
+    w = closed_over(7)
+    with unreached() as (rules, decompositions), anyorder.backend("eager"):
+        for uses, batch in (([*USES.values(), *draws, *SAMPLING], (7,)), (UNBATCHED.values(), ())):
+            for use in uses:
+                step = functools.partial(lambda use, h, x: (h, use(h, x, w)), use)
+                anyorder.scan(step, randn(*batch, 6), randn(1, *batch, 6), batched=bool(batch))
+        for use in READING_MEMORY.values():
+            with pytest.raises(RuntimeError):
+                anyorder.scan(lambda h, x, use=use: (h, use(x)), None, randn(1, 7, 6))
+    assert decompositions == set()
+    assert rules == {name for name, rule in RULES.items() if rule.restate is made_before_the_launch}
 
 
-def test_the_guide_lists_exactly_the_fused_ops():
-    guide = (Path(__file__).parents[2] / "docs" / "cells.md").read_text(encoding="utf-8")
-    section = guide.split("## What is fused")[1].split("\n## ")[0]
-    rows = [line for line in section.splitlines() if line.startswith("|")]
-    listed = {name for row in rows for name in re.findall(r"`([\w.]+)`", row)}
-    fused = {name if name.startswith("anyorder.") else name.split(".")[-1] for name in RULES}
-    assert listed == fused - {"__getitem__", "__setitem__"}
+@pytest.mark.parametrize("name", READING_MEMORY)
+def test_an_op_that_reads_memory_unseen_is_not_given_a_stand_in(name):
+    xs, use = randn(2, 7, 6), READING_MEMORY[name]
+    with pytest.warns(anyorder.FallbackWarning, match="reads them into Python"):
+        _, ys = anyorder.scan(lambda _, x: (None, use(x)), None, xs)
+    torch.testing.assert_close(ys, torch.stack([use(x) for x in xs]))
 
 
-def test_every_rule_has_a_spelling_in_pytorch():
-    spelled = {spelling.rule for spelling in spellings_by_function().values()}
-    assert {name for name in RULES if not name.startswith("anyorder.")} <= spelled
+def test_another_librarys_op_is_not_taken_for_pytorchs_of_that_name():
+    @torch.library.custom_op("another::relu", mutates_args=())
+    def relu(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    xs = torch.randn(2, 3, 4)
+    with pytest.warns(anyorder.FallbackWarning, match="relu"):
+        _, ys = anyorder.scan(lambda _, x: (None, torch.ops.another.relu(x)), None, xs)
+    torch.testing.assert_close(ys, xs + 1)

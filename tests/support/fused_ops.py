@@ -345,6 +345,99 @@ CREATION = {
     "constants": lambda a, b, w: (grid(a).mT @ grid(b)) * (1 - torch.eye(3, dtype=a.dtype, device=a.device)),
 }
 
+SPECIAL = {
+    **unary("atan", "asinh", "erfc", "sinc", "signbit", "nan_to_num", "frac"),
+    **unary("asin", "acos", "atanh", "erfinv", of=torch.tanh),
+    **unary("logit", "ndtri", "entr", of=torch.sigmoid, owner=torch.special),
+    **unary("ndtr", "log_ndtr", "erfcx", owner=torch.special),
+    **binary("atan2", "hypot", "copysign", "fmax", "fmin", "fmod", "remainder"),
+    "acosh": lambda a, b, w: (a * a + 1.1).acosh(),
+    "xlogy": lambda a, b, w: (a.xlogy(b.exp()), torch.special.xlog1py(a, b * b)),
+    # PyTorch's trigamma has nine digits, so these keep to where its series is better.
+    "gamma": lambda a, b, w: ((a + 40).lgamma(), (a + 40).digamma(), b.exp().polygamma(2)),
+}
+
+
+def labels(a):
+    return a.argmax(1)
+
+
+def image(a):
+    return a.view(len(a), 1, 2, 3)
+
+
+def positive_definite(a):
+    return grid(a) @ grid(a).mT + torch.eye(2, dtype=a.dtype)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        ctx.save_for_backward(v)
+        return (v > 0).to(v.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0].square())
+
+
+def slope(a, b, w):
+    h = a + b
+    return torch.autograd.grad((h @ w.square).sin().sum(), h, create_graph=True)[0]
+
+
+# Other files test these closely. Here each is shown to keep the rows apart.
+OTHERS = {
+    "integers": lambda a, b, w: (
+        labels(a) // 2,
+        labels(a).div(labels(b) + 1, rounding_mode="trunc"),
+        labels(a) ** 2,
+    ),
+    "lookup": lambda a, b, w: (
+        F.embedding(labels(a), w.square),
+        w.vector.take(labels(b)),
+        torch.isin(a, w.vector),
+    ),
+    "likelihoods": lambda a, b, w: (
+        F.cross_entropy(a, labels(b), w.vector.detach().exp(), reduction="none"),
+        F.binary_cross_entropy(a.detach().sigmoid(), b.sigmoid(), reduction="none"),
+        F.binary_cross_entropy_with_logits(a, b.sigmoid(), reduction="none"),
+        F.gaussian_nll_loss(a, b, w.row.exp(), reduction="none"),
+    ),
+    "distances": lambda a, b, w: (
+        *[loss(a, b, reduction="none") for loss in (F.mse_loss, F.huber_loss, F.smooth_l1_loss)],
+        F.multi_margin_loss(a.detach(), labels(b), reduction="none"),
+        torch.cdist(grid(a).detach(), grid(b).detach()),
+    ),
+    "ranks": lambda a, b, w: (*a.median(1), *a.nanmedian(1), *a.kthvalue(2, 1), *a.cummax(1), *a.cummin(1)),
+    "logcumsumexp": lambda a, b, w: a.logcumsumexp(1),
+    "searches": lambda a, b, w: (
+        torch.searchsorted(a.sort().values, b),
+        torch.bucketize(a, w.vector.sort()[0]),
+    ),
+    "updates": lambda a, b, w: (
+        a.index_add(1, torch.tensor([1, 4, 1]), b[:, :3]),
+        a.index_fill(1, torch.tensor([1, 1]), w.scalar),
+        a.index_reduce(1, torch.tensor([1, 4, 1]), b[:, :3], "amax"),
+        a.scatter_reduce(1, (b > 0).long(), b, "mean"),
+        grid(a).diagonal_scatter(b[:, :2], 0, 1, 2),
+    ),
+    "nothing drawn": lambda a, b, w: (F.dropout(a, 0.5, training=False), F.rrelu(a)),
+    "convolution": lambda a, b, w: (F.conv1d(grid(a), w.blocks.transpose(0, 1)), a.unfold(1, 3, 2)),
+    "resampling": lambda a, b, w: (
+        F.interpolate(image(a), (3, 4), mode="bilinear"),
+        *[F.pad(grid(a), (1, 1), mode) for mode in ("reflect", "replicate")],
+    ),
+    "solves": lambda a, b, w: (
+        torch.linalg.solve(positive_definite(a), grid(b)),
+        torch.linalg.cholesky(positive_definite(a)),
+        *torch.linalg.slogdet(positive_definite(a)),
+    ),
+    "complex": lambda a, b, w: (torch.complex(a, b) * torch.complex(b, w.row)).real,
+    "own backward": lambda a, b, w: Spike.apply(a) * b,
+    "inner gradient": slope,
+}
+
 GROUPS = {
     "arithmetic": ARITHMETIC,
     "activations": ACTIVATIONS,
@@ -354,11 +447,18 @@ GROUPS = {
     "ordering": ORDERING,
     "creation": CREATION,
 }
-USES = {f"{group}: {name}": use for group, uses in GROUPS.items() for name, use in uses.items()}
+USES = {
+    f"{group}: {name}": use
+    for group, uses in (GROUPS | {"special": SPECIAL, "others": OTHERS}).items()
+    for name, use in uses.items()
+}
 
 # These need a single row, as `batched=False` gives.
 UNBATCHED = {
     "dot": lambda a, b, w: (a.dot(b), torch.outer(a, b), w.square @ a, a @ w.square, torch.mv(w.wide, a)),
+    "medians": lambda a, b, w: (a.median(), a.nanmedian(), a.quantile(w.vector.sigmoid())),
+    "placing": lambda a, b, w: (a.put(torch.tensor([4, 1]), b[:2]), a.masked_scatter(b > 0, b)),
+    "addbmm": lambda a, b, w: torch.addbmm(w.scalar, a.view(2, 1, 3), w.blocks),
     "whole": lambda a, b, w: (a.sum(), a.norm(), a.max(), a.argmax(), a.prod(), a.var(), a[0] * b, a.roll(1)),
     "stack": lambda a, b, w: (
         torch.cat([a, b]),
@@ -378,4 +478,12 @@ RANDOM = {
     "bernoulli_": (lambda a: a.new_empty(a.shape).bernoulli_(0.8), 0.8, 0.4),
     "uniform_": (lambda a: torch.empty_like(a).uniform_(-1, 3), 1.0, 4 * 12**-0.5),
     "normal_": (lambda a: torch.empty_like(a).normal_(2, 0.5), 2.0, 0.5),
+}
+
+SAMPLING = []
+
+_COUNTS, _AXES = torch.tensor([3, 2, 2]), torch.tensor([[1], [1]])
+READING_MEMORY = {
+    "packed steps": lambda x: torch._pad_packed_sequence(x, _COUNTS, False, 0.0, 3)[0],
+    "axes in a tensor": lambda x: torch.tensordot(x, x, _AXES),
 }

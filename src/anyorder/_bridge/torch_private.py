@@ -321,8 +321,6 @@ def schema_of(op: Any) -> Any:
 
 def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
     """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
-    if op.namespace == "prims":
-        return getattr(op, "impl_aten", None)
     if op._can_decompose():
         return op.decompose  # type: ignore[no-any-return]
     return torch._decomp.decomposition_table.get(op) if from_table else None

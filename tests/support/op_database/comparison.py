@@ -4,20 +4,14 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from support.lowered import programs_run
 
 import anyorder
 from anyorder._frontend import running
-from anyorder._frontend.lowering.program import Program
 
-PER_ROW, ONE_ROW, RAISED, REFUSED, NO_ORACLE, WRONG = (
-    "per row",
-    "one row",
-    "raised",
-    "refused",
-    "no oracle",
-    "WRONG",
-)
-_TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5}
+PER_ROW, ONE_ROW = "per row", "one row"
+RAISED, REFUSED, NO_ORACLE, WRONG = "raised", "refused", "no oracle", "wrong"
+_TOLERANCE = {torch.float64: 1e-9, torch.complex128: 1e-9, torch.float32: 2e-5, torch.complex64: 2e-5}
 
 
 class Verdict(NamedTuple):
@@ -63,7 +57,7 @@ def _judge_failure(trial, backend, error):
 
 
 def _is_a_gap(error):
-    """The call has a plain meaning, and fails only for want of a kernel, or for how its tensors are stored."""
+    """The call has a plain meaning, and fails only for want of a kernel, or for its tensors' strides."""
     causes = (
         "not implemented for",
         "single memory location",
@@ -78,7 +72,7 @@ def _fresh(trial):
 
 
 def _in_a_step(trial, tensors, backend):
-    programs, run, batched = [], Program.run, None not in trial.axes.values()
+    batched = None not in trial.axes.values()
     function, axes = trial.function, trial.axes
 
     def step(_, xs):
@@ -87,17 +81,13 @@ def _in_a_step(trial, tensors, backend):
             given[position] = x.movedim(0, axis) if axis else x
         return None, function(*given)
 
-    def noting(program, *args):
-        programs.append(program)
-        return run(program, *args)
-
     def refuse(reason):
         raise _Refusal(reason)
 
     xs = [(tensors[at].movedim(axis, 0) if axis else tensors[at])[None] for at, axis in axes.items()]
     with (
         anyorder.backend(backend),
-        mock.patch.object(Program, "run", noting),
+        programs_run() as programs,
         mock.patch.object(running, "report_plain_loop", refuse),
     ):
         _, ys = anyorder.scan(step, None, xs, batched=batched)
@@ -108,12 +98,12 @@ def _in_a_step(trial, tensors, backend):
 def _compare(trial, ours, theirs, kind, tolerance):
     """Where PyTorch's value or derivative is not finite, it has no further derivative to be held to."""
     (actual, our_inputs), (expected, their_inputs) = ours, theirs
-    floats = [x.dtype for x in (*expected, *their_inputs) if x.is_floating_point()]
+    floats = [x.dtype for x in (*expected, *their_inputs) if x.is_floating_point() or x.is_complex()]
     tolerance = max([tolerance, *[_TOLERANCE.get(dtype, 2e-2) for dtype in floats]])
     generator = torch.Generator().manual_seed(0)
     for order in range(trial.order + 1):
         if order:
-            mixes = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in expected]
+            mixes = [_mix_for(x, generator) for x in expected]
             if any(x.requires_grad and not y.requires_grad for x, y in zip(actual, expected, strict=True)):
                 actual = [x if y.requires_grad else x.detach() for x, y in zip(actual, expected, strict=True)]
             try:
@@ -133,6 +123,10 @@ def _compare(trial, ours, theirs, kind, tolerance):
                 values = f"{got[differs][:3].tolist()} for {wanted[differs][:3].tolist()}"
                 return Verdict(WRONG, f"order {order}: {values} at {at}")
     return Verdict(kind, order=trial.order)
+
+
+def _mix_for(x, generator):
+    return torch.randn(x.shape, generator=generator, dtype=x.dtype if x.requires_grad else None)
 
 
 def _gradients(outputs, mixes, inputs):

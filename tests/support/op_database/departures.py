@@ -18,6 +18,14 @@ _UNSPECIFIED = [
     ("^(topk|kthvalue)$", "kinks|zeros|large|not finite|int|bool"),
     # Whether an infinity gives NaN depends on the order of its arithmetic.
     ("^(var|std)_mean|interpolate.*linear|polygamma", "not finite"),
+    # Which of several NaNs is picked.
+    ("adaptive_max_pool", "not finite"),
+    # The matrix is then not triangular, as the formulas of its derivatives assume.
+    ("^cholesky_(solve|inverse)", "kinks|zeros|large"),
+    # The formula of its derivative assumes a length above zero.
+    ("^polar", "kinks|zeros|large"),
+    # Scores of 1e9 leave the curvature of a softmax three digits.
+    ("linear_cross_entropy", "large"),
     # At a pole its trigamma is a large number that rounding left finite.
     ("polygamma", "kinks|large"),
 ]

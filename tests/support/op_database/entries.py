@@ -32,12 +32,10 @@ class Outcome(NamedTuple):
 def run_entry(name, count, seed, backend="eager"):
     """`count` samples of float64, and a third as many of each other dtype."""
     entry, chooser = ENTRIES[name], random.Random(zlib.crc32(name.encode()) + seed)
-    dtypes = [torch.float64, torch.float32, torch.int64, torch.bool, torch.uint8]
-    dtypes = [dtype for dtype in dtypes if entry.supports_dtype(dtype, "cpu")]
-    found = []
+    dtypes, found = _dtypes(entry), []
     for dtype in dtypes:
-        order = 2 if dtype is torch.float64 and entry.supports_autograd else 0
-        samples = _samples(entry, dtype, bool(order), seed)
+        order = 2 if dtype in (torch.float64, torch.complex128) and entry.supports_autograd else 0
+        samples = list(_samples(entry, dtype, bool(order), seed))
         wanted = count if dtype is dtypes[0] else -(-count // 3)
         for sample in chooser.sample(samples, min(wanted, len(samples))):
             for trial in trials_of(entry.op, entry.inplace_variant, sample, chooser, order):
@@ -64,6 +62,22 @@ def run_entry(name, count, seed, backend="eager"):
     )
 
 
+def is_fused(op):
+    """Whether any sample of the op is, if this PyTorch has any."""
+    entries = [entry for entry in ENTRIES.values() if entry.name == op]
+    for entry in entries:
+        for sample in _samples(entry, _dtypes(entry)[0], False, 0):
+            trial = next(trials_of(entry.op, None, sample, random, 0), None)
+            if trial and judge(trial).kind in (ONE_ROW, PER_ROW):
+                return True
+    return not entries
+
+
+def _dtypes(entry):
+    dtypes = (torch.float64, torch.float32, torch.int64, torch.bool, torch.uint8, torch.complex128)
+    return [dtype for dtype in dtypes if entry.supports_dtype(dtype, "cpu")]
+
+
 def _judge(name, trial, backend):
     # Far from zero, the formulas of derivatives lose digits, each in its own way.
     verdict = judge(trial, backend, max(tolerance_for(name), 1e-4 if trial.label == "large" else 0))
@@ -78,7 +92,7 @@ def _samples(entry, dtype, requires_grad, seed):
         return all(x.layout is torch.strided and 0 < x.numel() <= _MOST_ELEMENTS for x in tensors)
 
     torch.manual_seed(seed)
-    return list(filter(is_usable, entry.sample_inputs("cpu", dtype, requires_grad, set_seed=False)))
+    return filter(is_usable, entry.sample_inputs("cpu", dtype, requires_grad, set_seed=False))
 
 
 def _describe(sample):

@@ -15,13 +15,14 @@ _SECTIONS = {
 _HEAD = """\
 # Fused ops
 
-These ops are fused in [a step](cells.md), as functions, as methods and operators, and in place on a tensor that the
-step has computed. So are the modules made of them, and indexing. A star marks an op that is fused for only some of
-its arguments. A step with any other op is still right: it runs as the plain loop, and a warning names the op.
+These ops are fused in [a step](cells.md), as functions, as methods and operators, and in place on a tensor
+that the step has computed. So are the modules made of them, and indexing. A star marks an op that is fused
+for only some of its arguments. A step with any other op is still right: it runs as the plain loop, and a
+warning names the op.
 
-`make op-database` writes this page from PyTorch's own database of ops and sample inputs. Each sample runs inside a
-step, with the batch on several axes, on ties, zeros and infinities, on other dtypes and in place. Values, dtypes,
-errors, and derivatives to second order are compared with those of the op itself.
+`make op-database` writes this page from PyTorch's own database of ops and sample inputs. Each sample runs
+inside a step, with the batch on several axes, on ties, zeros and infinities, on other dtypes and in place.
+Values, dtypes, errors, and derivatives to second order are compared with those of the op itself.
 
 | PyTorch {version} | |
 |---|--:|
@@ -31,12 +32,15 @@ errors, and derivatives to second order are compared with those of the op itself
 | fused calls compared | {calls:,} |
 | wrong | {wrong} |
 
-Ops that draw random numbers have no one right result, so they are tested by their laws, and are not listed here.
+Ops that draw random numbers have no one right result, so they are tested by their laws, and not here.
 Results may differ from PyTorch's in these ways:
 
 - Where PyTorch's value or derivative is not finite, the derivatives that follow from it may be other ones.
 - `topk` and `kthvalue` order equal elements as a stable sort does. PyTorch leaves that order open.
 - `var_mean`, `std_mean`, `interpolate` and `polygamma` may treat an infinity otherwise, giving NaN or not.
+- Of several NaNs in a window, adaptive max pooling names the first.
+- `cholesky_solve` and `cholesky_inverse` differentiate only through the triangle that they read.
+- `polar` has its true derivative at a length of zero or less, where PyTorch's formula does not hold.
 - No NaN counts as negative in `signbit` and `copysign`.
 """
 
@@ -61,10 +65,6 @@ def page_for(outcomes):
 
 
 def ops_on(page):
-    """The database's name for each op that the page lists, and whether it is said to be wholly fused."""
+    """The database's name for each op that the page lists."""
     sections = [section.split("\n", 1) for section in page.split("\n## ")[1:]]
-    return {
-        _SECTIONS[title] + name: not star
-        for title, text in sections
-        for name, star in re.findall(r"`(\w+)`(\\\*)?", text)
-    }
+    return [_SECTIONS[title] + name for title, text in sections for name in re.findall(r"`(\w+)`", text)]

@@ -1,11 +1,11 @@
-"""Turns one sample of an op into several calls: on other values, in other places in a step, and with writes."""
+"""Turns one sample of an op into several calls: on other values, with a batch, and with writes."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 # Each pool is short, so that elements tie.
 POOLS = {
@@ -17,7 +17,7 @@ POOLS = {
 
 
 class Trial(NamedTuple):
-    """`function` takes the tensors. Those with an axis in `axes` come in xs, and the step closes over the rest."""
+    """`function` takes the tensors. Those in `axes` come in xs, and the step closes over the rest."""
 
     label: str
     function: Callable[..., list[torch.Tensor]]
@@ -69,7 +69,7 @@ def trials_of(op, in_place, sample, random, order):
     batches = list(_batches(tensors, random))
     for axes in batches:
         yield plain._replace(label=f"batch on {axes}", axes=axes)
-    for name, pool in POOLS.items() if order else ():
+    for name, pool in POOLS.items() if any(x.is_floating_point() for x in tensors) else ():
         drawn = [_drawn(x, pool, random) if x.is_floating_point() else x for x in tensors]
         yield plain._replace(label=name, tensors=drawn, order=0 if name == "not finite" else order)
     axes = random.choice([everything, *batches])
@@ -122,7 +122,8 @@ def _on_a_view(in_place):
 def failing_calls(op, error_inputs):
     for error in error_inputs:
         function, tensors = as_function(op, error.sample_input)
-        if tensors and all(x.device.type == "cpu" for x in tree_leaves(tensors)):
+        is_method = not isinstance(error.sample_input.input, (int, float))
+        if tensors and is_method and all(x.device.type == "cpu" for x in tensors):
             yield Trial(
                 f"error: {error.error_regex}", function, tensors, dict.fromkeys(range(len(tensors))), 0
             )

@@ -171,8 +171,7 @@ class _Tracer(torch_private.QuickDispatchMode):
         if isinstance(frozen, Spec):
             self._arguments += 1
             if frozen.shape is not None:
-                stand_in = torch.zeros(frozen.shape, dtype=frozen.dtype)
-                vars(stand_in).update(tolist=reads_memory, numpy=reads_memory)  # As `tensordot` may call.
+                stand_in = _unreadable(torch.zeros(frozen.shape, dtype=frozen.dtype))
                 return self._tensors[self._note(stand_in).number]
             number = _STAND_IN_NUMBERS[frozen.dtype] + len(self._numbers)
             self._numbers[number] = self._note(number)
@@ -226,6 +225,8 @@ class _Tracer(torch_private.QuickDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # Fake tensors ask for their device in this way.
             return op(*args, **kwargs)
+        if op.namespace not in ("aten", "anyorder"):  # It may share a name with one of these, or have an effect.
+            raise _NoRule
         if kwargs.get("generator") is not None:
             raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
         if torch_private.schema_of(op).is_mutable:
@@ -288,6 +289,7 @@ class _Tracer(torch_private.QuickDispatchMode):
         results = [] if result is None else list(result) if isinstance(result, (tuple, list)) else [result]
         if not all(isinstance(member, Tensor) for member in results):
             raise _NoRule
+        results = list(map(_unreadable, results))
         if op in _EXACT_VIEWS:
             self._emit(op, arguments, results, Effect.VIEW)
         elif op.is_view:
@@ -363,6 +365,12 @@ class _Tracer(torch_private.QuickDispatchMode):
         if id(tensor) not in self._refs:  # Made from Python numbers, as a list of indices is.
             self._emit(aten.lift_fresh_copy.default, {"x": torch_private.constant_of(tensor)}, [tensor])
         return self._refs[id(tensor)]
+
+
+def _unreadable(stand_in: Tensor) -> Tensor:
+    """No mode sees these two methods, which a function such as `tensordot` may call."""
+    vars(stand_in).update(tolist=reads_memory, numpy=reads_memory)
+    return stand_in
 
 
 def _spec(tensor: Tensor) -> Spec:

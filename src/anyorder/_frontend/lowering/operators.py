@@ -67,15 +67,15 @@ _LIBRARY.define("keep(Tensor x) -> ()")
 _LIBRARY.define(
     "custom(Tensor[] x, Tensor[] cotangents, Tensor[] selves, Tensor[] sources, Tensor[] shares) -> Tensor[]"
 )
-_LIBRARY.define("gradient(Tensor[] x, Tensor[] seeds, Tensor source) -> Tensor")
+_LIBRARY.define("inner_gradient(Tensor[] x, Tensor[] seeds, Tensor source) -> Tensor")
 # These four never run before a launch, so their kernels give only shapes.
 _LIBRARY.impl("own", torch.zeros_like, "CompositeImplicitAutograd")
 _LIBRARY.impl("keep", lambda x: None, "CompositeImplicitAutograd")
 _LIBRARY.impl("custom", lambda x, *_: list(map(torch.zeros_like, x)), "CompositeImplicitAutograd")
-_LIBRARY.impl("gradient", lambda x, seeds, source: torch.zeros_like(source), "CompositeImplicitAutograd")
+_LIBRARY.impl("inner_gradient", lambda x, seeds, source: torch.zeros_like(source), "CompositeImplicitAutograd")
 
 OWN, KEEP = torch.ops.anyorder.own.default, torch.ops.anyorder.keep.default
-CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.gradient.default
+CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.inner_gradient.default
 
 # The real part of a complex tensor, or with an index of 1 its imaginary part.
 _LIBRARY.define("part(Tensor x, int index) -> Tensor")

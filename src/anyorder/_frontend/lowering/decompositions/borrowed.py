@@ -1,6 +1,6 @@
 """The decompositions of PyTorch's that we use, and the calls of its composites that we must not.
 
-A decomposition need only match its op almost everywhere, and several have other derivatives at a kink or a tie.
+A decomposition need only match its op almost everywhere, and several have other derivatives at a kink.
 So only those are used that `make op-database` has compared with their ops.
 """
 
@@ -13,8 +13,8 @@ from anyorder._frontend.lowering.table import BORROWED, decomposition
 from anyorder._frontend.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
 
 _ELEMENTWISE = """
-    deg2rad frac gelu glu heaviside isneginf isposinf ldexp leaky_relu logaddexp2 mvlgamma nan_to_num rad2deg
-    round silu addcmul addcdiv threshold hardshrink softshrink mish
+    addcdiv addcmul deg2rad frac gelu glu hardshrink heaviside isneginf isposinf ldexp leaky_relu logaddexp2
+    mish mvlgamma nan_to_num rad2deg round silu softshrink threshold
 """
 _MOVEMENT = """
     alias_copy block_diag channel_shuffle diag_embed diagonal_copy expand_copy im2col narrow_copy permute_copy
@@ -23,7 +23,7 @@ _MOVEMENT = """
 """
 _INDEXING = "index_add index_copy max_unpool2d max_unpool3d"
 _REDUCTIONS = "addr aminmax count_nonzero dist linalg_cross nansum norm renorm trace vdot"
-_LAYERS = "_adaptive_avg_pool2d mse_loss native_layer_norm soft_margin_loss"
+_LAYERS = "mse_loss native_layer_norm soft_margin_loss"
 BORROWED.update(" ".join([_ELEMENTWISE, _MOVEMENT, _INDEXING, _REDUCTIONS, _LAYERS]).split())
 
 

@@ -117,6 +117,11 @@ def searchsorted(
     return low.int() if out_int32 else low
 
 
+@decomposition("isin.Tensor_Tensor", checked=True)
+def isin(x: Tensor, members: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    return (x.unsqueeze(-1) == members.reshape(-1)).any(-1) ^ invert
+
+
 @decomposition("bucketize.Tensor", checked=True)
 def bucketize(x: Tensor, edges: Tensor, **options: Any) -> Tensor:
     return searchsorted(edges, x, **options)

@@ -10,7 +10,7 @@ from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Unfusable
 
 aten = torch.ops.aten
 
-# Extremes by group compare every source with every place, which is slower than PyTorch beyond this many pairs.
+# Extremes by group compare every source with every place, so their cost grows with the number of pairs.
 _MOST_PAIRS = 1024
 
 

@@ -52,10 +52,10 @@ def _gradient_layout(found: Placements, application: Application) -> list[Placem
 
 
 LAYOUTS[torch.ops.anyorder.custom.default] = _custom_layout
-LAYOUTS[torch.ops.anyorder.gradient.default] = _gradient_layout
+LAYOUTS[torch.ops.anyorder.inner_gradient.default] = _gradient_layout
 
 
-@rule("gradient", axes=unrelated)
+@rule("inner_gradient", axes=unrelated)
 def gradient(site: Site, x: Sequence[Value], seeds: Sequence[Value], source: Value) -> Value:
     (found,) = gradients([(y, seed.cast(y.dtype)) for y, seed in zip(x, seeds, strict=True)], [source])
     return source.full(0) if found is None else found

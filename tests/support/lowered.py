@@ -1,0 +1,43 @@
+"""Looks at what the lowering does with the steps that run within a block."""
+
+import contextlib
+import functools
+from unittest import mock
+
+from anyorder._frontend.lowering import decomposing, program
+from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES
+
+
+@contextlib.contextmanager
+def programs_run():
+    programs, run = [], program.Program.run
+
+    def noting(self, *args):
+        programs.append(self)
+        return run(self, *args)
+
+    with mock.patch.object(program.Program, "run", noting):
+        yield programs
+
+
+@contextlib.contextmanager
+def unreached():
+    """The names of the rules, and of the decompositions, whose functions have not yet been called."""
+    functions = {name: rule.restate for name, rule in RULES.items()}, dict(DECOMPOSITIONS)
+    left = [set(table) for table in functions]
+
+    def noting(kind, function):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            left[kind] -= {name for name, other in functions[kind].items() if other is function}
+            return function(*args, **kwargs)
+
+        return call
+
+    decomposing.decompose.cache_clear()
+    program._assemble.cache_clear()
+    rules = {name: rule._replace(restate=noting(0, rule.restate)) for name, rule in RULES.items()}
+    decompositions = {name: noting(1, function) for name, function in DECOMPOSITIONS.items()}
+    with mock.patch.dict(RULES, rules), mock.patch.dict(DECOMPOSITIONS, decompositions):
+        yield left
+    decomposing.decompose.cache_clear()
