@@ -5,17 +5,15 @@ from collections import Counter
 import hypothesis
 import pytest
 import torch
-import torch.nn.functional as F
 from support.fuzzing.cases import cases
 from support.fuzzing.cells import Operand, Writer
-from support.fuzzing.comparison import AGREED, compare
+from support.fuzzing.comparison import AGREED, FUSED_NAMES, compare
 from support.fuzzing.expressions import FAMILIES
 from support.fuzzing.search import for_each
+from support.lowered import programs_run, unreached
 
 import anyorder
 from anyorder._backends.cpu import arithmetic, loops
-from anyorder._bridge.tracing.recorder import Recorder
-from anyorder._bridge.tracing.table import RULES
 from anyorder._ir.ops import Op
 from anyorder._transforms import rules
 
@@ -61,38 +59,20 @@ def test_a_wrong_edge_mask_is_noticed(monkeypatch):
         verdicts("cpu", 100, orders=(0,))
 
 
-def test_cells_are_drawn_from_every_fused_op(monkeypatch):
-    used, record = set(), Recorder.record
-
-    def noting(recorder, spelling, *args):
-        used.add(RULES[spelling.rule].restate)
-        return record(recorder, spelling, *args)
-
-    monkeypatch.setattr(Recorder, "record", noting)
-    for template in [template for family in FAMILIES.values() for template in family.templates]:
-        writer = Writer(lambda options: options[0])
-        writer.assign(template.format_map(Operand(writer, writer.declare("x", (3, 4)))))
-        names = {"torch": torch, "F": F, "anyorder": anyorder}
-        for kind, leading in (("w", ()), ("r", (2,))):
-            names |= {
-                f"{kind}{i}": torch.ones(leading + shape) for i, shape in enumerate(writer.declared[kind])
-            }
-
-        def step(carry, x, lines=writer.lines, names=names):
-            scope = names | {"x0": x}
-            exec("\n".join(lines), scope)
-            return carry, scope["v0"]
-
-        with anyorder.backend("eager"):
-            anyorder.scan(step, (), torch.ones(1, 2, 3, 4))
-    # No loop draws the same random numbers, and `dot` takes no batch.
-    exempt = {
-        "rand_like",
-        "randn_like",
-        "bernoulli",
-        "Tensor.bernoulli_",
-        "Tensor.uniform_",
-        "Tensor.normal_",
-        "dot",
-    }
-    assert {name for name, rule in RULES.items() if rule.restate not in used} <= exempt
+def test_cells_are_drawn_from_every_rule_and_every_op_of_the_ir():
+    with unreached() as (unused, _), programs_run() as programs, anyorder.backend("eager"):
+        for template in [template for family in FAMILIES.values() for template in family.templates]:
+            writer = Writer(lambda options: options[0])
+            result = writer.assign(template.format_map(Operand(writer, writer.declare("x", (3, 4)))))
+            names = dict(FUSED_NAMES)
+            for kind, leading in (("w", ()), ("r", (2,))):
+                shapes = enumerate(writer.declared[kind])
+                names |= {f"{kind}{i}": torch.ones(leading + shape) for i, shape in shapes}
+            exec("\n    ".join(["def step(carry, x0):", *writer.lines, f"return carry, {result}"]), names)
+            anyorder.scan(names["step"], (), torch.ones(1, 2, 3, 4, requires_grad=True))
+    assert not any(program.is_one_row for program in programs)
+    # Only derivatives hold these: the first two for the weights of MATMUL and TAKE.
+    ops = {node.op for program in programs for node in program.scan.nodes}
+    assert set(Op) - ops <= {Op.OUTER, Op.PUT, Op.GUARD}
+    # No loop draws the same random numbers, and torch.func cannot run a step that calls autograd.grad.
+    assert unused <= {"rand.default", "randn.default", "lift_fresh_copy", "inner_gradient"}

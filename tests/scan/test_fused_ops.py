@@ -161,7 +161,7 @@ def test_the_uses_above_reach_every_rule_and_decomposition():
         for use in READING_MEMORY.values():
             with pytest.raises(RuntimeError):
                 anyorder.scan(lambda h, x, use=use: (h, use(x)), None, randn(1, 7, 6))
-    assert decompositions == set()
+    assert not decompositions, " ".join(sorted(decompositions))
     assert rules == {name for name, rule in RULES.items() if rule.restate is made_before_the_launch}
 
 

@@ -362,8 +362,8 @@ def labels(a):
     return a.argmax(1)
 
 
-def image(a):
-    return a.view(len(a), 1, 2, 3)
+def in_space(a, rank):
+    return a.view(len(a), *(1, 1, 2, 3)[-1 - rank :])
 
 
 def positive_definite(a):
@@ -425,8 +425,26 @@ OTHERS = {
     "nothing drawn": lambda a, b, w: (F.dropout(a, 0.5, training=False), F.rrelu(a)),
     "convolution": lambda a, b, w: (F.conv1d(grid(a), w.blocks.transpose(0, 1)), a.unfold(1, 3, 2)),
     "resampling": lambda a, b, w: (
-        F.interpolate(image(a), (3, 4), mode="bilinear"),
-        *[F.pad(grid(a), (1, 1), mode) for mode in ("reflect", "replicate")],
+        F.interpolate(in_space(a, 2), (3, 4), mode="bilinear"),
+        *[
+            F.pad(in_space(a, rank), (1, 1) + (0, 0) * (rank - 1), mode)
+            for mode in ("reflect", "replicate")
+            for rank in (1, 2, 3)
+        ],
+    ),
+    "pooling": lambda a, b, w: [
+        getattr(F, f"{kind}_pool{rank}d")(in_space(a, rank), (1, 1, 2)[-rank:])
+        for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
+        for rank in (1, 2, 3)
+    ],
+    "inverses": lambda a, b, w: (
+        torch.linalg.inv(positive_definite(a)),
+        torch.linalg.inv_ex(positive_definite(a))[0],
+        torch.linalg.solve_ex(positive_definite(a), grid(b))[0],
+        torch.linalg.solve_triangular(positive_definite(a).triu(), grid(b), upper=True),
+        torch.cholesky_solve(grid(b), torch.linalg.cholesky_ex(positive_definite(a))[0]),
+        torch.cholesky_inverse(torch.linalg.cholesky(positive_definite(a))),
+        positive_definite(a).det(),
     ),
     "solves": lambda a, b, w: (
         torch.linalg.solve(positive_definite(a), grid(b)),
@@ -480,7 +498,19 @@ RANDOM = {
     "normal_": (lambda a: torch.empty_like(a).normal_(2, 0.5), 2.0, 0.5),
 }
 
-SAMPLING = []
+# Their laws are tested elsewhere.
+SAMPLING = [
+    lambda a, b, w: [getattr(a * 1, f"{name}_")() for name in ("exponential", "log_normal", "cauchy")],
+    lambda a, b, w: (
+        (a * 1).geometric_(0.5),
+        (a * 1).random_(3),
+        (a * 1).random_(1, 3),
+        F.rrelu(a, training=True),
+    ),
+    lambda a, b, w: (torch.normal(a, b.exp()), torch.normal(0.0, 1.0, a.shape), a.softmax(1).multinomial(1)),
+    lambda a, b, w: (torch.randint_like(a, 3), torch.randint_like(a, 1, 3), torch.randint(3, a.shape)),
+    lambda a, b, w: (torch.randint(1, 3, a.shape), a[:, torch.randperm(6)]),
+]
 
 _COUNTS, _AXES = torch.tensor([3, 2, 2]), torch.tensor([[1], [1]])
 READING_MEMORY = {

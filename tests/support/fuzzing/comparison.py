@@ -21,6 +21,7 @@ AGREED, NO_ORACLE, ILL_CONDITIONED, DECLINED = "agreed", "no oracle", "ill-condi
 # What that backend leaves to the eager one, by the end of the reason that it gives.
 _TRITON_DECLINES = "has no short formula"
 _NUDGES = 8
+FUSED_NAMES = oracle.PLAIN_NAMES | {"F": F, "anyorder": anyorder}
 
 
 def compare(case, backend="cpu"):
@@ -120,7 +121,7 @@ def _scan_function(case, fused):
     def function(*arguments):
         given = iter(map(lay_out, arguments, case.layouts))
         init, xs, weights, rows = ([next(given) for _ in shapes] for shapes in cell[1:])
-        names = {"torch": torch, "F": F, "anyorder": anyorder} if fused else dict(oracle.PLAIN_NAMES)
+        names = dict(FUSED_NAMES if fused else oracle.PLAIN_NAMES)
         names |= {f"w{i}": w for i, w in enumerate(weights)} | {f"r{i}": r for i, r in enumerate(rows)}
         exec(code, names)
         if fused and case.padded:

@@ -19,6 +19,9 @@ def each(template, names):
 
 
 _POSITIVE = "({a}.square() + 0.5)"
+_WHOLE = "({a}.tanh() * 7.3 + 0.13).long()"
+_LABEL = "{a}.argmax(-1)"
+_DEFINITE = "(lambda m: m @ m.mT + torch.eye({k}, dtype=m.dtype))({value[k,2]}.tanh())"
 _ONE_LAYER = "False, 1, 0.0, False, False, True)[0]"  # No biases, no dropout, one direction, batch first.
 
 UNARY = [
@@ -30,6 +33,11 @@ UNARY = [
     *each("F.OP({a} * 3)", "tanhshrink hardshrink softshrink hardtanh hardswish hardsigmoid"),
     *each(_POSITIVE + " ** OP", "-2 -1 -0.5 0 0.5 1 1.7 {number}"),
     *each("{a} ** OP", "2 3 4 5"),
+    *each("({a} * 2).OP()", "atan asinh erfc sinc frac nan_to_num"),
+    *each("({a}.tanh() * 0.9).OP()", "asin acos atanh"),
+    "(" + _POSITIVE + " + 1).acosh()",
+    *each("torch.special.OP({a}.tanh() * 0.4 + 0.5)", "logit entr"),
+    "{a}.float().to({a}.dtype).sign() * {b} + ({a} > 0).float().to({a}.dtype)",
     "torch.special.expit({a})",
     "F.gelu({a}, approximate='tanh')",
     "F.softplus({a}, beta=2, threshold=1)",
@@ -41,6 +49,7 @@ UNARY = [
     "{a} / {number}",
     "{a}.clamp(-0.4, 0.6)",
     "{a}.detach() * {b}",
+    "Surrogate.apply({a} + 0.13) * {b}",
     "{a}.contiguous().to({a}.dtype).type_as({a}).type({a}.dtype)",
     "({a} * 2).add_({b}).tanh_()",
     "({a} + 1).copy_({like})",
@@ -66,6 +75,15 @@ BINARY = [
     *each("({a} > 0).OP() * {a}", "half bfloat16 float"),
     "({a} > 0).double().gt(0.5) * {a}",
     "({a} * 2.3).long().bool().int() * {b}",
+    *each("torch.OP({a} + 0.13, {b} - 0.17)", "atan2 hypot copysign fmax fmin"),
+    *each("torch.OP({a} * 5 + 0.13, {b}.square() + 0.7)", "fmod remainder"),
+    "({a}.detach() * 5 + 0.13) // 0.7 * {b}",
+    "({a} * 5 + 0.13).div(0.7, rounding_mode='trunc') * {b}",
+    *each("torch.OP({b}, " + _POSITIVE + ")", "xlogy special.xlog1py"),
+    *each(f"({_WHOLE} OP) * {{b}}", "//3 %3 //-2 %-2 *3-1 **2 &5 |2 ^6"),
+    *each(f"torch.OP({_WHOLE}, ({{b}} > 0).long() + 2) * {{a}}", "fmod floor_divide maximum"),
+    f"({_WHOLE}.to(torch.uint8) + 200 > 100) * {{b}}",
+    "{a}.signbit() * {b}",
     "{b} / " + _POSITIVE,
     _POSITIVE + " ** {b}.tanh()",
     "torch.add({a}, {b}, alpha={number})",
@@ -201,6 +219,34 @@ ALONG_AN_AXIS = [
     "anyorder.allocation_weights(({a} + {noise}).sigmoid())",
 ]
 
+LOOKUPS = [
+    f"F.embedding({_LABEL}, {{weight[last,n]}})",
+    f"{{weight[last]}}[{_LABEL}] * {{a}}[..., 0]",
+    f"{{weight[last,k]}}[({_LABEL} + {{start}}) % {{last}}]",
+    "F.cross_entropy({value[last]}, {value[last]}.argmin(1), reduction='none')",
+    "{a}.median({dim}).values",
+    "{a}.cummax({dim}).values",
+    "{a}.index_add({dim}, torch.tensor([{start}] * {size}), {like})",
+]
+
+SOLVES = [
+    f"torch.linalg.solve({_DEFINITE}.flip(1), {{value[k,3]}})",  # The flip makes it pivot.
+    f"torch.linalg.solve_triangular({_DEFINITE}.triu(), {{value[k,2]}}, upper=True)",
+    f"torch.linalg.cholesky({_DEFINITE})",
+    f"torch.cholesky_solve({{value[k,1]}}, torch.linalg.cholesky({_DEFINITE}))",
+    f"torch.linalg.inv({_DEFINITE})",
+    f"torch.mul(*torch.linalg.slogdet({_DEFINITE}.flip(1)))",
+]
+
+# Each is a long formula, so one line of these makes a large cell.
+LONG = [
+    "({a}.tanh() * 0.9).erfinv()",
+    "torch.special.ndtri({a}.tanh() * 0.4 + 0.5)",
+    *each("torch.special.OP({a}.tanh() * 4)", "erfcx log_ndtr"),
+    *each("({a}.tanh() + 40).OP", "lgamma() digamma()"),  # Lower down, PyTorch's trigamma has nine digits.
+    "(" + _POSITIVE + ").polygamma(2)",
+]
+
 FAMILIES = {
     "unary": Family(0, UNARY),
     "binary": Family(0, BINARY),
@@ -209,4 +255,7 @@ FAMILIES = {
     "matrices": Family(2, MATRICES),
     "reductions": Family(1, REDUCTIONS),
     "along an axis": Family(1, ALONG_AN_AXIS),
+    "lookups": Family(1, LOOKUPS),
+    "solves": Family(1, SOLVES),
+    "long": Family(1, LONG),
 }

@@ -68,8 +68,28 @@ _RESTATED = {
     "scaled_dot_product_attention": lambda q, k, v: (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v,
 }
 
+
+class Surrogate(torch.autograd.Function):
+    """Its backward is not the derivative of its forward."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0].square())
+
+
 # The globals of a random step, when the plain loop runs it.
 PLAIN_NAMES = {
+    "Surrogate": Surrogate,
     "torch": torch,
     "F": SimpleNamespace(**vars(F) | _RESTATED),
     "anyorder": SimpleNamespace(
