@@ -10,7 +10,7 @@ from support.fuzzing.cells import Operand, Writer
 from support.fuzzing.comparison import AGREED, FUSED_NAMES, compare
 from support.fuzzing.expressions import FAMILIES
 from support.fuzzing.search import for_each
-from support.lowered import programs_run, unreached
+from support.lowered import giving_no_ops, programs_run, unreached
 
 import anyorder
 from anyorder._backends.cpu import arithmetic, loops
@@ -74,5 +74,5 @@ def test_cells_are_drawn_from_every_rule_and_every_op_of_the_ir():
     # Only derivatives hold these: the first two for the weights of MATMUL and TAKE.
     ops = {node.op for program in programs for node in program.scan.nodes}
     assert set(Op) - ops <= {Op.OUTER, Op.PUT, Op.GUARD}
-    # No loop draws the same random numbers, and torch.func cannot run a step that calls autograd.grad.
-    assert unused <= {"rand.default", "randn.default", "lift_fresh_copy", "inner_gradient"}
+    # The comparison is made by torch.func, which cannot run a step that calls autograd.grad.
+    assert unused <= {"inner_gradient", *giving_no_ops()}

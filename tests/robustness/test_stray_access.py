@@ -46,10 +46,31 @@ def test_every_width_to_past_two_vectors(bits, dtype):
 
 
 @pytest.mark.parametrize("side", SIDES)
-@pytest.mark.parametrize("make", [bodies.counted, bodies.looked_up, bodies.attending, bodies.solving])
-def test_integers_lookups_products_of_rows_and_linear_algebra(make, side):
+@pytest.mark.parametrize("name", ["counted", "looked_up", "attending", "solving", "spiking", "addressed"])
+def test_integers_lookups_products_of_rows_linear_algebra_and_custom_backwards(name, side):
     with guard_pages(side):
-        bodies.assert_matches_loop(make(), "cpu", torch.float64, steps=2, order=1)
+        bodies.assert_matches_loop(getattr(bodies, name)(), "cpu", torch.float64, steps=2, order=1)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_windows_that_reach_past_the_edges_and_complex_numbers(side):
+    kernel, poles = randn(3, 3, 3, 3, scale=0.2), torch.randn(5, dtype=torch.complex128, requires_grad=True)
+
+    def step(h, x):
+        h = F.conv2d(h + x, kernel, padding=2, dilation=2).tanh()
+        return h, (F.max_pool2d(h, 3, 2, 1), torch.view_as_real(torch.complex(h, x) * poles))
+
+    with guard_pages(side):
+        assert_matches_loop(step, randn(2, 3, 4, 5), randn(2, 2, 3, 4, 5), [kernel, poles], order=1)
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("invert", [torch.linalg.inv, torch.linalg.cholesky])
+def test_a_singular_matrix_raises_and_touches_nothing(invert, side):
+    matrices = torch.eye(3).repeat(2, 2, 1, 1)
+    matrices[1, 0, 2, 2] = 0
+    with guard_pages(side), pytest.raises(torch.linalg.LinAlgError):
+        fused(anyorder.scan, lambda _, x: (None, invert(x)), None, matrices)
 
 
 @pytest.mark.parametrize("side", SIDES)

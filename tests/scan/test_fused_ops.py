@@ -7,13 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.fused_ops import GROUPS, RANDOM, READING_MEMORY, SAMPLING, SPECIAL, UNBATCHED, USES, closed_over
-from support.lowered import programs_run, unreached
+from support.lowered import giving_no_ops, programs_run, unreached
 from support.steps import assert_matches_loop, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyorder
-from anyorder._frontend.lowering.rules.creation import made_before_the_launch
-from anyorder._frontend.lowering.table import RULES
 
 
 def check(uses, batch, *, backend="eager", dtype=torch.float64, parameters=False, **options):
@@ -162,7 +160,7 @@ def test_the_uses_above_reach_every_rule_and_decomposition():
             with pytest.raises(RuntimeError):
                 anyorder.scan(lambda h, x, use=use: (h, use(x)), None, randn(1, 7, 6))
     assert not decompositions, " ".join(sorted(decompositions))
-    assert rules == {name for name, rule in RULES.items() if rule.restate is made_before_the_launch}
+    assert rules == giving_no_ops()
 
 
 @pytest.mark.parametrize("name", READING_MEMORY)

@@ -5,6 +5,9 @@ import functools
 from unittest import mock
 
 from anyorder._frontend.lowering import decomposing, program
+from anyorder._frontend.lowering.complex.formulas import never_in_a_body
+from anyorder._frontend.lowering.rules.creation import made_before_the_launch
+from anyorder._frontend.lowering.rules.derivatives import keep
 from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES
 
 
@@ -41,3 +44,12 @@ def unreached():
     with mock.patch.dict(RULES, rules), mock.patch.dict(DECOMPOSITIONS, decompositions):
         yield left
     decomposing.decompose.cache_clear()
+
+
+def giving_no_ops():
+    """The names of the rules whose work is done before a body is made."""
+    return {
+        name
+        for name, rule in RULES.items()
+        if rule.restate in (made_before_the_launch, never_in_a_body, keep)
+    }

@@ -22,6 +22,7 @@ _POSITIVE = "({a}.square() + 0.5)"
 _WHOLE = "({a}.tanh() * 7.3 + 0.13).long()"
 _LABEL = "{a}.argmax(-1)"
 _DEFINITE = "(lambda m: m @ m.mT + torch.eye({k}, dtype=m.dtype))({value[k,2]}.tanh())"
+_COMPLEX = "torch.complex({a}.tanh() + 1.5, {like}.sin())"
 _ONE_LAYER = "False, 1, 0.0, False, False, True)[0]"  # No biases, no dropout, one direction, batch first.
 
 UNARY = [
@@ -238,6 +239,26 @@ SOLVES = [
     f"torch.mul(*torch.linalg.slogdet({_DEFINITE}.flip(1)))",
 ]
 
+WINDOWS = [
+    "F.conv1d({value[k,last]}, {weight[2,k,3]}, {weight[2]}, padding=1)",
+    "F.conv1d({value[2*k,last]}, {weight[2*k,1,2]}, padding=2, dilation=2, groups=2 * {k})",
+    "F.conv2d({value[2,k,4]}, {weight[k,2,3,3]}, {weight[k]}, padding='same')",
+    "F.conv2d({value[4,3,k]}, {weight[6,2,2,1]}, stride=2, padding=(1, 0), groups=2)",
+    "F.conv_transpose1d({value[2,k]}, {weight[2,3,3]}, {weight[3]}, stride=2, output_padding=1)",
+    "F.avg_pool2d({value[2,k,4]}, 2, padding=1)",
+    "F.max_pool2d({value[k,2,4]} + {row[k,2,4]}, 2)",
+    "F.pad({value[k,4]}, (2, 1), 'reflect')",
+    "{value[last+2]}.unfold(1, 3, {k})",
+]
+
+COMPLEX = [
+    *each(f"torch.view_as_real({_COMPLEX}.OP())", "exp square reciprocal"),
+    *each(f"{_COMPLEX}.OP()", "abs angle"),
+    *each(f"({_COMPLEX} OP torch.polar({{b}}.square() + 0.5, {{c}}.tanh())).imag", "* /"),
+    f"({_COMPLEX}.conj() * (1 - 2j)).sqrt().real",
+    f"({_COMPLEX} @ torch.complex({{weight[last,n]}}, {{weight[last,n]}})).real",
+]
+
 # Each is a long formula, so one line of these makes a large cell.
 LONG = [
     "({a}.tanh() * 0.9).erfinv()",
@@ -257,5 +278,7 @@ FAMILIES = {
     "along an axis": Family(1, ALONG_AN_AXIS),
     "lookups": Family(1, LOOKUPS),
     "solves": Family(1, SOLVES),
+    "windows": Family(1, WINDOWS),
+    "complex": Family(1, COMPLEX),
     "long": Family(1, LONG),
 }

@@ -1,19 +1,31 @@
 """Runs the entries of PyTorch's operator database in a fused step, and compares them with the ops."""
 
 import argparse
+import json
 import random
 import re
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import torch
-from support.op_database.entries import ENTRIES, is_fused, run_entry
+from support.op_database.entries import ENTRIES, Outcome, is_fused, run_entry
 from support.op_database.page import ops_on, page_for
 
-from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.table import BORROWED
+
+
+def _outcomes(names, options):
+    """An entry that the log has as right is not run again."""
+    lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    logged = {each.name: each for each in (Outcome(*json.loads(line)) for line in lines)}
+    for name in names:
+        if name not in logged or logged[name].faults:
+            logged[name] = run_entry(name, options.samples, options.seed, options.backend)
+            if options.log:
+                with options.log.open("a") as log:
+                    print(json.dumps(logged[name]), file=log)
+    return [logged[name] for name in names]
 
 
 def main():
@@ -23,6 +35,7 @@ def main():
     parser.add_argument("--entries", type=int, help="draw only this many of them")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="eager")
+    parser.add_argument("--log", type=Path, help="a file that lets a run stop and resume")
     parser.add_argument("--page", type=Path, help="write the manual's list here, if nothing is wrong")
     parser.add_argument("--check-page", type=Path, help="require that each op in this list is fused")
     options = parser.parse_args()
@@ -31,13 +44,10 @@ def main():
 
     names = [name for name in ENTRIES if re.search(options.only, name)]
     names = random.Random(options.seed).sample(names, options.entries) if options.entries else names
-    outcomes, faults = [], []
-    with mock.patch.object(torch_private, "decomposition_of", wraps=torch_private.decomposition_of) as asked:
-        for name in names:
-            outcomes.append(run_entry(name, options.samples, options.seed, options.backend))
-            faults += [f"{name} is wrong: {fault}" for fault in outcomes[-1].faults]
+    outcomes = _outcomes(names, options)
+    faults = [f"{each.name} is wrong: {fault}" for each in outcomes for fault in each.faults]
     if options.page:
-        tried = {call.args[0].overloadpacket.__name__ for call in asked.call_args_list}
+        tried = {name for each in outcomes for name in each.borrowed}
         faults += [f"The decomposition of {name} is borrowed, but not tried." for name in BORROWED - tried]
     if options.check_page:
         listed = ops_on(options.check_page.read_text(encoding="utf-8"))

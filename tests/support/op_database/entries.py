@@ -3,6 +3,7 @@
 import random
 import zlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from support.op_database.comparison import ONE_ROW, PER_ROW, REFUSED, WRONG, Verdict, judge
@@ -10,6 +11,8 @@ from support.op_database.departures import NO_VALUES, is_unspecified, tolerance_
 from support.op_database.trials import failing_calls, trials_of
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves
+
+from anyorder._bridge import torch_private
 
 # It would hide that a call draws, and it reseeds the generator within the step.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -27,9 +30,10 @@ class Outcome(NamedTuple):
     is_differentiable: bool
     refusals: list[str]
     faults: list[str]
+    borrowed: list[str]  # The ops whose decomposition by PyTorch was asked for.
 
 
-def run_entry(name, count, seed, backend="eager"):
+def _verdicts(name, count, seed, backend):
     """`count` samples of float64, and a third as many of each other dtype."""
     entry, chooser = ENTRIES[name], random.Random(zlib.crc32(name.encode()) + seed)
     dtypes, found = _dtypes(entry), []
@@ -42,8 +46,15 @@ def run_entry(name, count, seed, backend="eager"):
                 if dtype is dtypes[0] or trial.label.startswith(("one row", "batch", "in place")):
                     found.append((dtype, trial, sample, _judge(name, trial, backend)))
     errors = entry.error_inputs("cpu") if entry.error_inputs_func else ()
-    found += [(None, trial, None, _judge(name, trial, backend)) for trial in failing_calls(entry.op, errors)]
+    failing = failing_calls(entry.op, errors)
+    return found + [(None, trial, None, _judge(name, trial, backend)) for trial in failing]
 
+
+def run_entry(name, count, seed, backend="eager"):
+    with mock.patch.object(torch_private, "decomposition_of", wraps=torch_private.decomposition_of) as asked:
+        found = _verdicts(name, count, seed, backend)
+    entry = ENTRIES[name]
+    dtypes = _dtypes(entry)
     main = [verdict for dtype, trial, _, verdict in found if dtype in dtypes[:1] and trial.label == "one row"]
     return Outcome(
         name,
@@ -59,6 +70,7 @@ def run_entry(name, count, seed, backend="eager"):
             for dtype, trial, sample, verdict in found
             if verdict.kind == WRONG
         ],
+        sorted({call.args[0].overloadpacket.__name__ for call in asked.call_args_list}),
     )
 
 

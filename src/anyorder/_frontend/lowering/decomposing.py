@@ -225,7 +225,10 @@ class _Tracer(torch_private.QuickDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # Fake tensors ask for their device in this way.
             return op(*args, **kwargs)
-        if op.namespace not in ("aten", "anyorder"):  # It may share a name with one of these, or have an effect.
+        if op.namespace not in (
+            "aten",
+            "anyorder",
+        ):  # It may share a name with one of these, or have an effect.
             raise _NoRule
         if kwargs.get("generator") is not None:
             raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
@@ -315,7 +318,8 @@ class _Tracer(torch_private.QuickDispatchMode):
         defaults = [p.default_value for p in torch_private.schema_of(op).arguments if not p.kwarg_only]
         with self:
             value = _out_of_place(op)(*args, *defaults[len(args) :], **kwargs)
-            if value.shape != target.shape or not torch.can_cast(value.dtype, target.dtype):
+            may_hold = torch.can_cast(value.dtype, target.dtype)
+            if value.shape != target.shape or not may_hold or (name == "abs_" and target.is_complex()):
                 raise RuntimeError("the result does not fit the tensor that is changed in place")
             value = value.to(target.dtype)
         ref = self._ref(target)

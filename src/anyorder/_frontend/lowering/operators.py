@@ -72,7 +72,9 @@ _LIBRARY.define("inner_gradient(Tensor[] x, Tensor[] seeds, Tensor source) -> Te
 _LIBRARY.impl("own", torch.zeros_like, "CompositeImplicitAutograd")
 _LIBRARY.impl("keep", lambda x: None, "CompositeImplicitAutograd")
 _LIBRARY.impl("custom", lambda x, *_: list(map(torch.zeros_like, x)), "CompositeImplicitAutograd")
-_LIBRARY.impl("inner_gradient", lambda x, seeds, source: torch.zeros_like(source), "CompositeImplicitAutograd")
+_LIBRARY.impl(
+    "inner_gradient", lambda x, seeds, source: torch.zeros_like(source), "CompositeImplicitAutograd"
+)
 
 OWN, KEEP = torch.ops.anyorder.own.default, torch.ops.anyorder.keep.default
 CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.inner_gradient.default
