@@ -424,6 +424,8 @@ OTHERS = {
     ),
     "nothing drawn": lambda a, b, w: (F.dropout(a, 0.5, training=False), F.rrelu(a)),
     "convolution": lambda a, b, w: (F.conv1d(grid(a), w.blocks.transpose(0, 1)), a.unfold(1, 3, 2)),
+    "fold": lambda a, b, w: F.fold(grid(a), (1, 4), (1, 2)),
+    "addmv": lambda a, b, w: torch.addmv(b[:, 0], a, w.blocks.flatten()[:6], beta=0.5),
     "resampling": lambda a, b, w: (
         F.interpolate(in_space(a, 2), (3, 4), mode="bilinear"),
         *[

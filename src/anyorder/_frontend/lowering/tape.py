@@ -100,7 +100,7 @@ class Entry(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """A recorded step. The carries are in the order of their leaves. `batch` is None if there is no batch axis."""
+    """A recorded step. The carries are in the order of their leaves. With no batch axis, `batch` is None."""
 
     tape: tuple[Leaf | Entry, ...]
     batch: int | None

@@ -196,7 +196,7 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -
 
 @decomposition("cdist.default", checked=True)
 def cdist(x: Tensor, other: Tensor, p: float = 2, compute_mode: int | None = None) -> Any:
-    if p == math.inf:  # Unlike a norm, it gives each of the coordinates that tie the whole gradient.
+    if p in (0, math.inf):  # Unlike those norms, it keeps a NaN, and gives each of a tie the whole gradient.
         return NotImplemented
     distances: Tensor = torch.linalg.vector_norm(x.unsqueeze(-2) - other.unsqueeze(-3), p, -1)
     return distances
