@@ -1,6 +1,7 @@
 """Loops that are not proved equal run as written, with one warning if they are over time."""
 
 import inspect
+import itertools
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support.fusing import compare
 
 import anyorder
+from anyorder._backends.warning import forget_warnings
 
 B, T, H = 3, 12, 4
 REFUSED = {}
@@ -182,6 +184,58 @@ def runs_over_a_generator(x, h):
     return h
 
 
+@refused("the loop yields")
+def yields_its_states(x, h):
+    def states(h):
+        for t in range(T):  # Here.
+            h = h.sin() + x[t]
+            yield h
+
+    return list(states(h))
+
+
+@refused("runs over an islice")
+def counts_lazily(x, h):
+    for t in itertools.islice(range(T), T):  # Here.
+        h = h.sin() + x[t]
+    return h
+
+
+@refused("holds tensors only in part")
+def fills_a_list_that_it_reads(x, h):
+    hs = [h] + [None] * T
+    for t in range(T):
+        hs[t + 1] = hs[t].sin() + x[t]  # Here.
+    return hs
+
+
+@refused("its state `is` another object")
+def knows_its_start_by_identity(x, h):
+    state = start = (h, h)
+    for x_t in x:
+        state = (x_t, x_t) if state is start else (state[1].sin() + x_t, state[0])  # Here.
+    return state
+
+
+@refused("keeps one tensor in two places")
+def shares_outputs_that_are_then_changed(x, h):
+    before, after = [], []
+    for x_t in x:  # Here.
+        before.append(h)
+        h = h / 2 + x_t
+        after.append(h)
+    after[3].mul_(2)
+    return torch.stack(before)
+
+
+@refused("draws random numbers that depend on its state")
+def drops_a_sample(x, h):
+    for x_t in x:  # Here.
+        h = h.sin() + x_t
+        torch.bernoulli(h.sigmoid())
+    return h
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_warns_once_with_the_line_and_a_remedy(name):
     function, reason = REFUSED[name]
@@ -190,7 +244,16 @@ def test_it_warns_once_with_the_line_and_a_remedy(name):
     line = first + next(at for at, text in enumerate(lines) if "# Here." in text)
     assert reason in message
     assert re.search(rf"\(to fuse it, .*\) at {re.escape(__file__)}:{line}\b", message)
-    assert reason in account.loops[0].reason
+    assert not re.search(r"\b(xs|ys|carry)\b", message)
+    assert reason.removeprefix("the loop ") in account.loops[0].reason
+
+
+def test_other_sizes_give_no_second_warning():
+    fused, (x, h) = anyorder.fuse(grows_its_state), inputs()
+    forget_warnings()
+    with pytest.warns(anyorder.FallbackWarning) as caught:
+        fused(x, h), fused(x[:, :2], h[:2])
+    assert len(caught) == 1
 
 
 class Layers(torch.nn.Module):
@@ -218,6 +281,10 @@ class Layers(torch.nn.Module):
             x = x.repeat(size, 1)
         for _ in range(3):
             x = x.repeat(2, 1)
+        for _ in range(3):
+            x = self.head0(x)
+        for _ in range(T):
+            torch.ones((), requires_grad=True).backward()
         rows = []
         for row in x:
             rows.append(row.detach())
@@ -231,7 +298,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     account, messages = compare(Layers().double(), inputs()[1])
     assert not messages
     assert not account.launches
-    assert len(account.loops) == 10
+    assert len(account.loops) == 12
 
 
 @pytest.mark.parametrize("steps", range(5))

@@ -15,6 +15,7 @@ import pytest
 import torch
 from support.fusing import assert_fused, compare
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import anyorder
@@ -154,6 +155,56 @@ def test_a_module_is_the_same_module():
     assert isinstance(model, Model)
     assert (list(model.state_dict()), repr(model)) == (keys, text)
     assert all(is_fused(method, data()) for method in (model, model.forward, model.encode, model.layers[0]))
+
+
+def test_a_parametrisation_can_still_be_removed():
+    class Scaled(Recurrent):
+        def step(self, h):
+            return h * self.gain
+
+    model = Scaled()
+    model.gain = nn.Parameter(torch.rand(H))
+    anyorder.fuse(parametrize.register_parametrization(model, "gain", nn.Tanh()))
+    assert is_fused(model, data())
+    assert is_fused(parametrize.remove_parametrizations(model, "gain"), data())
+    assert type(anyorder.revert(model)) is Scaled
+
+
+def test_a_registry_of_subclasses_is_left_alone():
+    registry = {}
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls, name):
+            registry[name] = cls
+
+    class Smoother(Registered, name="smoother"):
+        def __call__(self, x):
+            return smooth(x)
+
+    assert is_fused(anyorder.fuse(Smoother()), data())
+    assert registry == {"smoother": Smoother}
+
+
+def test_a_forward_that_was_patched_on_the_module():
+    model, x = Recurrent(), data()
+    model.forward = patch = functools.partial(Recurrent.forward, model)
+    twin = copy.deepcopy(anyorder.fuse(model))
+    assert is_fused(twin, x)
+    twin(x).sum().backward()
+    assert model.linear.weight.grad is None
+    assert anyorder.revert(model).forward is patch
+
+
+def test_loops_are_found_through_torch_func():
+    def run(x):
+        def loss(weights):
+            return smooth(torch.func.functional_call(model, weights, x)).sum()
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    model = Recurrent()
+    account = assert_fused(run, data(), order=1)
+    assert {loop.function for loop in account.loops if not loop.reason} == {"smooth", "Recurrent.forward"}
 
 
 def _saved_and_loaded(model):

@@ -331,6 +331,66 @@ def within_a_loop_over_layers(x, h, w):
     return x
 
 
+@loop
+def outputs_first_read_without_gradients(x, h, w):
+    ys, zs = [], []
+    for t in range(T):
+        h = h.sin() + x[:, t]
+        ys.append(h * 2)
+        zs.append(h * 3)
+    with torch.no_grad():
+        logged = sum(ys) + zs[-1]
+    return torch.stack(ys), torch.stack(zs), zs[-1], logged
+
+
+@loop
+def outputs_of_inference_mode(x, h, w):
+    ys = []
+    with torch.inference_mode():
+        for t in range(T):
+            h = h.sin() + x[:, t]
+            ys.append(h)
+    return torch.stack(ys) * x[0, 0]
+
+
+@loop
+def flag_tested_by_identity(x, h, w):
+    for t in range(T):
+        is_first = t == 0
+        h = x[:, t] if is_first is True else h.sin() + x[:, t]
+    return h
+
+
+@loop
+def input_changed_afterwards(x, h, w):
+    x = x.clone()
+    for t in range(T):
+        h = h.sin() + x[:, t]
+    x += h[:, None]
+    return x
+
+
+@loop
+def first_step_reads_values(x, h, w):
+    scale = None
+    for t in range(T):
+        if scale is None:
+            scale = round(x.abs().max().item())
+        h = h.sin() + x[:, t] / scale
+    return h
+
+
+@loop
+def within_a_generator(x, h, w):
+    def finals(h):
+        for sign in (1, -1):
+            for t in range(T):
+                h = h.sin() + sign * x[:, t]
+            yield h
+
+    return list(finals(h))
+
+
 @pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)
 def test_it_is_fused_and_equal(function):
     assert_fused(function, *inputs())
@@ -347,3 +407,14 @@ def test_it_is_fused_and_equal_without_gradients(function, mode):
 def test_a_kernel_runs_to_third_order(dtype, tolerance):
     account = assert_fused(appended, *inputs(dtype), backend="cpu", order=3, tolerance=tolerance)
     assert {launch.order for launch in account.launches} == {0, 1, 2, 3}
+
+
+def test_a_long_inner_loop_is_fused_by_itself():
+    def run(x, h, w):
+        for matrix in torch.stack([w, w.T]):
+            for x_t in x.unbind(1):
+                h = torch.tanh(x_t + h @ matrix)
+        return h
+
+    account = assert_fused(run, *inputs(), order=0)
+    assert [launch.description.startswith(f"{T} steps") for launch in account.launches] == [True, True]

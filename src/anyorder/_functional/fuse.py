@@ -8,7 +8,9 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.nn.utils import parametrize
 
+from anyorder._bridge.classes import change_class
 from anyorder._frontend.trees import describe
 
 T = TypeVar("T")
@@ -29,7 +31,7 @@ def fuse(target: T) -> T:
     """
     if isinstance(target, torch.nn.Module):
         for module in target.modules():
-            if module is target or _has_loops(type(module)):
+            if module is target or _has_loops(_class_of(module)):
                 _adopt(module)
         return target
     if isinstance(target, MethodType):  # A copy of its object then gets its own.
@@ -47,27 +49,27 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
 
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return _call(function, args, kwargs)
+        return _call(function, *args, **kwargs)
 
     _WRAPPERS.add(functools.update_wrapper(fused, function))
     return fused
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # A compiler gets the code as written.
         return function(*args, **kwargs)
-    from anyorder._frontend.loops.adapting import (
-        call_fused,
-    )  # So that `import anyorder` does not wait for it.
+    # Imported here, so that `import anyorder` does not wait for it.
+    from anyorder._frontend.loops.adapting import call_fused
 
-    return call_fused(function, *args, **kwargs)
+    return call_fused(function, True, *args, **kwargs)
 
 
 def _own_methods(cls: type) -> dict[str, FunctionType]:
-    """`forward`, and the public methods of the classes that were written with it."""
+    """`forward`, a `__call__` of its own, and the public methods of the classes in its file."""
     names = {name for base in cls.__mro__ if base.__module__ == cls.__module__ for name in vars(base)}
     members = {name: value for base in cls.__mro__[::-1] for name, value in vars(base).items()}
     names = {name for name in names if not name.startswith("_") and not hasattr(torch.nn.Module, name)}
+    names |= {"__call__"} if members["__call__"] is not vars(torch.nn.Module)["__call__"] else set()
     return {name: members[name] for name in ("forward", *names) if type(members[name]) is FunctionType}
 
 
@@ -81,8 +83,31 @@ def _adopt(module: torch.nn.Module) -> None:
     """A subclass, and no attribute that holds the module: a copy must run on its own parameters."""
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError("target: expected a module that runs as Python, got a TorchScript one")
-    if "_unfused_class" not in vars(type(module)):
-        module.__class__ = _fused_class(type(module))
+    if "_unfused_class" not in vars(_class_of(module)):
+        change_class(module, _fused_class(_class_of(module)))
+        if "forward" in vars(module):  # A patch, which hides the class's.
+            module.forward = functools.update_wrapper(
+                functools.partial(_call, module.forward), module.forward
+            )
+
+
+def unfuse(module: torch.nn.Module) -> None:
+    if "_unfused_class" in vars(_class_of(module)):
+        change_class(module, vars(_class_of(module))["_unfused_class"])
+        patch: Any = vars(module).get("forward")
+        if getattr(patch, "func", None) is _call:
+            module.forward = patch.args[0]
+
+
+def _class_of(module: torch.nn.Module) -> type:
+    return parametrize.type_before_parametrizations(module)
+
+
+class _Unannounced(torch.nn.Module):
+    """Comes first among the bases, so that no registry of the model's subclasses hears of ours."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 @functools.cache
@@ -93,12 +118,13 @@ def _fused_class(cls: type) -> type[torch.nn.Module]:
 
     def inherited(name: str, method: FunctionType) -> Callable[..., Any]:
         """It is looked up at each call, since a class can be patched."""
-        return functools.wraps(method)(lambda *args, **kwargs: _call(getattr(cls, name), args, kwargs))
+        return functools.wraps(method)(lambda *args, **kwargs: _call(getattr(cls, name), *args, **kwargs))
 
     members = {name: inherited(name, method) for name, method in _own_methods(cls).items()}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    bases = (cls,) if cls is torch.nn.Module else (_Unannounced, cls)
     fused: Any = type(cls)(  # type: ignore[misc]
-        cls.__name__, (cls,), members | names | {"__reduce_ex__": __reduce_ex__, "_unfused_class": cls}
+        cls.__name__, bases, members | names | {"__reduce_ex__": __reduce_ex__, "_unfused_class": cls}
     )
     return cast(type[torch.nn.Module], fused)
 

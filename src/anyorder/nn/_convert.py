@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder._bridge.classes import change_class
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
-from anyorder.nn._classes import change_class
 from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm
 from anyorder.nn._layers import GRU, LSTM, RNN, mode_of

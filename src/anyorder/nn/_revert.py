@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anyorder.nn._classes import change_class
+from anyorder._bridge.classes import change_class
+from anyorder._functional.fuse import unfuse
 from anyorder.nn._convert import FOR_SRU, FOR_TORCH, SRU_MODULE, Model
 from anyorder.nn._convertible import Unsafe
 from anyorder.nn._layer_norm import LayerNorm
@@ -36,18 +37,6 @@ def revert(model: Model) -> Model:
     if left:
         warnings.warn("anyorder.revert left unchanged: " + "; ".join(left.values()), stacklevel=2)
     return model
-
-
-def unfuse(module: nn.Module) -> None:
-    fused: Any = type(module)
-    if "_unfused_class" in vars(fused):
-        module.__class__ = fused._unfused_class
-        if parametrize.is_parametrized(module):  # One that was added since is a property of the fused class.
-            for name in set(getattr(module, "parametrizations", ())) & set(vars(fused)):
-                setattr(type(module), name, vars(fused)[name])
-    before: Any = parametrize.type_before_parametrizations(module)
-    if "_unfused_class" in vars(before):
-        change_class(module, before._unfused_class)
 
 
 def to_stock_class(module: nn.Module, cls: type) -> None:

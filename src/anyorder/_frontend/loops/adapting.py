@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,9 +25,23 @@ _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "einops"}
 _GO_BETWEENS = {
     *("contextlib", "torch.amp.autocast_mode", "torch.utils._contextlib"),
     *("torch.nn.modules.container", "torch.nn.modules.module"),
+    *("torch._functorch.functional_call", "torch.nn.utils.stateless"),
 }
-_CALLING = {"forward", "inner", "decorate_autocast", "decorate_context", "_call_impl", "_wrapped_call_impl"}
-_RESUMABLE = 0x20 | 0x80 | 0x100 | 0x200  # Generators and coroutines.
+_CALLING = {
+    *("forward", "inner", "decorate_autocast", "decorate_context", "_call_impl", "_wrapped_call_impl"),
+    *("functional_call", "_functional_call"),
+}
+# Each takes a function first, and calls it. A checkpoint does so again in the backward pass.
+_HIGHER_ORDER = {
+    torch.utils.checkpoint.checkpoint,
+    *[getattr(torch.func, name) for name in ("grad", "grad_and_value", "vjp", "jvp", "vmap")],
+    *[getattr(torch.func, name) for name in ("jacrev", "jacfwd", "hessian")],
+    *[
+        getattr(torch.autograd.functional, name)
+        for name in ("vjp", "jvp", "jacobian", "hessian", "vhp", "hvp")
+    ],
+}
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
 _FOR_ITER = dis.opmap["FOR_ITER"]
 
@@ -36,14 +51,14 @@ _FORMS: dict[int, tuple[weakref.ref[CodeType], CodeType | str | None]] = {}
 _NESTED: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
 
-def call_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_fused(function: Callable[..., Any], is_asked_for: bool, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return function(*args, **kwargs)
     host = Host.current()
     if host is not None:  # Within a step, its loops unroll into that one's body.
         return host.watcher.call(function, args, kwargs)
     with driving.afresh():
-        return adapt(function, is_asked_for=True)(*args, **kwargs)
+        return adapt(function, is_asked_for)(*args, **kwargs)
 
 
 def adapt(callee: Any, is_asked_for: bool = False) -> Any:
@@ -62,8 +77,8 @@ def adapt(callee: Any, is_asked_for: bool = False) -> Any:
 
 
 def _adapt_function(function: Any, is_asked_for: bool) -> Any:
-    if function is torch.utils.checkpoint.checkpoint:
-        return _checkpoint
+    if function in _HIGHER_ORDER:
+        return functools.partial(_with_fused_function, function)
     code = function.__code__
     known = _FORMS.get(id(code))
     if known is None:
@@ -71,7 +86,7 @@ def _adapt_function(function: Any, is_asked_for: bool) -> Any:
         known = _FORMS[id(code)] = weakref.ref(code, forget), _form_of(function)
     form = known[1]
     if not isinstance(form, CodeType):
-        is_excused = not is_asked_for and (code.co_flags & _RESUMABLE or _FOR_ITER not in code.co_code[::2])
+        is_excused = not is_asked_for and _FOR_ITER not in code.co_code[::2]
         if form is not None and not is_excused:
             report_plain_loop(f"{form} at {code.co_filename}:{code.co_firstlineno}")
         return function
@@ -84,9 +99,9 @@ def _adapt_function(function: Any, is_asked_for: bool) -> Any:
     return adapted
 
 
-def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The function runs again in the backward pass, and must then save the same."""
-    return torch.utils.checkpoint.checkpoint(functools.partial(call_fused, function), *args, **kwargs)
+def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    fused = [functools.partial(call_fused, function, False) for function in args[:1]]
+    return caller(*fused, *args[1:], **kwargs)
 
 
 def _form_of(function: FunctionType) -> CodeType | str | None:
@@ -94,8 +109,8 @@ def _form_of(function: FunctionType) -> CodeType | str | None:
     is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
     if is_library and not (module in _GO_BETWEENS and code.co_name in _CALLING):
         return None
-    if code.co_flags & _RESUMABLE:
-        return f"{code.co_name} is a generator or a coroutine (to fuse it, collect its values in a list)"
+    if code.co_flags & _ASYNCHRONOUS:
+        return f"{code.co_name} is a coroutine (to fuse it, move the loop to a plain function)"
     source = source_of(function, is_trusted=_NESTED.get(id(code)) is code)
     if source is None:
         reason = f"the source of {code.co_name} cannot be read, or has changed since it was imported"
@@ -120,8 +135,8 @@ class _Runtime:
     def drive(self, site: int, iterable: Any, scope: FunctionType) -> Any:
         return driving.drive(self._sites[site], iterable, scope)
 
-    def pass_over(self, site: int, scope: FunctionType) -> None:
-        driving.pass_over(self._sites[site], scope)
+    def pass_over(self, site: int, reason: str, remedy: str, scope: FunctionType) -> None:
+        driving.pass_over(self._sites[site], reason, remedy, scope)
 
     def iterating(self, callee: Any) -> Any:
         return functools.partial(iterables.called, callee, adapt)

@@ -48,6 +48,16 @@ def check_views(recorder: LoopRecorder, kept: Sequence[int]) -> list[bool]:
     return [is_written for _, is_written in changed]
 
 
+def check_are_apart(recorder: LoopRecorder, outputs: Sequence[int]) -> None:
+    """For outputs that would show a later change in place to each other, or to what the step was given."""
+    roots = _roots(tuple(recorder.tape))
+    given = [*recorder.given, *[each.proxy.slot for each in (*recorder.inputs, *recorder.carries)]]
+    if len({roots[slot] for slot in outputs} - {roots[slot] for slot in given}) < len(outputs):
+        raise Unfusable(
+            "keeps one tensor in two places, and one may be changed after the loop", "keep a clone"
+        )
+
+
 def check_is_worth_it(recorder: LoopRecorder, kept: Sequence[int]) -> None:
     """For a step with no state. If all that it gives are views, copies would be slower, and not the same."""
     roots = _roots(tuple(recorder.tape))

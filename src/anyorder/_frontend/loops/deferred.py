@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,10 +38,21 @@ class Deferred:
         self._items, self._at_front, self._is_used_once = items, at_front, is_used_once
         self._column: Column | None = column
         self._versions = [version_of(tensor) for tensor in column.pinned.values()]
+        self._has_gradients, self._is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    @contextlib.contextmanager
+    def _as_in_the_loop(self) -> Iterator[None]:
+        """The list may first be read under `no_grad`, and its tensors must still have their gradients."""
+        with contextlib.ExitStack() as modes:
+            if self._is_inference != torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(self._is_inference))
+            modes.enter_context(torch.set_grad_enabled(self._has_gradients))
+            yield
 
     def made(self) -> list[Any]:
         if self._column is not None:
-            tensors, self._column = self._column.tensors(), None
+            with self._as_in_the_loop():
+                tensors, self._column = self._column.tensors(), None
             if self._at_front:
                 self._items[:0] = tensors[::-1]
             else:
@@ -58,7 +70,8 @@ class Deferred:
         if column is not None and type(index) is int and index == (0 if self._at_front else -1):
             last = len(column.order) - 1
             if last not in column.pinned:
-                column.pinned[last] = column.stacked[column.order[last]].clone()
+                with self._as_in_the_loop():
+                    column.pinned[last] = column.stacked[column.order[last]].clone()
                 self._versions.append(version_of(column.pinned[last]))
             return column.pinned[last]
         return self.made()[index]
@@ -67,6 +80,8 @@ class Deferred:
         """None if only the real list can give it."""
         column = self._column
         if column is None or self._versions != [version_of(tensor) for tensor in column.pinned.values()]:
+            return None
+        if self._is_inference != torch.is_inference_mode_enabled():
             return None
         stacked, count, items = column.stacked, len(column.order), self._items
         shape = stacked.shape[1:]

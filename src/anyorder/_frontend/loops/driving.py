@@ -16,10 +16,10 @@ from anyorder._frontend.loops.numbers import NUMBERS
 from anyorder._frontend.loops.places import Variable
 from anyorder._frontend.loops.rewriting import Site
 from anyorder._frontend.loops.trial import launch_steps
-from anyorder._frontend.loops.verdicts import MayRaise, NotOverTime, Unsteady
+from anyorder._frontend.loops.verdicts import MayRaise, NotOverTime, Unsteady, remedy_for
 from anyorder._frontend.loops.watching import FEW_STEPS, is_unrolled
 from anyorder._frontend.purity.errors import with_article
-from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._frontend.refusal import Unfusable
 
 # The steps that may run as written before the loop is steady.
 _MOST_FIRST_STEPS = 4
@@ -56,26 +56,28 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
             _note(site, _NOT_OVER_TIME)
         elif "site-packages" not in site.place.file:  # A library has many loops over its options.
             _note(site, _runs_over(iterable))
-        if type(iterable) in _LAZY or type(iterable).__module__ == "itertools":
+        if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
             return _unforeseen(site, iterable)
     elif len(items) < 2:
         _note(site, "it has fewer than two steps")
     elif _thread.outer_steps is not None and is_unrolled(len(items), _thread.outer_steps):
         pass  # It belongs to that step.
-    elif site.usage.picks_layers or not _may_be_a_step(items.at(0)):
+    elif (
+        site.usage.picks_layers
+        or not _may_be_a_step(items.at(0))
+        or not _seems_over_time(site, items, _MOST_FIRST_STEPS)
+    ):
         _note(site, _NOT_OVER_TIME)
     else:
         return _steps(site, items, scope)
     return as_written(iterable)
 
 
-def pass_over(site: Site, scope: FunctionType) -> None:
-    """For a `while`. `scope` holds what it selects from."""
+def pass_over(site: Site, reason: str, remedy: str, scope: FunctionType) -> None:
+    """For a kind of loop that is never fused. `scope` holds what it selects from."""
     if any(isinstance(Variable(cell, "").get(), torch.Tensor) for cell in scope.__closure__ or ()):
-        _note(site, "it is a `while`")
-        report_plain_loop(
-            f"the loop is a `while` (to fuse it, write it as a `for` over a range) at {site.place}"
-        )
+        _note(site, f"it {reason}")
+        report_plain_loop(f"the loop {Unfusable(reason, remedy, site.place)}")
 
 
 def _runs_over(iterable: Any) -> str:
@@ -84,9 +86,9 @@ def _runs_over(iterable: Any) -> str:
 
 def _unforeseen(site: Site, iterator: Iterable[Any]) -> Iterator[Any]:
     for count, item in enumerate(iterator):
-        if count == _MOST_FIRST_STEPS and _may_be_a_step(item) and _holds_tensor(item):
+        if count == _MOST_FIRST_STEPS and _may_be_a_step(item) and _has_steps(site, item):
             remedy = "run over a range, a tensor or a list"
-            report_plain_loop(f"{_runs_over(iterator)} (to fuse it, {remedy}) at {site.place}")
+            report_plain_loop(str(Unfusable(_runs_over(iterator), remedy, site.place)))
         yield item
 
 
@@ -100,11 +102,16 @@ def _holds_tensor(item: Any) -> bool:
     return any(map(_holds_tensor, item)) if type(item) is tuple else type(item) is torch.Tensor
 
 
+def _has_steps(site: Site, item: Any) -> bool:
+    return site.usage.selects_steps or _holds_tensor(item)
+
+
 def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
-    done, had_effect = 0, False
+    usage, done, is_retried = site.usage, 0, False
+    # What the last step makes may be views of each other, which a later change in place would show.
+    last_as_written = bool(usage.changed_later & (usage.assigned | usage.appended))
     while True:
-        # What the last step makes may be views of each other, which a later change in place would show.
-        stop = min(len(items) - site.usage.is_changed_later, len(items.regular()))
+        stop = min(len(items) - last_as_written, len(items.regular()))
         refusal = _attempt(site, scope, items, range(done, stop))
         if refusal is None:
             _note(site, None)
@@ -112,8 +119,8 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
                 yield from map(items.at, range(stop, len(items)))
             return
         settles = refusal.settles if isinstance(refusal, Unsteady) else 0
-        if isinstance(refusal, HasEffect) and not had_effect:  # It may only fill a cache, or make a state.
-            settles, had_effect = 1, True
+        if not isinstance(refusal, (Unsteady, NotOverTime, MayRaise)) and not is_retried:
+            settles, is_retried = 1, True  # The first step may only fill a cache, or make a state.
         if not settles or done + settles > _MOST_FIRST_STEPS:
             break
         with _within(stop):
@@ -121,14 +128,16 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
                 if done < len(items):
                     yield items.at(done)
                     done += 1
-    if isinstance(refusal, NotOverTime) or not _seems_over_time(site, items):
+    most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
+    if isinstance(refusal, NotOverTime) or not _seems_over_time(site, items, most):
         _note(site, f"the step {refusal.reason}")
         yield from items.after(done)
         return
-    refusal.place = refusal.place or site.place
+    refusal.place, refusal.remedy = refusal.place or site.place, remedy_for(refusal)
     reason = f"the step {refusal}"
     _note(site, reason)
     reason += "" if refusal.place == site.place else f", in the loop at {site.place}"
+    reason = site.warnings.setdefault(refusal.place, reason)
     if not isinstance(refusal, MayRaise):
         report_plain_loop(reason)
     with _within(FEW_STEPS):
@@ -137,10 +146,9 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
         report_plain_loop(reason)
 
 
-def _seems_over_time(site: Site, items: Items) -> bool:
-    """A few numbers that select no step are sizes, axes or levels."""
-    most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
-    return len(items) > most or site.usage.selects_steps or (bool(items) and _holds_tensor(items.at(0)))
+def _seems_over_time(site: Site, items: Items, most: int) -> bool:
+    """Up to `most` numbers that select no step are sizes, axes or levels. So are any number of epochs."""
+    return bool(items) and ((len(items) > most and not site.usage.trains) or _has_steps(site, items.at(0)))
 
 
 def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) -> Unfusable | None:

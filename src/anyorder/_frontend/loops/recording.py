@@ -111,9 +111,8 @@ class LoopRecorder(Recorder):
         self.noise = noise.Noise(steps, device)
         self.direction = 0  # That of the first tensor from which steps are selected.
         self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
-        self.picks: list[
-            tuple[int, int]
-        ] = []  # The slots of a value, and of a copy in place of a view of it.
+        # The slots of a value, and of a copy in place of a view of it.
+        self.picks: list[tuple[int, int]] = []
         self._selected: list[Tensor] = []
         self._known: dict[Any, Proxy] = {}
 

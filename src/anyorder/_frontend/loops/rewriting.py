@@ -21,6 +21,7 @@ from anyorder._frontend.loops.usage import (
     selected_by,
     usage_of,
     walk,
+    yields,
 )
 from anyorder._frontend.refusal import Place
 
@@ -38,6 +39,8 @@ class Site:
         self._source, self._loop, self.deferrable = source, loop, deferrable
         self.place = Place(source.code.co_filename, loop.lineno)
         self.function = ".".join(node.name for node in source.path if hasattr(node, "name"))
+        # The first warning about each line. A later one may differ only in the shapes that it names.
+        self.warnings: dict[Place | None, str] = {}
         self._twin: CodeType | None = None
 
     @functools.cached_property
@@ -138,7 +141,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: Any) -> Any:
         return node if isinstance(node, SCOPES) else super().visit(node)
 
-    def visit_For(self, loop: ast.For) -> ast.For:
+    def visit_For(self, loop: ast.For) -> ast.For | list[ast.stmt]:
+        if yields(loop):
+            return self._passed_over(loop, loop.iter, "yields", "collect its values in a list")
         number, names = len(self.sites), mentioned([loop.target, *loop.body])
         self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
         if "super" in names:
@@ -151,13 +156,18 @@ class _Rewriter(ast.NodeTransformer):
         return loop
 
     def visit_While(self, loop: ast.While) -> list[ast.stmt]:
+        return self._passed_over(loop, loop.test, "is a `while`", "write it as a `for` over a range")
+
+    def _passed_over(
+        self, loop: ast.For | ast.While, head: ast.expr, reason: str, remedy: str
+    ) -> list[ast.stmt]:
         """It is never fused. If it steps through a tensor, the user is told so."""
         number, selected = len(self.sites), selected_by(counters_of(loop), loop)
         self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
-        scope = _scope([node.id for node in selected if isinstance(node, ast.Name)], loop.test)
-        notice = ast.Expr(_ask("pass_over", loop.test, ast.Constant(number), scope))
+        scope = _scope([node.id for node in (*selected, head) if isinstance(node, ast.Name)], head)
+        notice = ast.Expr(_ask("pass_over", head, *map(ast.Constant, (number, reason, remedy)), scope))
         self.generic_visit(loop)
-        return [ast.copy_location(notice, loop.test), loop]
+        return [ast.copy_location(notice, head), loop]
 
     def _iterable(self, node: ast.expr) -> Any:
         is_known = isinstance(node, ast.Call) and _called(node) in _ITERATING

@@ -48,9 +48,7 @@ class Lessons:
     changed: dict[int, Tensor] = field(default_factory=dict)  # In place.
     whole: set[int] = field(default_factory=set)  # The objects that are changed, and so cannot be copied.
     counters: dict[tuple[Hashable, int], Sequence[Any]] = field(default_factory=dict)
-    fixed: set[tuple[Hashable, int]] = field(
-        default_factory=set
-    )  # Tensors that a step passes on as they came.
+    fixed: set[tuple[Hashable, int]] = field(default_factory=set)  # Tensors that are passed on as they came.
 
     def expect(self, variables: dict[str, CellType], usage: Usage) -> None:
         """What the loop's text suggests, which saves a recording."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anyorder._frontend.host import Host
-from anyorder._frontend.loops.aliases import check_is_worth_it, check_memory, check_views
+from anyorder._frontend.loops.aliases import check_are_apart, check_is_worth_it, check_memory, check_views
 from anyorder._frontend.loops.deferred import Column, Deferred, made
 from anyorder._frontend.loops.growing import Growing
 from anyorder._frontend.loops.iterables import Items
@@ -56,12 +56,14 @@ def launch_steps(site: Site, scope: FunctionType, items: Items, positions: range
     unshared = _unshared_lists(site, variables)
     # A step that runs as written after these may take another branch, and read what they leave.
     dead = site.usage.dead if positions.stop == len(items) else site.usage.dead & site.usage.set_first
+    changed = (site.usage.changed_later - site.usage.assigned) & variables.keys()
+    is_exposed = any(isinstance(_contents(variables[name]), (Tensor, list, tuple)) for name in changed)
     lessons = Lessons()
     lessons.expect(variables, site.usage)
     tensors = [x for x in (*map(_contents, variables.values()), items.at(0)) if isinstance(x, Tensor)]
     device = _device_of(tensors, variables)
     for _ in range(_MOST_RECORDINGS):
-        trial = _Trial(site, lessons, device, len(positions), unshared)
+        trial = _Trial(site, lessons, device, len(positions), unshared, is_exposed)
         try:
             trial.record(twin, items, positions)
             return trial.launch({id(variables[name]) for name in dead & variables.keys()})
@@ -102,10 +104,18 @@ def _device_of(tensors: list[Tensor], variables: dict[str, CellType]) -> torch.d
 
 
 class _Trial:
+    """If it `is_exposed`, the code after the loop changes one of its inputs or outputs in place."""
+
     def __init__(
-        self, site: Site, lessons: Lessons, device: torch.device, steps: int, unshared: dict[int, Variable]
+        self,
+        site: Site,
+        lessons: Lessons,
+        device: torch.device,
+        steps: int,
+        unshared: dict[int, Variable],
+        is_exposed: bool,
     ) -> None:
-        self._site, self._lessons, self._unshared = site, lessons, unshared
+        self._site, self._lessons, self._unshared, self._is_exposed = site, lessons, unshared, is_exposed
         self.recorder = LoopRecorder(device, steps, lessons.changed)
         self._host = Host(self.recorder, LoopWatcher)
         watcher = self._host.watcher
@@ -118,7 +128,7 @@ class _Trial:
         """Breaks the cycles, so that tensors are freed as soon as the user drops them."""
         self._host.close()
         vars(self.state).clear()
-        vars(self._watcher).clear()
+        self._watcher.__dict__ = {"frame": None}  # A generator of the step's asks for it as it is dropped.
 
     def record(self, twin: FunctionType, items: Items, positions: range) -> None:
         try:
@@ -154,6 +164,8 @@ class _Trial:
         added = [leaf for growing, _ in grown for item in growing.added for leaf in self._leaves(item)]
         outputs = [leaf for leaf in added if self._is_new_tensor(leaf)]
         finals = [leaf for value in kept.values() for leaf in self._leaves(value) if type(leaf) is Proxy]
+        if self._is_exposed:
+            check_are_apart(recorder, [recorder.slot_of(output) for output in outputs])
         results = self._run([*outputs, *[write.value for write in recorder.writes]], finals)
 
         def last(leaf: Any) -> Any:
@@ -227,13 +239,16 @@ class _Trial:
             )
         except Obstacles as obstacles:
             raise _copy_of(obstacles.found[0]) from None
-        if program.draws:
+        if recorder.draws_since(0):  # Even an unused draw moves the generator on.
             raise Unfusable(
                 "draws random numbers that depend on its state", "transform noise from torch.rand"
             )
         put_back = recorder.noise.remembered()
         try:
             given = recorder.given | {argument.proxy.slot: argument.make(direction) for argument in arguments}
+            if self._site.usage.changed_later - self._site.usage.assigned and recorder.has_gradients:
+                # A launch saves its operands, even those that the loop's own ops would not.
+                given = {slot: x.clone() if isinstance(x, Tensor) else x for slot, x in given.items()}
             tensors = program.run(given, recorder.steps, batch or 1, recorder.device)
         except (CheckFailed, Unfusable) as failure:
             put_back()

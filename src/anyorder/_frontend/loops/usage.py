@@ -40,10 +40,11 @@ class Usage(NamedTuple):
     assigned: frozenset[str]
     dead: frozenset[str]  # What the loop leaves in these is never read.
     set_first: frozenset[str]  # No step can read what the one before left in these.
+    changed_later: frozenset[str]  # What the loop uses or leaves in these is then changed in place.
     selects_steps: bool  # `x[:, t]`
-    is_changed_later: bool  # Something that the loop assigns is then changed in place.
     picks_layers: bool  # `layers[i](x)`, `getattr(self, f"layer{i}")`
     is_probed: bool  # A gradient is asked with respect to something that the loop makes.
+    trains: bool  # `loss.backward()`
 
 
 def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
@@ -67,9 +68,20 @@ def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
     assigned = _names([loop.target, *loop.body], ast.Store, ast.Del)
     dead = (assigned & private_variables(function, code)) - _read_later(function, loop)
     is_probed = bool((assigned | appended) & _probed(function, loop))
-    sets: Any = map(frozenset, (appended, augmented, joined, item_set, assigned, dead, _set_first(loop)))
-    is_changed_later = bool((assigned - dead) & _changed_after(function, loop))
-    return Usage._make([*sets, bool(selected_by(targets, loop)), is_changed_later, picks_layers, is_probed])
+    return Usage(
+        frozenset(appended),
+        frozenset(augmented),
+        frozenset(joined),
+        frozenset(item_set),
+        frozenset(assigned),
+        frozenset(dead),
+        frozenset(_set_first(loop)),
+        frozenset(set(mentioned([loop])) - dead) & _changed_after(function, loop),
+        selects_steps=bool(selected_by(targets, loop)),
+        picks_layers=picks_layers,
+        is_probed=is_probed,
+        trains=any(getattr(node, "attr", None) == "backward" for node in walk(loop.body)),
+    )
 
 
 def selected_by(indices: set[str], loop: ast.For | ast.While) -> list[ast.expr]:
@@ -78,7 +90,13 @@ def selected_by(indices: set[str], loop: ast.For | ast.While) -> list[ast.expr]:
     return [node.value for node in subscripts if indices & _names([node.slice], ast.Load)]
 
 
-def counters_of(loop: ast.While) -> set[str]:
+def yields(loop: ast.For | ast.While) -> bool:
+    return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in walk(loop.body))
+
+
+def counters_of(loop: ast.For | ast.While) -> set[str]:
+    if isinstance(loop, ast.For):
+        return _names([loop.target], ast.Store)
     return _names(loop.body, ast.Store) & _names([loop.test], ast.Load)
 
 
@@ -91,7 +109,18 @@ def _changed_after(function: ast.AST, loop: ast.For) -> set[str]:
                     changed.append(target)
                 case ast.Attribute(target, name) if name.endswith("_") and not name.endswith("__"):
                     changed.append(target)
-    return _names(changed, ast.Load, ast.Store)
+                case ast.Call(_, [target, *_], keywords) if any(each.arg == "inplace" for each in keywords):
+                    changed.append(target)
+    return _with_sources(_names(changed, ast.Load, ast.Store), function, loop)
+
+
+def _with_sources(names: set[str], function: ast.AST, loop: ast.For) -> set[str]:
+    """Adds `states` to `h`, after a `for h in states` that follows the loop."""
+    found = set(names)
+    for node in ast.walk(function):
+        if isinstance(node, (ast.For, ast.comprehension)) and node.iter.lineno > loop.lineno:
+            found |= _names([node.iter], ast.Load) if names & _bound(node.target) else set()
+    return found
 
 
 def private_variables(function: ast.AST, code: CodeType) -> set[str]:
@@ -155,7 +184,4 @@ def _probed(function: ast.AST, loop: ast.For) -> set[str]:
                 found |= _names([*node.args[1:2], *inputs], ast.Load)
             elif name in _ASK_FOR_GRADIENTS:
                 found |= _names([node.func], ast.Load)
-    for node in ast.walk(function):  # As in `for h in states: h.retain_grad()`.
-        if isinstance(node, (ast.For, ast.comprehension)) and found & _bound(node.target):
-            found |= _names([node.iter], ast.Load)
-    return found
+    return _with_sources(found, function, loop)

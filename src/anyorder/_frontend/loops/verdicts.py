@@ -1,5 +1,7 @@
 """The refusals after which a loop goes on in a way of its own."""
 
+import re
+
 from anyorder._frontend.refusal import Unfusable
 
 
@@ -24,6 +26,13 @@ class Learnt(Unfusable):
 
     def __init__(self) -> None:
         super().__init__("changes too much to be followed", "keep its state in local variables")
+
+
+def remedy_for(refusal: Unfusable) -> str:
+    """Some refusals are shared with `scan`, and speak of its arguments, which a loop does not have."""
+    if refusal.remedy is None or re.search(r"\b(xs|ys|carry|part of y)\b", refusal.remedy):
+        return "write that in another way, or do it before or after the loop"
+    return refusal.remedy
 
 
 def reads_what_it_writes() -> Unfusable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,15 @@ from torch import Tensor
 from anyorder._bridge.torch_private import without_torch_function
 from anyorder._frontend.loops import indexing
 from anyorder._frontend.loops.growing import Growing
-from anyorder._frontend.loops.numbers import NUMBERS, Varying, as_range, class_of, computed, varying
+from anyorder._frontend.loops.numbers import (
+    NUMBERS,
+    Varying,
+    as_range,
+    class_of,
+    computed,
+    is_number,
+    varying,
+)
 from anyorder._frontend.loops.verdicts import NotOverTime
 from anyorder._frontend.purity import Watcher
 from anyorder._frontend.purity.allowed.containers import update
@@ -24,10 +32,14 @@ from anyorder._frontend.refusal import Unfusable
 
 if TYPE_CHECKING:
     from anyorder._frontend.loops.recording import LoopRecorder
+    from anyorder._frontend.loops.state import State
 
 # Solver stages and layers are no more than the first number. Nothing above the second is unrolled.
 FEW_STEPS, _MOST_UNROLLED = 8, 32
 _NOT_OVER_TIME = "runs over things that are not steps of one sequence"
+_HOLDS_A_LOOP = "holds a longer loop"
+_APPEND_INSTEAD = "append to the list, and read its last item"
+_COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 
 
 def is_unrolled(inner: int, outer: int) -> bool:
@@ -36,6 +48,7 @@ def is_unrolled(inner: int, outer: int) -> bool:
 
 class LoopWatcher(Watcher):
     recorder: LoopRecorder
+    stores: State
     sources: list[Any]  # The lists from which steps are selected.
 
     def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -44,6 +57,29 @@ class LoopWatcher(Watcher):
         ) and _is_torch(function):
             function, args, kwargs = indexing.call, (self.recorder, function, args, kwargs), {}
         return super().result_of(function, args, kwargs)
+
+    def is_same(self, left: Any, right: Any) -> bool:
+        pair = left, right
+        if Varying in map(type, pair) and all(map(is_number, pair)):
+            return bool(computed(operator.is_, left, right))
+        is_copy = any(type(each) is Growing or id(each) in self.stores.trees.originals for each in pair)
+        classes = [type(each.items if type(each) is Growing else each) for each in pair]
+        if is_copy and left is not right and classes[0] is classes[1]:
+            raise Unfusable("asks whether its state `is` another object", "test the index, as in t == 0")
+        return left is right
+
+    def looping(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        is_statement = self.frame is not None and self.frame.program.code.co_name not in _COMPREHENSIONS
+        return self.adopt(self._while_short(iterator)) if is_statement else iterator
+
+    def _while_short(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """A long loop on tensors is better fused by itself than unrolled."""
+        turns, calls = 0, len(self.recorder.tape)
+        for item in iterator:
+            turns, calls = turns + (len(self.recorder.tape) > calls), len(self.recorder.tape)
+            if not is_unrolled(turns + 1, self.recorder.steps):
+                raise NotOverTime(_HOLDS_A_LOOP)
+            yield item
 
     def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Any:
         return self.recorder.select(tensor, axis, positions, width)
@@ -74,6 +110,8 @@ class LoopWatcher(Watcher):
             return tuple([self._alike(column) for column in zip(*values, strict=True)])
         elif all(value is first for value in values) and not isinstance(first, torch.nn.Module):
             return first
+        elif Tensor in classes and classes <= {Tensor, type(None), *NUMBERS} and len(values) > FEW_STEPS:
+            raise Unfusable("selects from a list that holds tensors only in part", _APPEND_INSTEAD)
         raise NotOverTime(_NOT_OVER_TIME)
 
 
@@ -97,7 +135,7 @@ def _of_numbers(rule: Rule) -> Rule:
 def _range(watcher: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
     made = FUNCTIONS[id(range)](watcher, function, args, kwargs)
     if not is_unrolled(len(made[: _MOST_UNROLLED + 1]), watcher.recorder.steps):
-        raise NotOverTime("holds a longer loop")
+        raise NotOverTime(_HOLDS_A_LOOP)
     return made
 
 

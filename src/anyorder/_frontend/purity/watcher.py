@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -79,6 +79,13 @@ class Watcher(Ownership):
     def commit(self) -> None:
         """Makes the stores that were deferred."""
         self.stores.commit()
+
+    def is_same(self, left: Any, right: Any) -> bool:
+        return left is right
+
+    def looping(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """What a `for` in the step advances."""
+        return iterator
 
     def position(self) -> Position:
         """In the innermost frame of the user's own code, or else in the outermost."""

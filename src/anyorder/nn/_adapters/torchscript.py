@@ -5,15 +5,16 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder._bridge.classes import twin_of
+from anyorder._functional.fuse import unfuse
 from anyorder._functional.tracers import (
     exporting_to_onnx,
     refuse_torchscript,
     script_a_copy,
     set_forward_under_jit_trace,
 )
-from anyorder.nn._classes import twin_of
 from anyorder.nn._layer_norm import LayerNorm
-from anyorder.nn._revert import STOCK, to_stock_class, unfuse
+from anyorder.nn._revert import STOCK, to_stock_class
 from anyorder.nn._sru.scriptable import scriptable_twin
 from anyorder.nn._sru.sru import SRU, SRUCell
 

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anyorder._bridge.classes import twin_of
 from anyorder._functional.tracers import outside_jit_trace, refuse_torchscript, script_if_tracing
-from anyorder.nn._classes import twin_of
 from anyorder.nn._sru.cell_base import SRUCellBase
 from anyorder.nn._sru.equations import Form, sru_step_given_u
 

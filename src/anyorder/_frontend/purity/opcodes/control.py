@@ -74,7 +74,7 @@ def jump_or_pop(frame: Frame, argument: tuple[int, bool]) -> int | None:
 
 @opcode("GET_ITER")
 def begin_loop(frame: Frame, _: None) -> None:
-    frame.stack[-1] = iterate(frame.watcher, frame.stack[-1])
+    frame.stack[-1] = frame.watcher.looping(iterate(frame.watcher, frame.stack[-1]))
 
 
 @opcode("FOR_ITER")

@@ -89,7 +89,7 @@ def is_same(frame: Frame, inverted: int) -> None:
         # Two that are recorded apart may be one at some step, as a carry is its initial value at the first.
         if left is not right and (is_traced(left) or is_traced(right)):
             raise Unfusable("asks whether a tensor of the loop `is` another", "pass a flag in xs")
-    frame.stack[-1] = (left is right) != bool(inverted)
+    frame.stack[-1] = frame.watcher.is_same(left, right) != bool(inverted)
 
 
 @opcode("CONTAINS_OP", by_number)
