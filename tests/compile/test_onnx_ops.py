@@ -8,12 +8,19 @@ import onnxruntime
 import pytest
 import torch
 from support.bodies import ALL_BODIES, CARRY, SEQUENCE, Body, gated, normalised, scalar
+from support.fused_ops import GROUPS, closed_over
+from support.steps import randn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
+import anyorder
+from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._backends.onnx import check_printable, print_scan
-from anyorder._backends.onnx.program import PRINTED
+from anyorder._bridge.launch import launch
 from anyorder._ir.graph import Graph
 from anyorder._ir.ops import DType, Form, Op
+from anyorder._ir.scan import Role
+from anyorder._ir.signatures import ELEMENTWISE, ON_MATRICES, SIGNATURES, TERMS
 
 FLOATS = [torch.float32, torch.float64]
 INF, NAN = math.inf, math.nan
@@ -21,7 +28,7 @@ INF, NAN = math.inf, math.nan
 
 def run(scan, operands, *extent):
     """The model is told none of the extent's sizes."""
-    feeds = {f"x{k}": x.numpy() for k, x in enumerate(operands) if x is not None}
+    feeds = {f"x{k}": x.detach().numpy() for k, x in enumerate(operands) if x is not None}
     feeds |= {f"n{k}": torch.tensor(size).numpy() for k, size in enumerate(extent)}
     ports = {
         name: ir.val(name, ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for name, x in feeds.items()
@@ -163,5 +170,81 @@ def test_matrices_that_do_not_suit():
     assert solution.isfinite().all((1, 2)).tolist() == [False, False, True]
 
 
-def test_every_op_that_a_backend_sees_has_a_form():
-    assert set(Op) - PRINTED == {Op.DETACH, Op.ALIAS, Op.CUSTOM, Op.GUARD}
+# For each op that is not elementwise, a use of it on (4, 4) values `x` and `y`, an invariant and an index.
+USES = {
+    Op.BROADCAST: lambda x, y, w, i: ([x.reshape((1, 4, 4))], (2, 4, 4)),
+    Op.RESHAPE: lambda x, y, w, i: ([x], (2, 8)),
+    Op.TRANSPOSE: lambda x, y, w, i: ([x], (1, 0)),
+    Op.SLICE: lambda x, y, w, i: ([x], (1, 1, 4, 2)),
+    Op.JOIN: lambda x, y, w, i: ([x, w, y], (1,)),
+    **dict.fromkeys([Op.SUM, Op.MAX], lambda x, y, w, i: ([x], (0, 1))),
+    Op.MATMUL: lambda x, y, w, i: ([x, w], (1,)),
+    Op.TAKE: lambda x, y, w, i: ([w, i], ()),
+    Op.OUTER: lambda x, y, w, i: ([x, y], (0,)),
+    Op.PUT: lambda x, y, w, i: ([x.reshape((16, 1)), i.reshape((16,))], (3,)),
+    Op.GATHER: lambda x, y, w, i: ([x, i], ()),
+    Op.SCATTER: lambda x, y, w, i: ([x, i], (3,)),
+    Op.RECUR: lambda x, y, w, i: ([x, y], (1,)),
+    Op.BMM: lambda x, y, w, i: ([x, w], ()),
+    Op.SOLVE: lambda x, y, w, i: ([x, y], (Form.GENERAL,)),
+    Op.CHOLESKY: lambda x, y, w, i: ([x.graph.add(Op.BMM, [x, x.graph.add(Op.TRANSPOSE, [x], (1, 0))])], ()),
+    **dict.fromkeys([Op.ARGSORT, Op.LOGDET, Op.DETSIGN], lambda x, y, w, i: ([x], ())),
+}
+# The schedule removes these, so no backend sees them.
+ONLY_SHAPE_DERIVATIVES = {Op.DETACH, Op.ALIAS, Op.CUSTOM, Op.GUARD}
+
+
+def sample(dtype, op):
+    x = torch.randn(2, 3, 4, 4, dtype=torch.float64)
+    if not dtype.is_float:
+        return (3 * x).long() if dtype is DType.INT64 else x > 0
+    if op in ELEMENTWISE - {Op.CAST}:
+        special = torch.tensor([0, -0.0, 1, -1, 2, INF, -INF, NAN, 1e-9, -30, 30, 200], dtype=x.dtype)
+        x[0] = special[torch.randperm(48) % 12].view(3, 4, 4)
+    return (x + 4 * torch.eye(4) * (op in ON_MATRICES)).to(TORCH_DTYPES[dtype])
+
+
+@pytest.mark.parametrize("op", [op for op in Op if op not in {Op.INPUT, Op.CONST, *ONLY_SHAPE_DERIVATIVES}])
+def test_every_op_runs_in_every_dtype_that_it_takes(op):
+    """A new op fails here until it has a form, and ONNX Runtime a kernel for each part of that."""
+    torch.manual_seed(0)
+    for dtype in sorted(SIGNATURES[op].domain):
+        graph = Graph()
+        x, y, w = [graph.input(role, (4, 4), dtype) for role in (SEQUENCE, SEQUENCE, Role.INVARIANT)]
+        index = graph.input(SEQUENCE, (4, 4), DType.INT64)
+        if op is Op.CAST:
+            uses = [([x], (target,)) for target in DType if target is not dtype]
+        elif op in ELEMENTWISE:
+            uses = [([index > 1, x, y] if op is Op.WHERE else [x, y][: len(SIGNATURES[op].takes)], ())]
+        else:
+            uses = [USES[op](x, y, w, index)]
+        role = Role.INVARIANT if op in TERMS else SEQUENCE
+        scan = graph.finish([(role, graph.add(op, args, attrs)) for args, attrs in uses])
+        operands = [*[sample(dtype, op) for _ in "xy"], sample(dtype, op)[0, 0], sample(DType.INT64, op)]
+        with anyorder.backend("eager"):
+            expected = launch(scan, operands, 2, 3)
+        tolerance = 1e-5 if dtype is DType.FLOAT32 else 1e-12
+        assert_close(run(scan, operands, 2, 3), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("group", GROUPS)
+def test_fused_torch_ops_match_the_plain_loop(group, dtype, monkeypatch):
+    w, launches = closed_over(7, dtype), []
+
+    def in_onnx_runtime(scan, operands, *extent):
+        launches.append(scan)
+        return run(scan, [x.contiguous() for x in operands], *extent)
+
+    def step(h, x):
+        return 0.5 * h + x, [use(h, x, w) for use in GROUPS[group].values()]
+
+    monkeypatch.setattr("anyorder._frontend.lowering.program.launch", in_onnx_runtime)
+    h, xs = randn(7, 6, dtype=dtype), randn(2, 7, 6, dtype=dtype)
+    with torch.no_grad():
+        _, found = anyorder.scan(step, h, xs)
+        monkeypatch.undo()
+        expected = step(0.5 * h + xs[0], xs[1])[1]
+    assert len(launches) == 1
+    tolerance = 1e-4 if dtype is torch.float32 else 1e-9
+    assert_close([y[1] for y in tree_leaves(found)], tree_leaves(expected), rtol=tolerance, atol=tolerance)

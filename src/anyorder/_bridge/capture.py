@@ -50,9 +50,14 @@ def exporting_to_onnx() -> bool:
 
 
 def refuse_torchscript(what: str) -> NoReturn:
+    if exporting_to_onnx():
+        raise RuntimeError(
+            f"anyorder does not support TorchScript for {what}, and torch.onnx.export(dynamo=False) is built "
+            "on TorchScript. Pass dynamo=True, which exports it."
+        )
     raise RuntimeError(
-        f"anyorder does not support TorchScript for {what}, whether by torch.jit.script, torch.jit.trace or "
-        "torch.onnx.export(dynamo=False). Use torch.export to save a model, or torch.compile to speed it up."
+        f"anyorder does not support TorchScript for {what}, whether by torch.jit.script or torch.jit.trace. "
+        "Use torch.export to save a model, or torch.compile to speed it up."
     )
 
 

@@ -18,7 +18,7 @@ def prepare_for_onnx(scan: Scan) -> None:
     from anyorder._backends.onnx import check_printable
 
     check_printable(scan)
-    _offer_translation()
+    _offer_translations()
 
 
 def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]:
@@ -28,11 +28,13 @@ def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]
 
 
 @functools.cache
-def _offer_translation() -> None:
-    torch_private.offer_onnx_translation(torch.ops.anyorder.scan.default, _translation)
+def _offer_translations() -> None:
+    from anyorder._backends.onnx import MISSING
+
+    torch_private.offer_onnx_translations({(torch.ops.anyorder.scan.default, False): _translation, **MISSING})
 
 
-def _translation() -> Callable[..., list[Any]]:
+def _translation(_: None) -> Callable[..., list[Any]]:
     """One for each export, whose scans it numbers."""
     from anyorder._backends.onnx import print_scan
 

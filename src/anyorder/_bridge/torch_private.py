@@ -412,9 +412,10 @@ def draws_that_dynamo_defers() -> int:
     return len(InstructionTranslator.current_tx().output.random_calls)
 
 
-def offer_onnx_translation(operator: Any, make: Callable[[], Callable[..., Any]]) -> None:
-    """Adds a translation to each export's registry when that is first asked for it. A user's own wins.
+def offer_onnx_translations(makers: dict[tuple[Any, bool], Callable[[Any], Callable[..., Any]]]) -> None:
+    """Adds a translation to an export's registry when that is asked for one that it lacks.
 
+    A key is an operator, and whether it is given complex tensors. A maker gets the real translation, or None.
     The exporter fills its registry before it runs the model, so what it fills it from is already too late to
     change, short of importing onnxscript with anyorder.
     """
@@ -428,8 +429,10 @@ def offer_onnx_translation(operator: Any, make: Callable[[], Callable[..., Any]]
         ) from error
 
     def get_decomps(registry: Any, target: Any) -> Any:
-        if target is operator and not look_up(registry, target):
-            register(registry, target, make())
+        known = {each.is_complex: each.onnx_function for each in reversed(look_up(registry, target))}
+        for is_complex in {False, True} - known.keys():
+            if (target, is_complex) in makers:
+                register(registry, target, makers[target, is_complex](known.get(False)), is_complex)
         return look_up(registry, target)
 
     ONNXRegistry.get_decomps = get_decomps  # type: ignore[method-assign, assignment]

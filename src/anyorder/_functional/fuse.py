@@ -10,12 +10,18 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.nn.utils import parametrize
 
+from anyorder._bridge.capture import exporting_to_onnx
+from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.classes import change_class
 from anyorder._frontend.trees import describe
 
 T = TypeVar("T")
 
 _WRAPPERS: weakref.WeakSet[Any] = weakref.WeakSet()
+_UNROLLED_IN_ONNX = (
+    "ONNX export gets the loops under fuse as written, so the file holds every step and takes only the "
+    "example's length (to keep the length free, write them with scan)"
+)
 
 
 def fuse(target: T) -> T:
@@ -57,6 +63,8 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # A compiler gets the code as written.
+        if not torch.compiler.is_dynamo_compiling() and exporting_to_onnx():
+            report_plain_loop(_UNROLLED_IN_ONNX)
         return function(*args, **kwargs)
     # Imported here, so that `import anyorder` does not wait for it.
     from anyorder._frontend.loops.adapting import call_fused

@@ -1,5 +1,6 @@
 """Prints a scan as standard ONNX operators, of opset 18 or later. Only an export imports this package."""
 
+from anyorder._backends.onnx.around import MISSING
 from anyorder._backends.onnx.program import check_printable, print_scan
 
-__all__ = ["check_printable", "print_scan"]
+__all__ = ["MISSING", "check_printable", "print_scan"]

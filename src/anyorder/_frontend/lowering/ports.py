@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge import torch_private
+from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._frontend.devices import on_device
 from anyorder._frontend.lowering.axes import Placement
 from anyorder._frontend.lowering.complex.parts import split
@@ -110,6 +111,8 @@ def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Ten
         return free
     if dtype is torch.float32 and abs(number) > torch.finfo(dtype).max:  # `full` refuses to round it.
         return on_device(torch.full((), number, dtype=torch.float64, device="cpu").to(dtype), device)
+    if dtype is torch.float64 and exporting_to_onnx():  # Its `full` rounds through float32.
+        return torch.tensor(number, dtype=dtype, device=device)
     return torch.full((), number, dtype=dtype, device=device)
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge import torch_private
-from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.launch import launch
 from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._frontend.lowering.axes import MixesRows, Placement
@@ -82,10 +81,11 @@ class Program:
         else:
             operands = [given[slot] for slot in self._slots]  # type: ignore[index]
         results = launch(self.scan, operands, steps, batch)
-        if self.checks and exporting_to_onnx():
-            results = failing_at_run_time(results[:-1], results[-1])
-        elif self.checks:
-            self._check(results.pop())
+        if self.checks:
+            failures = results.pop()
+            self._check(failures)
+            if torch.compiler.is_exporting():  # Any exported program may go on to become ONNX.
+                results = failing_at_run_time(results, failures)
         restored = [
             outlet.restore(result, int(port.role is Role.SEQUENCE), batch)
             for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)

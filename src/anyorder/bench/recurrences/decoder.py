@@ -26,6 +26,6 @@ class GreedyDecoder(nn.Module):
             logits = self.readout(h)
             return (h, logits.argmax(-1)), logits
 
-        start = memory.mean(1), memory.new_zeros(len(memory), dtype=torch.long)
+        start = memory.mean(1), memory.new_zeros(memory.shape[0], dtype=torch.long)
         logits: Tensor = anyorder.scan(step, start, steps=self.steps)[1]
         return logits
