@@ -36,7 +36,9 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
     if torch_private.is_recording():  # Above autograd, so that an exported program holds no saved results.
         return as_operator(scan, operands, Extent(steps, batch))
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
-    return list(run_as_asked(call, operands))
+    if torch.is_grad_enabled() or torch_private.transforms_active() or torch_private.forward_mode_active():
+        return list(run_as_asked(call, operands))
+    return execute(call, operands)
 
 
 @torch_private.never_compile_alone

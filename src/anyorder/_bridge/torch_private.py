@@ -124,6 +124,11 @@ running_backward: Callable[[], int] = getattr(torch._C, "_current_graph_task_id"
 
 def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
     """Tells whether other tensors have the same types, dispatch keys, dtypes, devices, shapes and strides."""
+    last = {id(tensor): position for position, tensor in enumerate(tensors)}
+    if len(last) < len(tensors):  # Dynamo's guards refuse a tensor that comes twice.
+        is_alike, places = likeness_test([tensors[at] for at in last.values()]), list(last.values())
+        twins = [(at, last[id(tensor)]) for at, tensor in enumerate(tensors) if at not in places]
+        return lambda *xs: all(xs[a] is xs[b] for a, b in twins) and is_alike(*[xs[at] for at in places])
     try:
         guards = torch._C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None

@@ -17,10 +17,8 @@ HALF = (torch.float16, torch.bfloat16)
 _MOST_REMEMBERED = 256
 
 
-class Vetted(NamedTuple):
-    operands: Operands
-    device: torch.device
-    obstacle: str | None = None  # Why only PyTorch's own operators can read them.
+# The operands, their device, and why only PyTorch's own operators can read them, if so.
+Vetted = tuple[Operands, torch.device, str | None]
 
 
 class _Passed(NamedTuple):
@@ -41,14 +39,14 @@ def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
     known = _passed.get(key)
     if known is not None and known.look_alike(*tensors):
         _check_storage(tensors, known.spans)
-        return Vetted(operands, known.device)
+        return operands, known.device, None
 
     device = tensors[0].device
     _check_kinds(scan, extent, operands, device)
     for tensor in tensors:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             obstacle = f"a tensor of type {type(tensor).__name__} has no memory that a kernel can read"
-            return Vetted([_widened(x) for x in operands], device, obstacle)
+            return [_widened(x) for x in operands], device, obstacle
     plain = [operand if operand is None else _in_memory(operand) for operand in operands]
     tensors = [operand for operand in plain if operand is not None]
     spans = list(map(_span, tensors))
@@ -58,7 +56,7 @@ def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
         if len(_passed) >= _MOST_REMEMBERED:
             _passed.clear()
         _passed[key] = _Passed(torch_private.likeness_test(tensors), spans, device)
-    return Vetted([_widened(x) for x in plain], device)
+    return [_widened(x) for x in plain], device, None
 
 
 def stores(stored: torch.dtype, dtype: torch.dtype) -> bool:

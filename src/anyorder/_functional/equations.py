@@ -16,16 +16,18 @@ from torch import Tensor
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.promotion import common_dtype
-from anyorder._bridge.torch_private import is_recording
+from anyorder._bridge.torch_private import is_recording, likeness_test
 from anyorder._frontend.equations import program_of, shared, with_rows
 from anyorder._frontend.loop import FlatStep, Loop, directly, resetting, with_resets
-from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Program
+from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
 from anyorder._frontend.lowering.tape import Kind
 from anyorder._frontend.plain import run_plainly
 from anyorder._frontend.recording.proxy import holds_proxy
 from anyorder._frontend.refusal import Unfusable
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
+
+__all__ = ["Relaunch", "apply_equations", "apply_plainly", "likeness_test", "run_equations"]
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
@@ -49,6 +51,7 @@ def run_equations(
     live: Tensor | None = None,
     reset: Tensor | None = None,
     reset_state: Sequence[Tensor] | None = None,
+    launches: list[Relaunch] | None = None,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Returns the final states and the output sequences.
 
@@ -59,6 +62,8 @@ def run_equations(
         live: a (T, B) mask, zero at padding.
         reset: a (T, B) mask. Before a marked live step the state becomes `reset_state`, or zero. In reverse
             the sequence is cut at the same boundaries.
+        launches: Gains a function that repeats this call, if that is no more than a launch. It takes the
+            states, inputs and constants that are not None, and returns the states and outputs.
     """
     rows, first, count = rows or {}, inputs[0], len(state_shapes)
     marks = None if reset is None else _as_mask(reset)
@@ -106,6 +111,8 @@ def run_equations(
     if live is not None:
         given[LIVE] = _as_mask(live)
     results = program.run(given, first.shape[0], first.shape[1], first.device)
+    if launches is not None and live is None and marks is None:
+        launches += _relaunches(program, first, first.shape[0], first.shape[1])
     return _as(results[:count], dtype), _as(results[count + waits :], dtype)
 
 
@@ -118,6 +125,7 @@ def apply_equations(
     *,
     state_shapes: Sequence[Sequence[int]],
     settings: tuple[Hashable, ...] = (),
+    launches: list[Relaunch] | None = None,
 ) -> tuple[Tensor, ...]:
     """One step on (B, ...) inputs, with no time axis. Returns the new state."""
     first = inputs[0]
@@ -137,6 +145,8 @@ def apply_equations(
             None,
         )
         if not isinstance(program, str):
+            if launches is not None:
+                launches += _relaunches(program, first, 1, first.shape[0])
             return _as(program.run(dict(enumerate(tensors)), 1, first.shape[0], first.device), dtype)
         report_plain_loop(program)
     return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
@@ -154,6 +164,12 @@ def apply_plainly(
     """`apply_equations` in ordinary PyTorch ops."""
     state = _zeros(inputs[0], state_shapes) if state is None else state
     return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
+
+
+def _relaunches(program: Program, x: Tensor, steps: int, batch: int) -> list[Relaunch]:
+    is_cast = _wide(x.dtype) is not x.dtype or autocast_dtype(x) is not None
+    relaunch = None if is_cast or is_recording() else program.relaunch(steps, batch)
+    return [] if relaunch is None else [relaunch]
 
 
 def _program(*key: Any) -> Program | str:

@@ -1,14 +1,17 @@
 """RNNCell, GRUCell and LSTMCell. They inherit their constructors from torch.nn's."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from anyorder._functional.equations import apply_equations, apply_plainly
+from anyorder._functional.equations import Relaunch, apply_equations, apply_plainly
 from anyorder._functional.tracers import exporting_to_onnx
 from anyorder.nn._adapters.autocast import stock_dtype
 from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
+from anyorder.nn._repeats import Look, may_repeat
 
 
 class RNNCell(OpacusAware, nn.RNNCell):
@@ -60,6 +63,10 @@ def _advance(
     names: tuple[str, ...],
     settings: tuple[bool, ...] = (),
 ) -> Tensors:
+    look = Look(cell, (step, settings), (*state, x)) if state is not None and may_repeat(cell) else None
+    if look and state and (units := look.recall()):
+        ((relaunch, weight_names),) = units
+        return tuple(relaunch([*state, x, *map(cell._parameters.get, weight_names)]))
     # Like torch.nn, this takes the sizes from the weights, which pruning changes.
     weight_ih, weight_hh = cell.weight_ih, cell.weight_hh
     input_size, hidden_size = weight_ih.shape[1], weight_hh.shape[1]
@@ -81,7 +88,6 @@ def _advance(
         "weight_hh": weight_hh,
         "bias_ih": cell.bias_ih,
         "bias_hh": cell.bias_hh,
-        "weight_hr": None,
     }
     shapes = ((hidden_size,),) * len(names)
     opacus = cell._active_opacus()
@@ -89,7 +95,12 @@ def _advance(
     dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
     if exporting_to_onnx() or not (input_size and hidden_size):
         apply = apply_plainly
-    state = apply(step, state, (x,), weights, state_shapes=shapes, settings=settings)
+    launches: list[Relaunch] = []
+    if look and batch and apply is apply_equations:
+        apply = partial(apply_equations, launches=launches)
+    state = apply(step, state, (x,), {**weights, "weight_hr": None}, state_shapes=shapes, settings=settings)
+    if look:
+        look.remember(launches, [weights])
     if dtype is not None:
         state = tuple([member.to(dtype) for member in state])
     return state if batch else tuple([member.squeeze(0).clone() for member in state])

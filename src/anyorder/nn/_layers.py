@@ -4,12 +4,14 @@ from __future__ import annotations  # Dynamo cannot evaluate those of nested fun
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from anyorder._functional.equations import run_equations
+from anyorder._frontend.results import standalone
+from anyorder._functional.equations import Relaunch, run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.native import may_be_native
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
@@ -20,6 +22,7 @@ from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import EQUATIONS
 from anyorder.nn._native.route import move_into_blocks, try_native
+from anyorder.nn._repeats import Look, Units, may_repeat
 
 
 class _FusedLayer(OpacusAware, nn.RNNBase):
@@ -93,9 +96,17 @@ class LSTM(_FusedLayer, nn.LSTM):
 def _run(
     layer: _FusedLayer, input: Input, hx: Any, lengths: Lengths | None, reset: Input | None, reset_state: Any
 ) -> tuple[Any, Any]:
+    look = None
+    is_whole = type(input) is Tensor and lengths is None and reset is None and reset_state is None
+    if may_repeat(layer) and is_whole and not may_be_native(input):  # type: ignore[arg-type]
+        members = () if hx is None else hx if type(hx) is tuple else (hx,)
+        look = Look(layer, (mode_of(layer), _settings_of(layer), type(hx)), (*members, input))
+        if units := look.recall():
+            return _repeat(layer, units, input, members)
     timeline = arrange(input, layer.input_size, layer.batch_first, lengths, reset, reset_state)
     directions = ("", "_reverse") if layer.bidirectional else ("",)
-    weights = [_weights(layer, f"_l{depth}{end}") for depth in range(layer.num_layers) for end in directions]
+    suffixes = [f"_l{depth}{end}" for depth in range(layer.num_layers) for end in directions]
+    weights = [_weights(layer, suffix) for suffix in suffixes]
     check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
     check_device("input", timeline.x, weights[0]["weight_ih"])
     mode = mode_of(layer)
@@ -115,6 +126,10 @@ def _run(
         if native is not None:
             return native[0], native[1] if is_lstm else native[1][0]
 
+    launches: list[Relaunch] = []
+    if look and timeline.batched and run is run_equations:
+        run = partial(run_equations, launches=launches)
+
     def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
         final, (output,) = run(
             step,
@@ -133,10 +148,33 @@ def _run(
     dropout = layer.dropout if layer.training else 0.0
     output, finals = run_layers(unit, timeline.x, layer.num_layers, layer.bidirectional, dropout)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
+    if look and launches:
+        pairs = zip(weights, suffixes, strict=True)
+        look.remember(launches, [{k + end: w for k, w in each.items() if w is not None} for each, end in pairs])
     if dtypes is not None:
         output = output.to(dtypes[0])
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
     return timeline.restore(output), state if is_lstm else state[0]
+
+
+_settings_of = attrgetter(
+    "input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional", "proj_size"
+)
+
+
+def _repeat(layer: _FusedLayer, units: Units, input: Any, members: State) -> tuple[Tensor, Any]:
+    is_lstm, get = isinstance(layer, nn.LSTM), layer._parameters.get
+    starts = list(zip(*[x.unbind() for x in members], strict=True)) or [(None,) * (1 + is_lstm)] * len(units)
+
+    def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+        relaunch, names = units[index]
+        *final, output = relaunch([*starts[index], x, *map(get, names)])
+        return output, tuple(final)
+
+    x, dropout = input.transpose(0, 1) if layer.batch_first else input, layer.dropout if layer.training else 0
+    output, finals = run_layers(unit, x, layer.num_layers, layer.bidirectional, dropout)
+    state = tuple(map(torch.stack, zip(*finals, strict=True)))
+    return standalone(output.transpose(0, 1)) if layer.batch_first else output, state if is_lstm else state[0]
 
 
 def mode_of(layer: nn.RNNBase) -> str:

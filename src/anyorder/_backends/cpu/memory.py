@@ -27,6 +27,10 @@ _MOST_WORKSPACE_BYTES = 128 << 20
 _LEAST_HUGE_PAGED_BYTES = 4 << 20
 
 _CPU = torch.device("cpu")
+# What Inductor's code calls. It skips the dispatcher, and so takes half as long.
+_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+)
 
 
 class Block(NamedTuple):
@@ -143,5 +147,5 @@ def allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], 
     """Makes uninitialised tensors of a layout that has no gaps."""
     size = math.prod(shape) * dtype.itemsize
     if size < _LEAST_POOLED_BYTES or not hasattr(torch._C, "_storage_Use_Count"):
-        return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=_CPU)
+        return functools.partial(_empty, shape, strides, dtype)
     return functools.partial(_pool.tensor, shape, strides, dtype, size)

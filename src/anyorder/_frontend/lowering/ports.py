@@ -21,6 +21,8 @@ from anyorder._ir.scan import Input, Role
 
 aten = torch.ops.aten
 
+_ROWS_FIRST = Placement(0)
+
 
 class Port(NamedTuple):
     """A term's value, with the batch moved from `placement` to the front, or with its axes reordered."""
@@ -32,7 +34,7 @@ class Port(NamedTuple):
     def slot_as_it_is(self, port: Input) -> int | None:
         """The slot, if its tensor is the operand with nothing done to it."""
         term = self.term
-        has_rows = self.placement == Placement(0) and term.shape[1:] == port.shape
+        has_rows = self.placement == _ROWS_FIRST and term.shape[1:] == port.shape
         is_shared = port.role is Role.INVARIANT and term.shape == port.shape and self.permutation is None
         is_ready = not term.is_number and (
             term.dtype.is_floating_point or term.dtype in TORCH_DTYPES.values()
@@ -123,11 +125,14 @@ class Outlet(NamedTuple):
     dtype: torch.dtype
     placement: Placement | None
 
+    def is_as_launched(self, features: Shape) -> bool:
+        return self.placement == _ROWS_FIRST and self.shape[1:] == features
+
     def restore(self, result: Tensor, lead: int, batch: int) -> Tensor:
         """`lead` is 1 for a sequence. The tensor is no view, as those of a plain loop are not."""
         if self.placement is None:
             result = result.select(lead, 0).clone() if batch != 1 else _reshaped(result, lead, self.shape)
-        elif self.placement != Placement(0) or self.shape[1:] != result.shape[lead + 1 :]:
+        elif not self.is_as_launched(result.shape[lead + 1 :]):
             axis, inner = self.placement
             size = self.shape[axis] if self.shape[axis] < ANY_BATCH else self.shape[axis] // ANY_BATCH * batch
             before, after = self.shape[:axis], self.shape[axis + 1 :]

@@ -1,7 +1,7 @@
 """The one way from a recorded step to a scan, and from there to a launch."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ from anyorder._transforms.analysis import closure
 from anyorder._transforms.unit_axes import without_unit_axes
 
 LIVE = -1  # The slot of the (T, B) mask that is false at padding.
+
+Relaunch = Callable[[Sequence[Tensor | None]], list[Tensor]]
 
 
 class Looping(NamedTuple):
@@ -91,6 +93,16 @@ class Program:
             for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)
         ]
         return rejoined(restored, self.are_complex) if True in self.are_complex else restored
+
+    def relaunch(self, steps: int, batch: int) -> Relaunch | None:
+        """`run`, for tensors of the shapes and dtypes of an earlier run, if it has only to launch them."""
+        slots, scan = [slot for slot in self._slots if slot is not None], self.scan
+        shapes = [scan.nodes[result.node].shape for result in scan.results]
+        if len(slots) < len(self._slots) or self.checks or self.is_one_row or True in self.are_complex:
+            return None
+        if not all(map(Outlet.is_as_launched, self.outlets, shapes)):
+            return None
+        return lambda given: launch(scan, [given[slot] for slot in slots], steps, batch)
 
     def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:
         gathering, operands = Gathering(given, steps, batch, device), []
