@@ -10,6 +10,7 @@ import torch
 
 from anyorder._backends.cpu import launcher, memory
 from anyorder._backends.cpu.tiles import CACHE_LINE
+from anyorder._bridge import warm
 
 SIDES = ("start", "end")
 _NO_ACCESS = 0
@@ -79,7 +80,8 @@ def guard_pages(side):
         return memory.Block(array, array.ctypes.data, size)
 
     with (
-        mock.patch.object(launcher.CpuKernel, "__call__", run_guarded),
+        mock.patch.multiple(launcher.CpuKernel, __call__=run_guarded, prepared=None),
+        mock.patch.object(warm, "known", {}),
         mock.patch.multiple(memory, allocator=allocator, workspace=workspace),
     ):
         yield

@@ -1,6 +1,6 @@
 """What the bridge asks of a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -21,7 +21,12 @@ class Extent(NamedTuple):
         return () if self.groups is None else (self.groups,)
 
 
+Prepared = Callable[[Sequence[Tensor | None]], list[Tensor]]
+
+
 class Kernel(Protocol):
+    """It may also have `prepared(operands, extent)`, which gives a quicker call for operands like those."""
+
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
         """One fresh tensor for each result, none of them a view.
 

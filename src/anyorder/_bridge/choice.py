@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from anyorder._backends import forks
 from anyorder._backends.eager import EagerKernel
-from anyorder._backends.kernel import Kernel, Unsupported
+from anyorder._backends.kernel import Extent, Kernel, Prepared, Unsupported
 from anyorder._backends.warning import warn_once
 from anyorder._bridge.explain import Launch, record
 from anyorder._ir.limits import MOST_COMPILED_OPS
@@ -76,10 +77,19 @@ class Choice:
         report_fallback(reason, "the eager backend", self._forced)
         self.kernel, self.backend, self.reason = EagerKernel(self._schedule), "eager", reason
 
-    def remind(self) -> None:
-        """A choice is kept, and the warning filters may have changed since it fell back."""
-        if self.reason is not None:
+    def run(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        if self.reason is not None:  # A choice is kept, and the warning filters may have changed since.
             report_fallback(self.reason, "the eager backend", self._forced)
+        try:
+            return self.kernel(operands, extent)
+        except Unsupported as error:
+            self.fall_back(str(error))
+            return self.kernel(operands, extent)
+
+    def prepared(self, operands: Sequence[Tensor | None], extent: Extent) -> Prepared:
+        """`run`, for operands with the strides of these."""
+        prepare = getattr(self.kernel, "prepared", None)
+        return (prepare and prepare(operands, extent)) or functools.partial(self.run, extent=extent)
 
     def _compile(self, device: torch.device) -> Kernel:
         if self.backend == "eager":

@@ -1,15 +1,16 @@
 """Runs one scan on plain tensors, outside autograd."""
 
 import contextlib
+import operator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from anyorder._backends.kernel import TORCH_DTYPES, Extent, Unsupported
+from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
-from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
+from anyorder._bridge.choice import backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
 from anyorder._bridge.torch_private import (
     below_autograd,
@@ -18,6 +19,7 @@ from anyorder._bridge.torch_private import (
     is_profiling,
 )
 from anyorder._bridge.vetting import Operands, vet
+from anyorder._bridge.warm import keep_warm, run_if_warm
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
 
@@ -78,6 +80,10 @@ def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
 
 def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
     scan, extent = call.scan, call.extent
+    is_watched = call.recorders or recorders.get() or is_profiling()
+    results = None if is_watched else run_if_warm(scan, extent, call.forced, operands)
+    if results is not None:
+        return results
     vetted, device, obstacle = vet(scan, extent, operands)
     if 0 in extent or device == _META:
         return _without_work(scan, extent, vetted, device)
@@ -87,12 +93,13 @@ def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
         forced, reason = "eager", obstacle
 
     choice = choose(scan, device, forced)
-    choice.remind()
     if is_profiling():  # A range costs microseconds even with no profiler to record it.
         with torch.profiler.record_function(f"anyorder: {choice.backend} scan, order {call.order}"):
-            results = _run_kernel(choice, vetted, extent)
+            results = choice.run(vetted, extent)
     else:
-        results = _run_kernel(choice, vetted, extent)
+        results = choice.run(vetted, extent)
+    if not is_watched and obstacle is None and all(map(operator.is_, vetted, operands)):
+        keep_warm(scan, extent, choice, operands)
     if call.recorders or recorders.get():
         saved = tuple(tuple(result.shape) for result in results[call.visible :])
         sizes = f"{extent.steps} steps × {extent.batch} rows" + "".join(
@@ -103,14 +110,6 @@ def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
         launch = Launch(choice.backend, call.order, saved, reason or choice.reason, f"{sizes} of {widest}")
         record(launch, call.recorders)
     return results
-
-
-def _run_kernel(choice: Choice, operands: Operands, extent: Extent) -> list[Tensor]:
-    try:
-        return choice.kernel(operands, extent)
-    except Unsupported as error:
-        choice.fall_back(str(error))
-        return choice.kernel(operands, extent)
 
 
 def _without_work(scan: Scan, extent: Extent, operands: Operands, device: torch.device) -> list[Tensor]:

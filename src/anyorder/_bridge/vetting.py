@@ -1,7 +1,6 @@
 """The one place that checks a tensor before a kernel may take its pointer."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,33 +13,13 @@ Operands = Sequence[Tensor | None]
 
 HALF = (torch.float16, torch.bfloat16)
 
-_MOST_REMEMBERED = 256
-
-
 # The operands, their device, and why only PyTorch's own operators can read them, if so.
 Vetted = tuple[Operands, torch.device, str | None]
-
-
-class _Passed(NamedTuple):
-    """Tensors that look like ones that passed need only their storage checked, which is much quicker."""
-
-    look_alike: Callable[..., bool]
-    spans: list[int]
-    device: torch.device
-
-
-_passed: dict[object, _Passed] = {}
 
 
 def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
     """Raises for a tensor that does not fit the scan, and copies one that a kernel cannot read as it is."""
     tensors = [operand for operand in operands if operand is not None]
-    key = (scan, extent, *[operand is None for operand in operands])
-    known = _passed.get(key)
-    if known is not None and known.look_alike(*tensors):
-        _check_storage(tensors, known.spans)
-        return operands, known.device, None
-
     device = tensors[0].device
     _check_kinds(scan, extent, operands, device)
     for tensor in tensors:
@@ -49,13 +28,7 @@ def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
             return [_widened(x) for x in operands], device, obstacle
     plain = [operand if operand is None else _in_memory(operand) for operand in operands]
     tensors = [operand for operand in plain if operand is not None]
-    spans = list(map(_span, tensors))
-    _check_storage(tensors, spans)
-    is_narrow = any(tensor.dtype in HALF for tensor in tensors)
-    if not is_narrow and all(new is old for new, old in zip(plain, operands, strict=True)):
-        if len(_passed) >= _MOST_REMEMBERED:
-            _passed.clear()
-        _passed[key] = _Passed(torch_private.likeness_test(tensors), spans, device)
+    check_storage(tensors, list(map(span, tensors)))
     return [_widened(x) for x in plain], device, None
 
 
@@ -99,16 +72,16 @@ def _in_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _span(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
     """From the first element to just past the last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _check_storage(tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
-    for tensor, span in zip(tensors, spans, strict=True):
-        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize and span:
+def check_storage(tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
+    for tensor, size in zip(tensors, spans):  # noqa: B905 - `strict` costs as much as one tensor.
+        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + size) * tensor.itemsize and size:
             raise RuntimeError(
                 f"a scan was given a tensor of shape {tuple(tensor.shape)} whose storage has been freed. "
                 "Under FSDP2, call set_reshard_after_backward(False) before taking a gradient of a gradient."

@@ -1,6 +1,7 @@
 """Calls a compiled kernel on tensors."""
 
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from anyorder._backends.cpu.program import dense_strides
 from anyorder._backends.cpu.split import Split, is_long
 from anyorder._backends.cpu.threads import thread_count
 from anyorder._backends.cpu.variants import Entry, Variant, Variants
-from anyorder._backends.kernel import Extent
+from anyorder._backends.kernel import Extent, Prepared
 from anyorder._ir.scan import Scan
 
 _MOST_PLANS = 64
@@ -23,6 +24,8 @@ _MOST_PLANS = 64
 
 class _Plan(NamedTuple):
     variant: Variant  # It owns the machine code.
+    extent: Extent
+    threads: int
     run: Entry
     text: bytes
     workspace_bytes: int
@@ -37,10 +40,24 @@ class CpuKernel:
         self._pack_pointers = struct.Struct(f"{1 + len(scan.inputs) + len(scan.results)}Q").pack
         largest_carry = max((math.prod(scan.inputs[carry].shape) for carry in scan.carries), default=0)
         self._zeros = ctypes.create_string_buffer(largest_carry * 8)
+        self._zeros_address = ctypes.addressof(self._zeros)
         # By sizes and strides: a plan, or the operands that must be copied first.
         self._plans: dict[object, _Plan | list[int]] = {}
 
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
+        plan = self._plan_for(operands, extent)
+        if isinstance(plan, list):
+            return self(
+                [self._gathered(i, x) if x is not None and i in plan else x for i, x in enumerate(operands)],
+                extent,
+            )
+        return self._run(plan, operands)
+
+    def prepared(self, operands: Sequence[Tensor | None], extent: Extent) -> Prepared | None:
+        plan = self._plan_for(operands, extent)
+        return None if isinstance(plan, list) else functools.partial(self._run, plan)
+
+    def _plan_for(self, operands: Sequence[Tensor | None], extent: Extent) -> _Plan | list[int]:
         threads = thread_count()
         key = (extent, threads, *[operand if operand is None else operand.stride() for operand in operands])
         plan = self._plans.get(key)
@@ -48,13 +65,12 @@ class CpuKernel:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(operands, extent, threads)
-        if isinstance(plan, list):
-            return self(
-                [self._gathered(i, x) if x is not None and i in plan else x for i, x in enumerate(operands)],
-                extent,
-            )
-        zeros = ctypes.addressof(self._zeros)
-        results = [allocate() for allocate in plan.allocators]
+        return plan
+
+    def _run(self, plan: _Plan, operands: Sequence[Tensor | None]) -> list[Tensor]:
+        if plan.threads != thread_count():
+            return self(operands, plan.extent)
+        zeros, results = self._zeros_address, [allocate() for allocate in plan.allocators]
         pointers = [zeros if tensor is None else tensor.data_ptr() for tensor in (*operands, *results)]
         if plan.is_long:
             self._run_interruptibly(plan, pointers, (*operands, *results))
@@ -105,6 +121,8 @@ class CpuKernel:
         numbers = [*split, *(number for layout in layouts for number in layout)]
         return _Plan(
             variant,
+            extent,
+            threads,
             variant.entry(),
             struct.pack(f"{len(numbers)}q", *numbers),
             split.group_tasks * split.group_bytes,
