@@ -19,6 +19,7 @@ from support.bodies import (
     normalised,
     shuffled,
 )
+from support.guarded import guard_pages
 
 import anyorder
 from anyorder._backends.cpu import layouts, memory
@@ -215,10 +216,14 @@ def test_a_freed_storage_is_refused_even_after_a_good_launch():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("batch", "forward"), [(2, Reading.BY_DOTS), (9, Reading.PACKED)])
-def test_short_calls_read_matrices_where_they_lie(batch, forward, dtype, threads, monkeypatch, fresh_kernels):
+@pytest.mark.parametrize("width", [208, 203])
+def test_short_calls_read_matrices_where_they_lie(
+    width, batch, forward, dtype, threads, monkeypatch, fresh_kernels
+):
     seen, decide = [], layouts.with_reading
     monkeypatch.setattr(layouts, "with_reading", lambda *args: seen.append(decide(*args)) or seen[-1])
     threads(3)
-    assert_matches_loop(gated(208, 70), "cpu", dtype, steps=2, batch=batch, order=1)
+    with guard_pages("end"):
+        assert_matches_loop(gated(width, 70), "cpu", dtype, steps=2, batch=batch, order=1)
     assert seen[1].transposed_reading == forward
     assert Reading.IN_PLACE in {layout.reading for layout in seen}

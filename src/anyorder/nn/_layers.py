@@ -150,7 +150,9 @@ def _run(
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
     if look and launches:
         pairs = zip(weights, suffixes, strict=True)
-        look.remember(launches, [{k + end: w for k, w in each.items() if w is not None} for each, end in pairs])
+        look.remember(
+            launches, [{k + end: w for k, w in each.items() if w is not None} for each, end in pairs]
+        )
     if dtypes is not None:
         output = output.to(dtypes[0])
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])

@@ -106,10 +106,16 @@ def load(pointer: Register, type: Type, count: int, stride: Operand) -> Register
     if stride != itemsize:
         scalars = [(pointer + stride * lane).load(type.times(1)) for lane in range(count)]
         return function.vector(scalars, type.lanes)
-    if count == type.lanes:
+    return load_where(
+        None if count == type.lanes else first_lanes(function, count, type.lanes), pointer, type
+    )
+
+
+def load_where(mask: Register | None, pointer: Register, type: Type) -> Register:
+    if mask is None:
         return pointer.load(type)
-    mask = first_lanes(function, count, type.lanes)
-    args = [pointer, function.const(itemsize, INT32), mask, function.const(0, type)]
+    function = pointer.function
+    args = [pointer, function.const(type.itemsize, INT32), mask, function.const(0, type)]
     return function.call(f"llvm.masked.load.{type.suffix}.p0", args, type)
 
 
@@ -119,16 +125,16 @@ def store(pointer: Register, value: Register, count: int, stride: Operand) -> No
     if stride != type.itemsize:
         for lane in range(count):
             (pointer + stride * lane).store(value.lane(lane))
-    elif count == type.lanes:
+    else:
+        store_where(None if count == type.lanes else first_lanes(function, count, type.lanes), pointer, value)
+
+
+def store_where(mask: Register | None, pointer: Register, value: Register) -> None:
+    if mask is None:
         pointer.store(value)
     else:
-        args = [
-            value,
-            pointer,
-            function.const(type.itemsize, INT32),
-            first_lanes(function, count, type.lanes),
-        ]
-        function.call(f"llvm.masked.store.{type.suffix}.p0", args)
+        args = [value, pointer, pointer.function.const(value.type.itemsize, INT32), mask]
+        pointer.function.call(f"llvm.masked.store.{value.type.suffix}.p0", args)
 
 
 def across_lanes(value: Register, combine: Op) -> Register:

@@ -70,10 +70,10 @@ def _emit_totals(task: GroupTask) -> None:
             _emit_total_of_bundles(task, total.earlier, task.result(total.result))
             continue
         rows, width = math.prod(total.shape[:-1]), math.prod(total.shape[-1:])
-        # Each part, its pitch, and how many tasks have already written it to the result.
-        parts = [(total.sums.buffer, total.sums.pitch, int(total.sums.is_shared))] if total.sums else []
-        parts += [(total.earlier, width, 0)] if total.earlier else []
-        for number, (part, pitch, done) in enumerate(parts):
+        # Each part, and how many tasks have already written it to the result.
+        parts = [(total.sums.buffer, 1)] if total.sums else []
+        parts += [(total.earlier, 0)] if total.earlier else []
+        for number, (part, done) in enumerate(parts):
             copies = task.frame.size("row_tasks") - done
             with task.function.when(copies > 0):
                 call_add_up(
@@ -84,7 +84,6 @@ def _emit_totals(task: GroupTask) -> None:
                     width,
                     accumulate=bool(done or number),
                     rows=_share_of_weights(task, rows),
-                    row_step=pitch * part.scalar.itemsize,
                     copies=copies,
                     copy_step=task.frame.size("task_bytes"),
                 )

@@ -15,7 +15,7 @@ class Reading(IntEnum):
     """How products read a matrix. A short call would spend longer packing it than multiplying by it."""
 
     PACKED = 0
-    IN_PLACE = 1  # Its rows are contiguous and of whole vectors, so they serve as panels.
+    IN_PLACE = 1  # Its rows are contiguous and at least a vector long, so they serve as panels.
     BY_DOTS = 2  # Its columns are, so each result is a dot product.
 
 

@@ -254,16 +254,14 @@ class _Lowering:
         return Total(position, shape, self._add_sums(position, special) if special else None, recent, earlier)
 
     def _add_sums(self, position: int, terms: list[Node]) -> Sums:
-        (*rows, width), dtype, ops = terms[0].shape, terms[0].dtype, {term.op for term in terms}
-        pitch = round_up(width, Tile.of(self.target, dtype).lanes) if Op.OUTER in ops else width
-        buffer = Buffer(math.prod(rows) * pitch, dtype, Space.TOTAL)
-        sums = Sums(buffer, position, pitch, is_shared=pitch == width, is_cleared=Op.PUT in ops)
+        shape, is_cleared = terms[0].shape, any(term.op is Op.PUT for term in terms)
+        sums = Sums(Buffer(math.prod(shape), terms[0].dtype, Space.TOTAL), position, is_cleared)
         for number, term in enumerate(terms):
             (left, _), (right, _) = (self._dense(arg, in_workspace=True) for arg in term.args)
             self.products[_END].append(
                 Put(left, right, sums)
                 if term.op is Op.PUT
-                else Outer(left, right, math.prod(rows[:-1]), sums, number == 0 and not sums.is_cleared)
+                else Outer(left, right, math.prod(shape[:-2]), sums, number == 0 and not sums.is_cleared)
             )
         return sums
 

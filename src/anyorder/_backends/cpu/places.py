@@ -36,8 +36,7 @@ class GroupTask:
         return self.own_part(row_task) + buffer.start
 
     def sums(self, sums: Sums, row_task: Register) -> Register:
-        own = self.total(sums.buffer, row_task)
-        return row_task.equals(0).select(self.result(sums.result), own) if sums.is_shared else own
+        return row_task.equals(0).select(self.result(sums.result), self.total(sums.buffer, row_task))
 
     def own_part(self, row_task: Operand) -> Register:
         return self.workspace + (self.frame.size("task_bytes") * row_task + self.bytes[Space.PACKED])

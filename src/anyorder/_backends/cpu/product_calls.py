@@ -10,6 +10,7 @@ from anyorder._backends.cpu.products import Product
 from anyorder._backends.cpu.program import MatMul, Outer, Put, View
 from anyorder._backends.cpu.split import WORTH_A_THREAD
 from anyorder._backends.cpu.threads import fork, pack_context
+from anyorder._backends.cpu.tiles import Tile
 
 
 def emit_product(
@@ -41,8 +42,18 @@ def emit_product(
         worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
         tasks = task.frame.size("feature_tasks").at_most(parts).at_most(worthwhile).at_least(1)
         flush = (tasks > 1).select(int(not task.program.scan.keep_subnormals), 0)
-        context = pack_context(function, product._replace(tasks=tasks, flush=flush))
-        fork(function, function.at(task.runtimes(work.views[0].buffer.dtype).product), tasks, context)
+        routine = function.at(task.runtimes(work.views[0].buffer.dtype).product)
+        fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks, flush=flush)))
+        if isinstance(work, MatMul) and work.matrix.width % tile.lanes and work.matrix.width > tile.lanes:
+            with function.when(task.reading(work.matrix).differs(Reading.PACKED)):
+                function.call(routine, [0, 1, pack_context(function, _last_columns(product, work, tile))])
+
+
+def _last_columns(product: Product, work: MatMul, tile: Tile) -> Product:
+    """A matrix that is read in place has no padding, so its last vector overlaps the one before."""
+    start = work.matrix.width - tile.lanes
+    b, c = product.b + product.b_panel_step // tile.columns * start, product.c + start * tile.itemsize
+    return product._replace(vectors=1, b=b, c=c)
 
 
 def _emit_put(chunk: Chunk, work: Put, rows: Register) -> None:
@@ -54,8 +65,8 @@ def _emit_put(chunk: Chunk, work: Put, rows: Register) -> None:
             start = row * task.bytes[view.buffer.space] + (line * size + view.offset) * view.itemsize
             return chunk.in_workspace(view.buffer, 0, 0) + start
 
-        place = arithmetic.clamped(locate(places, 1).load(), sums.buffer.size // sums.pitch)
-        target = table + place * (sums.pitch * x.itemsize)
+        place = arithmetic.clamped(locate(places, 1).load(), sums.buffer.size // width)
+        target = table + place * (width * x.itemsize)
         arithmetic.add_to(target, locate(x, width), task.tile(x.buffer).vector, width)
 
 
@@ -73,7 +84,7 @@ def _matmul(
     panel_row = tile.panel_width(matrix.width) * tile.itemsize
     return Product(
         rows=rows,
-        vectors=-(-matrix.width // tile.lanes),
+        vectors=is_packed.select(-(-matrix.width // tile.lanes), matrix.width // tile.lanes),
         depth=matrix.depth,
         a=x[0],
         a_row_step=x[1],
@@ -97,7 +108,7 @@ def _outer(
 ) -> Product:
     task, tile = chunk.task, chunk.task.tile(work.left.buffer)
     height, width = work.left.shape[-1], work.right.shape[-1]
-    row_bytes = work.sums.pitch * tile.itemsize
+    row_bytes = width * tile.itemsize
     return Product(
         rows=height,
         vectors=-(-width // tile.lanes),
@@ -110,5 +121,6 @@ def _outer(
         b_panel_step=tile.columns * tile.itemsize,
         c=task.sums(work.sums, chunk.row_task) + head * (height * row_bytes),
         c_row_step=row_bytes,
+        spare=-width % tile.lanes,
         split_rows=1,
     )

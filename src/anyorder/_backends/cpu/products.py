@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from anyorder._backends.cpu.arithmetic import transposed
+from anyorder._backends.cpu.arithmetic import load_where, store_where, transposed
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import flushing_subnormals, share, task_function
@@ -11,10 +11,12 @@ from anyorder._backends.cpu.tiles import CACHE_LINE, IN_FLIGHT, Tile
 
 # The part of a panel that the tiles of one pass share, with the rows that they read, stays in the L2 cache.
 DEPTH_BLOCK = 512
+# Up to this depth a product waits on writing C, so it goes along the rows of C and not down its panels.
+_SHALLOW = 16
 
 
 class Product(NamedTuple):
-    """C = A B, or C += A B. Steps are in bytes. B and C are padded to whole vectors, so nothing is masked."""
+    """C = A B, or C += A B. Steps are in bytes. B is read in whole vectors."""
 
     rows: Operand
     vectors: Operand  # The width of B and C.
@@ -29,6 +31,7 @@ class Product(NamedTuple):
     c_row_step: Operand
     accumulate: Operand = 0
     by_dots: Operand = 0  # B's columns are contiguous, and not its rows. This never accumulates.
+    spare: Operand = 0  # How many lanes of the last vector lie beyond C, and must not be touched.
     tasks: Operand = 1
     split_rows: Operand = 0  # The tasks split the rows of C, and not its panels of columns.
     flush: Operand = 0  # Whether a task must itself turn on the flushing of subnormal numbers.
@@ -73,20 +76,27 @@ def _emit_tiles(
     function.module.globals.append(f"@tiles = internal constant [{len(table)} x ptr] [{', '.join(table)}]")
     steps = [fields[name] for name in ("a_row_step", "a_depth_step", "b_depth_step", "c_row_step")]
     a_row, a_depth, b_depth, c_row = steps
-    with function.loop(0, fields["depth"], DEPTH_BLOCK) as k, function.loop(*panels) as panel:
+    band = (fields["depth"] <= _SHALLOW).select(tile.rows, bottom)
+    with (
+        function.loop(0, fields["depth"], DEPTH_BLOCK) as k,
+        function.loop(top, bottom, band) as first,
+        function.loop(*panels) as panel,
+    ):
+        last = (first + band).at_most(bottom)
         width = (fields["vectors"] - panel * tile.vectors).at_most(tile.vectors)
         depth = (fields["depth"] - k).at_most(DEPTH_BLOCK)
         b = fields["b"] + (panel * fields["b_panel_step"] + k * b_depth)
         c = fields["c"] + panel * (tile.columns * tile.itemsize)
-        ahead, next_row = Variable(b + fields["b_panel_step"]), Variable(top)
-        with function.loop(top, bottom, tile.rows):
-            row, left = next_row.get(), bottom - next_row.get()
+        spare = ((panel + 1) * tile.vectors >= fields["vectors"]).select(fields["spare"], 0)
+        ahead, next_row = Variable(b + fields["b_panel_step"]), Variable(first)
+        with function.loop(first, last, tile.rows):
+            row, left = next_row.get(), last - next_row.get()
             # The last two tiles share their rows evenly, since a tile of few rows waits on its loads.
             height = (left <= tile.rows).select(left, ((left + 1) >> 1).at_most(tile.rows))
             entry = function.address_of("tiles") + ((height - 1) * tile.vectors + width - 1) * 8
             corners = [fields["a"] + (row * a_row + k * a_depth), b, c + row * c_row]
             function.call(
-                entry.load(POINTER), [*corners, depth, fields["accumulate"] | k, ahead.get(), *steps]
+                entry.load(POINTER), [*corners, depth, fields["accumulate"] | k, spare, ahead.get(), *steps]
             )
             next_row.set(row + height)
             ahead.set(ahead.get() + depth * CACHE_LINE)
@@ -102,25 +112,33 @@ def _emit_dots(
 ) -> None:
     """One vector of results at a time, from a running sum along each of its columns."""
     width = tile.lanes * tile.itemsize
-    column_step = fields["b_panel_step"] // tile.columns
+    column_step, rest = fields["b_panel_step"] // tile.columns, fields["depth"] % tile.lanes
     first, last = ((panel * tile.vectors).at_most(fields["vectors"]) for panel in panels)
+
+    def add(sums: list[Variable], a: Register, column: Register, new: Register | None = None) -> None:
+        factors = a.load(tile.vector)
+        for total in sums:
+            more = factors.multiply_add(column.load(tile.vector), total.get())
+            total.set(more if new is None else new.select(more, total.get()))
+            column += column_step
+
     with function.loop(first, last) as vector, function.loop(top, bottom) as row:
         a, b = fields["a"] + row * fields["a_row_step"], fields["b"] + vector * tile.lanes * column_step
         sums = [Variable(function.const(0, tile.vector)) for _ in range(tile.lanes)]
-        with function.loop(0, fields["depth"] * tile.itemsize, width) as at:
-            factors, column = (a + at).load(tile.vector), b + at
-            for total in sums:
-                total.set(factors.multiply_add(column.load(tile.vector), total.get()))
-                column += column_step
-        head, *rest = transposed([total.get() for total in sums])
-        (fields["c"] + (row * fields["c_row_step"] + vector * width)).store(sum(rest, head))
+        with function.loop(0, (fields["depth"] - rest) * tile.itemsize, width) as at:
+            add(sums, a + at, b + at)
+        with function.when(rest.differs(0)):  # The last vector overlaps the one before.
+            at = fields["depth"] * tile.itemsize - width
+            add(sums, a + at, b + at, ~_first_lanes(tile.lanes - rest, tile))
+        head, *others = transposed([total.get() for total in sums])
+        (fields["c"] + (row * fields["c_row_step"] + vector * width)).store(sum(others, head))
 
 
 def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Function:
     function = module.function(
-        f"tile_{rows}_{vectors}", [POINTER] * 3 + [INT, INT, POINTER] + [INT] * 4, "noinline"
+        f"tile_{rows}_{vectors}", [POINTER] * 3 + [INT] * 3 + [POINTER] + [INT] * 4, "noinline"
     )
-    a, b, c, depth, accumulate, ahead, a_row, a_depth, b_depth, c_row = function.parameters
+    a, b, c, depth, accumulate, spare, ahead, a_row, a_depth, b_depth, c_row = function.parameters
     width = tile.lanes * tile.itemsize
     cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
     # A small tile keeps several sets of sums, or each multiply-add would wait for the one before.
@@ -157,12 +175,21 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
             first, *rest = (one_set[cell].get() for one_set in sums)
             sums[0][cell].set(sum(rest, first))
     places = {(row, vector): c + c_row * row + vector * width for row, vector in cells}
-    with function.when(accumulate.differs(0)):
-        for cell, place in places.items():
-            sums[0][cell].set(sums[0][cell].get() + place.load(tile.vector))
-    for cell, place in places.items():
-        place.store(sums[0][cell].get())
+    inside = _first_lanes(tile.lanes - spare, tile)
+    for is_masked, is_taken in ((False, spare.equals(0)), (True, spare.differs(0))):
+        masks = {cell: inside if is_masked and cell[1] == vectors - 1 else None for cell in cells}
+        with function.when(is_taken):
+            with function.when(accumulate.differs(0)):
+                for cell, place in places.items():
+                    sums[0][cell].set(sums[0][cell].get() + load_where(masks[cell], place, tile.vector))
+            for cell, place in places.items():
+                store_where(masks[cell], place, sums[0][cell].get())
     return function
+
+
+def _first_lanes(count: Register, tile: Tile) -> Register:
+    numbers = count.function.literal(range(tile.lanes), INT32)
+    return numbers < count.cast("trunc", INT32.scalar).splat(tile.lanes)
 
 
 def _prefetch(pointer: Register, locality: int = 3) -> None:

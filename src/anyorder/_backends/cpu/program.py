@@ -159,12 +159,10 @@ class MatMul(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Where one task adds up the OUTER and PUT terms of a total."""
+    """Where one task adds up the OUTER and PUT terms of a total. The first task uses the result itself."""
 
     buffer: Buffer
     result: int
-    pitch: int  # From row to row. Products need rows that are padded to whole vectors.
-    is_shared: bool  # With no padding, the first task can sum into the result itself.
     is_cleared: bool  # Otherwise the first product overwrites it in the first block.
 
 

@@ -86,22 +86,19 @@ def call_add_up(
     *,
     accumulate: bool,
     rows: Sequence[Operand],
-    row_step: int,
     copies: Operand,
     copy_step: Operand,
 ) -> None:
-    """Sums `copies` padded matrices, in order, into a range of rows of a dense one."""
-    function.call(
-        function.at(runtime.add_up), [result, source, width, row_step, copies, copy_step, accumulate, *rows]
-    )
+    """Sums `copies` matrices, in order, into a range of rows of another."""
+    function.call(function.at(runtime.add_up), [result, source, width, copies, copy_step, accumulate, *rows])
 
 
 def _define_add_up(module: Module, tile: Tile) -> None:
-    function = module.function("add_up", [POINTER, POINTER] + [INT] * 7)
-    result, source, width, row_step, copies, copy_step, accumulate, first, last = function.parameters
+    function = module.function("add_up", [POINTER, POINTER] + [INT] * 6)
+    result, source, width, copies, copy_step, accumulate, first, last = function.parameters
     whole = width // tile.lanes * tile.lanes
     with function.loop(first, last) as row:
-        target, origin = result + row * width * tile.itemsize, source + row * row_step
+        target, origin = (start + row * width * tile.itemsize for start in (result, source))
         for type, start, stop in ((tile.vector, function.const(0), whole), (tile.scalar, whole, width)):
             with function.loop(start * tile.itemsize, stop * tile.itemsize, type.lanes * tile.itemsize) as at:
                 total = Variable((origin + at).load(type))

@@ -132,10 +132,10 @@ def with_reading(layout: Layout, matrix: Matrix, target: Target, extent: Extent)
     rows = extent.steps * extent.batch * (1 if layout.group else extent.groups or 1)
     depth_step, width_step = (layout.row, layout.step) if matrix.transposed else (layout.step, layout.row)
     tile, reading = Tile.of(target, matrix.packed.dtype), Reading.PACKED
-    if matrix.width % tile.lanes == 0:
+    if matrix.width >= tile.lanes:
         if width_step == tile.itemsize and rows <= _MOST_ROWS_IN_PLACE:
             reading = Reading.IN_PLACE
-        elif depth_step == tile.itemsize and matrix.depth % tile.lanes == 0 and rows <= _MOST_ROWS_BY_DOTS:
+        elif depth_step == tile.itemsize and matrix.depth >= tile.lanes and rows <= _MOST_ROWS_BY_DOTS:
             reading = Reading.BY_DOTS
     return (
         layout._replace(transposed_reading=reading) if matrix.transposed else layout._replace(reading=reading)
