@@ -500,3 +500,10 @@ def flop_registries() -> list[dict[Any, Any]]:
         getattr(mode, "counter", None) for mode in _python_dispatch._get_current_dispatch_mode_stack()
     ]
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it runs more than its `forward`."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    shared = torch.nn.modules.module
+    return any(getattr(module, kind, True) or getattr(shared, f"_global{kind}", True) for kind in kinds)

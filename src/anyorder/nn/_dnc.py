@@ -120,7 +120,7 @@ class DNC(nn.Module):
             reset_state: Shaped like `state`, and zero by default.
             return_weightings: Also return the `DNCWeightings` of all steps.
         """
-        timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state)
+        timeline = arrange(input, self.input_size, self.batch_first, lengths, reset, reset_state).padded()
         x, live = timeline.x, timeline.live
         for weight in self.output.parameters():
             check_dtype("input", x, weight, ValueError)

@@ -12,7 +12,7 @@ from anyorder._frontend.devices import on_device
 from anyorder._frontend.results import standalone
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder.nn._checks import check_is_tensor, check_shape
-from anyorder.nn._packing import Packing, packing_of
+from anyorder.nn._packing import Packing, outline_of, packing_of
 
 Device = torch.device | str | int | None
 Input = Tensor | PackedSequence
@@ -22,14 +22,29 @@ Unit = Callable[[int, Tensor, bool], tuple[Tensor, State]]
 
 
 class Timeline(NamedTuple):
-    """A layer's input in time-major form, and the way back to the form it came in."""
+    """A layer's input in time-major form, and the way back to the form it came in.
+
+    Packed input is only outlined until `padded` is called: `x` has just its shape, and `live` is None.
+    """
 
     x: Tensor  # (T, B, features)
     live: Tensor | None  # (T, B), false at padding
     reset: Tensor | None  # (T, B)
     batched: bool
     batch_first: bool
-    packing: Packing | None
+    packed: PackedSequence | None = None
+    packing: Packing | None = None
+
+    def padded(self) -> "Timeline":
+        if self.packed is None or self.packing is not None:
+            return self
+        packing = packing_of(self.packed)
+        x = packing.pad(self.packed.data)
+        return Timeline(x, packing.live, self.reset, True, self.batch_first, self.packed, packing)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.live is not None or self.packed is not None
 
     @property
     def batch_axis(self) -> tuple[int, ...]:
@@ -72,9 +87,9 @@ class Timeline(NamedTuple):
         return torch.stack(tuple(states)) if self.batched else torch.cat(tuple(states))
 
     def _padded(self, name: str, mask: PackedSequence) -> Tensor:
-        if self.packing is None or not torch.equal(mask.batch_sizes, self.packing.packed.batch_sizes):
+        if self.packed is None or not torch.equal(mask.batch_sizes, self.packed.batch_sizes):
             raise ValueError(f"{name}: a packed mask needs an input that is packed with the same lengths")
-        check_shape(f"{name}.data", mask.data, self.packing.packed.data.shape[:1], ValueError)
+        check_shape(f"{name}.data", mask.data, self.packed.data.shape[:1], ValueError)
         return packing_of(mask).pad(mask.data)
 
 
@@ -89,14 +104,13 @@ def arrange(
     may_be_empty: bool = False,
 ) -> Timeline:
     """Checks a layer's input and masks. The exception types are torch.nn's."""
-    live, packing = None, None
+    live, packed = None, None
     if isinstance(input, PackedSequence):
         if lengths is not None:
             raise ValueError("lengths: expected None, since a PackedSequence has its own lengths")
         if input.data.dim() != 2:
             raise width_error(f"input: expected 2-D packed data, got shape {tuple(input.data.shape)}")
-        packing = packing_of(input)
-        x, live, batched = packing.pad(input.data), packing.live, True
+        x, packed, batched = outline_of(input), input, True
     else:
         check_is_tensor("input", input)
         if input.dim() not in (2, 3):
@@ -112,9 +126,9 @@ def arrange(
         live = live_steps(lengths, steps, batch if batched else None, x.device)
     elif steps == 0 and not may_be_empty:
         raise RuntimeError("input: expected at least 1 step, got 0")
-    timeline = Timeline(x, live, None, batched, batch_first, packing)
+    timeline = Timeline(x, live, None, batched, batch_first, packed)
     if reset is not None:
-        return Timeline(x, live, timeline.time_major("reset", reset), batched, batch_first, packing)
+        return Timeline(x, live, timeline.time_major("reset", reset), batched, batch_first, packed)
     if reset_state is not None:
         raise ValueError("reset_state: expected None, since no reset mask was given")
     return timeline

@@ -22,6 +22,7 @@ from anyorder.nn._checks import check_device, check_dtype, check_state
 from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import EQUATIONS
 from anyorder.nn._native.route import move_into_blocks, try_native
+from anyorder.nn._ragged import States, buckets_for, run_stack
 from anyorder.nn._repeats import Look, Units, may_repeat
 
 
@@ -130,7 +131,9 @@ def _run(
     if look and timeline.batched and run is run_equations:
         run = partial(run_equations, launches=launches)
 
-    def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+    def unit(
+        timeline: Timeline, initial: States, after_reset: States, index: int, x: Tensor, reverse: bool
+    ) -> tuple[Tensor, State]:
         final, (output,) = run(
             step,
             initial[index],
@@ -145,8 +148,16 @@ def _run(
         )
         return output, final
 
-    dropout = layer.dropout if layer.training else 0.0
-    output, finals = run_layers(unit, timeline.x, layer.num_layers, layer.bidirectional, dropout)
+    def stack(timeline: Timeline, initial: States, after_reset: States) -> tuple[Tensor, list[State]]:
+        units = partial(unit, timeline, initial, after_reset)
+        dropout = layer.dropout if layer.training else 0.0
+        output, finals = run_layers(units, timeline.x, layer.num_layers, layer.bidirectional, dropout)
+        return output if dtypes is None else output.to(dtypes[0]), finals
+
+    buckets = None
+    if timeline.is_ragged and opacus is None:  # Opacus expects one call, with the whole batch.
+        buckets = buckets_for(timeline, [w for own in weights for w in own.values()], len(weights), hidden[0])
+    output, finals = run_stack(stack, timeline, buckets, initial, after_reset)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
     if look and launches:
         pairs = zip(weights, suffixes, strict=True)
@@ -154,9 +165,8 @@ def _run(
             launches, [{k + end: w for k, w in each.items() if w is not None} for each, end in pairs]
         )
     if dtypes is not None:
-        output = output.to(dtypes[0])
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
-    return timeline.restore(output), state if is_lstm else state[0]
+    return output, state if is_lstm else state[0]
 
 
 _settings_of = attrgetter(

@@ -40,3 +40,10 @@ def packing_of(packed: PackedSequence) -> Packing:
     sizes = on_device(packed.batch_sizes, device)[:, None]
     live = ranks < sizes
     return Packing(packed, live, (sizes.cumsum(0) - sizes + ranks) * live)
+
+
+def outline_of(packed: PackedSequence) -> Tensor:
+    """Has the shape, dtype and device of the padded tensor, and takes no memory."""
+    ranks = packed.unsorted_indices
+    batch = int(packed.batch_sizes[0]) if ranks is None else ranks.shape[0]
+    return packed.data[:1].expand(packed.batch_sizes.shape[0], batch, -1)

@@ -16,6 +16,7 @@ from anyorder._functional.scan import scan
 from anyorder.nn._cell_step import Advance, as_step, calling, with_mask, with_own_start, with_zoneout
 from anyorder.nn._checks import check_device, check_dtype, check_rate, check_sizes, check_state
 from anyorder.nn._driver import Device, Input, State, Timeline, arrange, dropout_mask, run_layers
+from anyorder.nn._ragged import States, buckets_for_cells, run_stack
 from anyorder.nn._state_layout import StateLayout, discover_layout, layout_of, members_of
 
 
@@ -117,9 +118,10 @@ class Recurrent(nn.Module):
         initial = _states_by_cell("hx", hx, timeline, layouts)
         after_reset = _states_by_cell("reset_state", reset_state, timeline, layouts)
         rates = self._zoneout_rates(len(layouts[0].shapes))
-        row_lengths = None if timeline.live is None else timeline.live.sum(0)
 
-        def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+        def unit(
+            timeline: Timeline, initial: States, after_reset: States, index: int, x: Tensor, reverse: bool
+        ) -> tuple[Tensor, State]:
             cell, layout, batch = self.cells[index], layouts[index], x.shape[1]
             advance = self._call_of(index, layout, x)
             state, restart = initial[index], after_reset[index]
@@ -140,16 +142,21 @@ class Recurrent(nn.Module):
                 state,
                 x,
                 reverse=reverse,
-                lengths=row_lengths,
+                lengths=None if timeline.live is None else timeline.live.sum(0),
                 reset=timeline.reset,
                 reset_state=restart,
             )
             return output, final[: len(layout.shapes)]
 
-        dropout = self.dropout if self.training else 0.0
-        output, finals = run_layers(unit, timeline.x, self.num_layers, self.bidirectional, dropout)
+        def stack(timeline: Timeline, initial: States, after_reset: States) -> tuple[Tensor, list[State]]:
+            units = partial(unit, timeline, initial, after_reset)
+            dropout = self.dropout if self.training else 0.0
+            return run_layers(units, timeline.x, self.num_layers, self.bidirectional, dropout)
+
+        buckets = buckets_for_cells(timeline, self.cells, self.hidden_size)
+        output, finals = run_stack(stack, timeline, buckets, initial, after_reset)
         state = [_join(member, timeline) for member in zip(*finals, strict=True)]
-        return timeline.restore(output), layouts[0].build(state)
+        return output, layouts[0].build(state)
 
     def extra_repr(self) -> str:
         options = ("batch_first", "dropout", "bidirectional", "zoneout", "recurrent_dropout")

@@ -11,6 +11,7 @@ from torch import Tensor
 from anyorder._bridge import torch_private
 from anyorder._bridge.launch import launch
 from anyorder._bridge.onnx_export import failing_at_run_time
+from anyorder._bridge.padded_launch import launch_padded
 from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
 from anyorder._frontend.lowering.dtypes import HALF_NAMES
@@ -82,7 +83,7 @@ class Program:
             operands = self._operands(given, steps, batch, device)
         else:
             operands = [given[slot] for slot in self._slots]  # type: ignore[index]
-        results = launch(self.scan, operands, steps, batch)
+        results = (launch if self.scan.live is None else launch_padded)(self.scan, operands, steps, batch)
         if self.checks:
             failures = results.pop()
             self._check(failures)

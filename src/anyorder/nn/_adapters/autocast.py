@@ -41,5 +41,5 @@ def stock_dtypes(mode: str, timeline: Timeline, hx: Any, projects: bool) -> tupl
 def _suits_onednn(timeline: Timeline) -> bool:
     """Whether torch.nn's LSTM would be one op, which autocast narrows whole, and not a loop over its cell."""
     steps, batch = timeline.x.shape[:2]
-    is_ragged = timeline.packing is not None and timeline.packing.packed.data.shape[0] != steps * batch
+    is_ragged = timeline.packed is not None and timeline.packed.data.shape[0] != steps * batch
     return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and batch != 0 and not is_ragged

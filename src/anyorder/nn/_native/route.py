@@ -39,17 +39,17 @@ def try_native(
         state = [x.new_zeros((stack.units, x.shape[1], width)) for width in stack.state_widths]
     elif not timeline.batched:
         state = [member.unsqueeze(1) for member in state]
-    packing = timeline.packing or _packing_by(lengths, x)
+    packing = _packing_by(lengths, x) if timeline.packed is None else packing_of(timeline.packed)
     if packing is not None:
-        x = (packing.packed if timeline.packing else packing.pack(x)).data
+        x = (packing.packed if timeline.packed else packing.pack(x)).data
         # A graph keeps this for its scans, and must not keep the input alive by it.
         packing = packing._replace(packed=packing.packed._replace(data=x.new_empty((x.shape[0], 0))))
     output, *finals = _run_parts(layer, stack, packing, [x, *state, *weights])
     if dtypes is not None:
         output, finals = output.to(dtypes[0]), [h.to(dtype) for h, dtype in zip(finals, dtypes, strict=True)]
     final = tuple(finals if timeline.batched else [standalone(h.squeeze(1)) for h in finals])
-    if timeline.packing is not None:
-        return PackedSequence(output, *timeline.packing.packed[1:]), final
+    if timeline.packed is not None:
+        return PackedSequence(output, *timeline.packed[1:]), final
     if packing is not None:
         output = zero_padding(packing.pad(output), packing.live)
     return timeline.restore(output), final

@@ -226,7 +226,7 @@ class SRUpp(SRUStackBase):
         The other arguments are those of `SRU.forward`. With `batch_first`, the memory, its mask and the saved
         inputs have the batch first too.
         """
-        timeline = self._arrange(input, lengths, None, None)
+        timeline = self._arrange(input, lengths, None, None).padded()
         if memory is None:
             memory = [None for _ in range(self.num_layers)]
         elif not isinstance(memory, (list, tuple)) or len(memory) != self.num_layers:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anyorder._functional.lengths import Lengths
 from anyorder.nn._checks import check_is_tensor, check_rate, check_sizes, check_state
 from anyorder.nn._driver import Device, Input, State, Timeline, arrange, run_layers, zero_padding
+from anyorder.nn._ragged import States, buckets_for_cells, run_stack
 from anyorder.nn._sru.cell_base import only_given
 
 
@@ -88,26 +89,36 @@ class SRUStackBase(nn.Module):
         """The output, the final state and each layer's input. `keywords` has more arguments for each cell."""
         initial = self._states_by_layer("c0", c0, timeline.x)
         after_reset = self._states_by_layer("reset_state", reset_state, timeline.x)
-        live = timeline.live_except(mask_pad if timeline.packing is None else None)
-        padding = None if live is None else ~live
-        x = timeline.x
-        if self.input_to_hidden is not None:
-            x = self.input_to_hidden(zero_padding(x, live))
+        mask_pad = mask_pad if timeline.packed is None else None
         cells, layer_inputs = self._cells(), []
 
-        def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
-            layer_inputs.append(x)
-            resets = only_given(reset=timeline.reset, reset_state=after_reset[index])
-            h, c = cells[index](x, initial[index], mask_pad=padding, **resets, **keywords[index])
-            return h, (c,)
+        def stack(timeline: Timeline, initial: States, after_reset: States) -> tuple[Tensor, list[State]]:
+            x, live = timeline.x, timeline.live_except(mask_pad)
+            padding = None if live is None else ~live
+            if self.input_to_hidden is not None:
+                x = self.input_to_hidden(zero_padding(x, live))
 
-        h, finals = run_layers(unit, x, self.num_layers, bidirectional=False)  # A cell holds both directions.
-        if self.use_layer_norm and cells[-1].normalize_after:
-            h = zero_padding(h, timeline.live)
+            def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
+                layer_inputs.append(x)
+                resets = only_given(reset=timeline.reset, reset_state=after_reset[index])
+                h, c = cells[index](x, initial[index], mask_pad=padding, **resets, **keywords[index])
+                return h, (c,)
+
+            # A cell holds both directions.
+            h, finals = run_layers(unit, x, self.num_layers, bidirectional=False)
+            if self.use_layer_norm and cells[-1].normalize_after:
+                h = zero_padding(h, timeline.live)
+            return h, finals
+
+        buckets = None
+        if mask_pad is None and not any(keywords):  # Those hold tensors for the whole batch.
+            modules = cells if self.input_to_hidden is None else [self.input_to_hidden, *cells]
+            buckets = buckets_for_cells(timeline, modules, self.output_size)
+        h, finals = run_stack(stack, timeline, buckets, initial, after_reset, is_shared=True)
         by_layer = [c for (c,) in finals]
         if self.nn_rnn_compatible_return and self.bidirectional:
             by_layer = [own for c in by_layer for own in c.chunk(2, -1)]
-        return timeline.restore(h, is_shared=True), timeline.join(by_layer), layer_inputs
+        return h, timeline.join(by_layer), layer_inputs
 
     def _states_by_layer(self, name: str, state: Tensor | None, x: Tensor) -> Sequence[Tensor | None]:
         """Takes (layers, B, output_size), and also the layout in which the final state is returned."""
