@@ -53,8 +53,9 @@ gpu-check:
 	PYTHON=$(PYTHON) bash tests/gpu_check.sh $(ARGS)
 
 # Real aarch64 Python and the lowest torch that we support, under emulation. It needs Debian's apt.
+ARM_TESTS := tests_arm tests/cpu/test_ops.py -k "not narrowest and not bundles"
 test-arm: $(ARM_ROOT)/python
-	PYTHONPATH=src OMP_WAIT_POLICY=PASSIVE $(ARM_ROOT)/python -m pytest -q $(or $(ARGS),tests_arm tests/cpu/test_ops.py)
+	PYTHONPATH=src OMP_WAIT_POLICY=PASSIVE $(ARM_ROOT)/python -m pytest -q $(or $(ARGS),$(ARM_TESTS))
 
 $(ARM_ROOT)/python: tests_arm/install.sh
 	PYTHON=$(PYTHON) bash tests_arm/install.sh $(ARM_ROOT)

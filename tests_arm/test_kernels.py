@@ -7,6 +7,7 @@ import torch
 from support import dnc_loop, layer_loops
 from support.bodies import BODIES, assert_matches_loop
 from support.layer_loops import BATCH, INPUT, STEPS
+from support.machine import forgetting_kernels, other_variants
 from support.nesting import assert_same_derivatives, randn
 from support.steps import assert_matches_loop as assert_step_matches_loop
 
@@ -66,6 +67,19 @@ def test_a_users_step_with_products_lookups_solves_integers_and_sorts(dtype):
 
     init = (randn(3, 4, 4, dtype=dtype), torch.arange(3))
     assert_step_matches_loop(step, init, randn(3, 3, 4, dtype=dtype), [table], order=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_elementary_functions_and_the_c_library_with_rows_side_by_side(dtype):
+    def step(h, x):
+        smooth = (x.exp(), x.abs().log(), x.tanh(), x.sigmoid(), x.erf(), x.abs().rsqrt(), x.atan2(h))
+        return h, (*smooth, x.sin(), x.cos(), x.fmod(h), x.abs().pow(h), x.round())
+
+    x = torch.tensor([0.5, -2.5, 0.0, 1e-20, 30.0, -3e9, 7e20, torch.inf, torch.nan], dtype=dtype)[:, None]
+    h = torch.full_like(x, 0.7)
+    with anyorder.backend("cpu"), forgetting_kernels(), other_variants():
+        _, results = anyorder.scan(step, h, x[None])
+    torch.testing.assert_close([y[0] for y in results], step(h, x)[1], equal_nan=True)
 
 
 def test_a_linear_scan():

@@ -10,7 +10,7 @@ from support.layer_kinds import KINDS, WIDTH
 from support.layer_loops import perturbed
 from support.machine import needs_torchscript
 from support.nesting import assert_close, derivatives, fused, randn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import anyorder
 from anyorder import nn
@@ -18,6 +18,9 @@ from anyorder import nn
 pytestmark = [
     needs_torchscript,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*torch.jit.*deprecated"),
+    pytest.mark.filterwarnings(
+        "ignore::torch.jit.TracerWarning:torch.nn.modules.rnn", "ignore:The .grad attribute"
+    ),
 ]
 
 
@@ -37,7 +40,8 @@ class FirstStep(Holder):
 
 class Packing(Holder):
     def forward(self, x, lengths):
-        return self.layer(pack_padded_sequence(x, lengths, enforce_sorted=False))[1]
+        output, state = self.layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(output)[0], state
 
 
 class GivesV(torch.nn.Linear):
@@ -114,9 +118,45 @@ def test_a_scripted_sru_follows_its_mode_and_checks_its_state():
         scripted(x, x.new_zeros(2, 1, WIDTH))
 
 
-def test_a_fused_model_with_packed_input():
-    model = anyorder.fuse(Packing(nn.LSTM(WIDTH, 5).double()))
-    assert_agree(torch.jit.script(model), model, randn(4, 3, WIDTH), torch.tensor([2, 4, 1]))
+@pytest.mark.parametrize(("kind", "tool"), [("LSTM", "script"), ("LSTM", "trace"), ("SRU", "trace")])
+def test_a_fused_model_with_packed_input(kind, tool):
+    model = anyorder.fuse(Packing(getattr(nn, kind)(WIDTH, 5, bidirectional=True, batch_first=True).double()))
+    made = TOOLS[tool](model, randn(4, 3, WIDTH), torch.tensor([2, 4, 1]))
+    assert_agree(made, model, randn(6, 4, WIDTH), torch.tensor([3, 1, 6, 5]))
+
+
+@pytest.mark.parametrize("base", [nn.GRU, nn.SRU, torch.nn.GRU])
+def test_a_subclass_keeps_the_methods_that_it_adds(base):
+    class WithStart(base):
+        def start(self, batch: int):
+            return torch.ones(self.num_layers, batch, self.hidden_size, dtype=torch.float64)
+
+    class Starting(Holder):
+        def forward(self, x):
+            return self.layer(x, self.layer.start(x.size(1)))
+
+    model = anyorder.convert(Starting(WithStart(WIDTH, 5).double()))
+    assert_agree(torch.jit.script(model), model, randn(4, 3, WIDTH))
+
+
+def test_the_other_ways_into_the_compiler():
+    class Exporting(Holder):
+        @torch.jit.export
+        def last(self, x):
+            return self.layer(x)[1]
+
+    class Scripted(torch.jit.ScriptModule):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        @torch.jit.script_method
+        def forward(self, x):
+            return self.layer(x.sin())
+
+    model, x = Exporting(nn.SRU(WIDTH, 5).double()), randn(4, 3, WIDTH)
+    assert_agree(torch.jit.trace(model, x[:2].detach()), model, x)
+    assert_agree(Scripted(model.layer), model, x)
 
 
 @pytest.mark.filterwarnings("ignore:::sru")

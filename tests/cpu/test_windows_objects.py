@@ -1,5 +1,6 @@
 """Kernels for Windows are loaded and run here. Only the calls that cross into or out of them are adapted."""
 
+import contextlib
 import ctypes
 import dataclasses
 import re
@@ -10,12 +11,13 @@ import pytest
 import torch
 from support.bodies import addressed, assert_matches_loop, counted, solving
 from support.children import check_lstm, exit_code_of
-from support.machine import forgetting_kernels
+from support.machine import cpu_settings, forgetting_kernels
 
-from anyorder._backends import cpu
-from anyorder._backends.cpu import variants
+import anyorder
+from anyorder._backends import cpu, forks
+from anyorder._backends.cpu import threads, variants
 from anyorder._backends.cpu.llvm import INT, POINTER, Module
-from anyorder._backends.cpu.target import MachineCode, host
+from anyorder._backends.cpu.target import MachineCode, current_target, host
 
 pytestmark = [
     pytest.mark.cpu_only,
@@ -46,23 +48,61 @@ def adapted(module):
     return text
 
 
-def run_kernels():
-    targets = []
+def pool():
+    """Stands for `torch_parallel_for`, which would call a task by this system's convention."""
+    module = Module()
+    function = module.function("pool", [INT, INT, INT, POINTER, POINTER])
+    begin, end, _, task, context = function.parameters
+    with function.loop(begin, end) as index:
+        function.call(task, [index, index + 1, context])
+    return MachineCode(WINDOWS, module)
+
+
+@contextlib.contextmanager
+def as_on_windows():
+    """Gives the text of each kernel that is loaded."""
+    texts, tasks = [], pool()
 
     def load(target, module):
-        targets.append(target)
+        assert target.is_windows
+        texts.append(str(module))
         return MachineCode(target, adapted(module))
 
-    torch.set_num_threads(1)  # PyTorch's pool would call a task by this system's convention.
+    def target():
+        return dataclasses.replace(current_target(), triple=WINDOWS.triple)
+
     with (
         forgetting_kernels(),
-        mock.patch.object(cpu, "current_target", lambda: WINDOWS),
+        mock.patch.object(cpu, "current_target", target),
         mock.patch.object(variants, "MachineCode", load),
+        mock.patch.object(threads, "parallel_for_address", lambda: tasks.address("pool")),
+        mock.patch.object(forks, "is_child", False),
     ):
-        check_lstm()
+        yield texts
+
+
+def run_kernels():
+    torch.set_num_threads(1)
+    with as_on_windows() as texts:
+        with cpu_settings(512, threads=2, split_axis="rows"):
+            check_lstm()
         for make in (addressed, counted, solving):
             assert_matches_loop(make(), "cpu", torch.float32, order=1)
-    assert set(targets) == {WINDOWS}
+    assert len(texts) >= 8
+
+
+def run_calls_to_the_c_library():
+    def step(h, x):
+        return h, (x.sin(), x.cos(), x.tan(), x.fmod(h), x.abs().pow(h), x.round())
+
+    torch.set_num_threads(1)
+    for bits, dtype in ((512, torch.float32), (128, torch.float64)):
+        x = torch.tensor([[[0.5, -3e9, 7e20, 2.5, 1e30]]], dtype=dtype)
+        h = torch.full_like(x[0], 0.7)
+        with cpu_settings(bits, threads=1, split_axis=None), as_on_windows() as texts:
+            torch.testing.assert_close(anyorder.scan(step, h, x)[1], step(h, x)[1])
+        called = re.findall(r"internal global ptr @(\w+?)f?\n", "".join(texts))
+        assert {"sin", "cos", "fmod"} <= set(called)
 
 
 def run_with_a_large_frame():
@@ -80,6 +120,6 @@ def run_with_a_large_frame():
 
 
 # An object that cannot be loaded ends the process.
-@pytest.mark.parametrize("check", [run_kernels, run_with_a_large_frame])
+@pytest.mark.parametrize("check", [run_kernels, run_calls_to_the_c_library, run_with_a_large_frame])
 def test_objects_load_and_compute(check):
     assert exit_code_of(check) == 0

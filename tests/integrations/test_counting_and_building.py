@@ -38,6 +38,13 @@ def test_a_step_counts_as_its_loop_does():
     assert flops(lambda: anyorder.scan(step, init, xs)[1]) == flops(lambda: loop(step, init, xs)[1])
 
 
+def test_a_cell_that_the_counter_has_hooks_on_counts_as_its_loop_does():
+    layer, x = nn.Recurrent(torch.nn.GRUCell, 7, 11), torch.randn(5, 3, 7)
+    with FlopCounterMode(display=False) as counter, pytest.warns(anyorder.FallbackWarning):
+        layer(x)
+    assert counter.get_total_flops() == 2 * 5 * 3 * (7 + 11) * 3 * 11
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_skip_init_draws_nothing_and_takes_a_checkpoint(kind, monkeypatch):
     trained, cls = make(kind), getattr(nn, kind)

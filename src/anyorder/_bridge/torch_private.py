@@ -1,6 +1,7 @@
 """Every call into PyTorch's private API, each with a safe answer where that API is missing."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -476,11 +477,20 @@ def script_if_tracing(function: Function) -> Function:
     return torch.jit.script_if_tracing(function)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def script_a_copy(copy: Callable[[torch.nn.Module], torch.nn.Module]) -> None:
-    """`torch.jit.script` writes what `__prepare_scriptable__` returns into the model that it was given."""
-    prepare = getattr(torch.jit._script, "call_prepare_scriptable_func", None)
-    if prepare is not None:
-        torch.jit._script.call_prepare_scriptable_func = lambda obj: prepare(copy(obj))
+def script_in_place_of_models(stand_in: Callable[[torch.nn.Module], torch.nn.Module]) -> None:
+    """`__prepare_scriptable__` would change the user's model, and only `torch.jit.script` asks for it.
+
+    TorchScript also compiles the children of a `ScriptModule`, and of a traced module with exported methods.
+    """
+    home: Any = getattr(torch.jit, "_recursive", None)
+    create = getattr(home, "create_script_module", None)
+    if create is not None:
+
+        @functools.wraps(create)
+        def create_script_module(nn_module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return create(stand_in(nn_module), *args, **kwargs)
+
+        home.create_script_module = create_script_module
 
 
 @contextlib.contextmanager

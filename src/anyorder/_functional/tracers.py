@@ -4,8 +4,8 @@ from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
 from anyorder._bridge.torch_private import (
     never_compile_alone,
     outside_jit_trace,
-    script_a_copy,
     script_if_tracing,
+    script_in_place_of_models,
     set_forward_under_jit_trace,
 )
 
@@ -14,7 +14,7 @@ __all__ = [
     "never_compile_alone",
     "outside_jit_trace",
     "refuse_torchscript",
-    "script_a_copy",
     "script_if_tracing",
+    "script_in_place_of_models",
     "set_forward_under_jit_trace",
 ]

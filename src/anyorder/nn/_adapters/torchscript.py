@@ -1,16 +1,18 @@
 """Gives TorchScript a module of stock ops for each layer that has one, and refuses the others by name."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anyorder._bridge.classes import twin_of
+from anyorder._bridge.classes import change_class, twin_of
 from anyorder._functional.fuse import unfuse
 from anyorder._functional.tracers import (
     exporting_to_onnx,
     refuse_torchscript,
-    script_a_copy,
+    script_in_place_of_models,
     set_forward_under_jit_trace,
 )
 from anyorder.nn._layer_norm import LayerNorm
@@ -23,45 +25,57 @@ _SUPPORTED = (*_STOCK, SRU, SRUCell)
 
 
 def adapt_to_torchscript(layer_classes: list[type]) -> None:
-    for cls in (*layer_classes, LayerNorm):
-        cls.__prepare_scriptable__ = _scriptable  # type: ignore[attr-defined]
+    ours = (*layer_classes, LayerNorm)
+    for cls in ours:
         set_forward_under_jit_trace(cls, _traced_forward)
-    script_a_copy(_copy_for_scripting)
+    script_in_place_of_models(functools.partial(_with_twins, ours))
+
+
+def _with_twins(ours: tuple[type, ...], model: nn.Module) -> nn.Module:
+    """Copies the modules on the way to each of ours, so that the user's own stay as they are."""
+    twins: dict[int, Any] = {}
+
+    def stand_in(module: Any) -> Any:
+        is_compiled = isinstance(module, torch.jit.ScriptModule) and module is not model
+        if module is None or is_compiled or id(module) in twins:
+            return twins.get(id(module), module)
+        twin = twins[id(module)] = module
+        if isinstance(module, ours) or hasattr(type(module), "_unfused_class"):
+            twin = twin_of(module)
+            unfuse(twin)
+            twin = _scriptable(twin) if isinstance(twin, ours) else twin
+        for name, child in module._modules.items():
+            if stand_in(child) is not child:
+                twin = twin_of(module) if twin is module else twin
+                twin._modules[name] = stand_in(child)
+        twins[id(module)] = twin
+        return twin
+
+    return stand_in(model)  # type: ignore[no-any-return]
 
 
 def _scriptable(layer: nn.Module) -> nn.Module:
+    """It may change `layer`, which is a twin already."""
     name, cls = type(layer).__name__, parametrize.type_before_parametrizations(layer)
     ours: Any = next((base for base in cls.__mro__ if base in _SUPPORTED), None)  # type: ignore[attr-defined]
     if ours is None:
         refuse_torchscript(name)
     if getattr(layer.forward, "__func__", None) is not ours.forward:
         refuse_torchscript(f"{name}, which has its own forward")
-    if ours not in _STOCK:
-        return scriptable_twin(layer)  # type: ignore[no-any-return]
-    twin: nn.Module = twin_of(layer)
-    to_stock_class(twin, _STOCK[ours])
-    return twin
+    if ours in _STOCK:
+        to_stock_class(layer, _STOCK[ours])
+    else:
+        layer = scriptable_twin(layer)
+    if cls is not ours:
+        change_class(layer, _with_additions(parametrize.type_before_parametrizations(layer), cls, ours))
+    return layer
 
 
-def _copy_for_scripting(model: nn.Module) -> nn.Module:
-    """Scripting puts each layer's twin into the module that holds it, which must not be the user's own."""
-    copies: dict[int, nn.Module] = {}
-
-    def copied(module: Any) -> Any:
-        if module is None or not any(map(_is_ours, module.modules())):
-            return module
-        if id(module) not in copies:
-            copy = copies[id(module)] = twin_of(module)
-            unfuse(copy)
-            copy._modules.update({name: copied(child) for name, child in module._modules.items()})
-        return copies[id(module)]
-
-    return copied(model)  # type: ignore[no-any-return]
-
-
-def _is_ours(module: nn.Module) -> bool:
-    cls = type(module)
-    return getattr(cls, "__prepare_scriptable__", None) is _scriptable or hasattr(cls, "_unfused_class")
+def _with_additions(scriptable: type, subclass: type, ours: type) -> type:
+    """The model may call a method that a user's subclass has added, such as one that makes a first state."""
+    members = {name: value for base in subclass.__mro__[::-1] for name, value in vars(base).items()}
+    names = {*members} - {*dir(ours), *dir(scriptable), "_unconverted_class"}
+    return type(subclass.__name__, (scriptable,), {name: members[name] for name in names})
 
 
 def _traced_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

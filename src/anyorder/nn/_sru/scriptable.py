@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from anyorder._bridge.classes import twin_of
 from anyorder._functional.tracers import outside_jit_trace, refuse_torchscript, script_if_tracing
+from anyorder.nn._checks import check_is_tensor
 from anyorder.nn._sru.cell_base import SRUCellBase
 from anyorder.nn._sru.equations import Form, sru_step_given_u
 
@@ -124,10 +126,21 @@ def traced_forward(
 ) -> tuple[Any, Tensor]:
     if any(value is not None for value in lengths_and_resets):
         refuse_torchscript(f"{type(module).__name__} with lengths= or reset=")
-    if not isinstance(input, Tensor):
-        refuse_torchscript(f"{type(module).__name__} on a {type(input).__name__}")
-    h, c = scriptable_twin(module).forward(input, c0, mask_pad)
+    twin = scriptable_twin(module)
+    if isinstance(input, PackedSequence) and isinstance(twin, SRU):
+        return _on_packed(twin, input, c0)
+    check_is_tensor("input", input)
+    h, c = twin.forward(input, c0, mask_pad)
     return h, c
+
+
+def _on_packed(twin: SRU, input: PackedSequence, c0: Tensor | None) -> tuple[PackedSequence, Tensor]:
+    twin.batch_first = False
+    x, lengths = pad_packed_sequence(input)
+    h, c = twin.forward(x, c0, (torch.arange(x.size(0)).unsqueeze(1) >= lengths).to(x.device))
+    if input.sorted_indices is not None:
+        h, lengths = h.index_select(1, input.sorted_indices), lengths[input.sorted_indices.cpu()]
+    return input._replace(data=pack_padded_sequence(h, lengths).data), c
 
 
 def _overrides_the_mask(cell: SRUCellBase) -> bool:
