@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The test suite with every scan on the GPU, then the benchmark, within 8 minutes. Arguments go to pytest.
-# It installs nothing, and needs only torch, Triton and pytest.
+# The test suite with every scan on the GPU, then the benchmark, within 10 minutes. Arguments go to pytest.
+# It installs nothing, and needs only torch, Triton and pytest, and Hypothesis for the random cells.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}"
@@ -16,8 +16,10 @@ trap 'rm -r "$logs"' EXIT
 status=0
 processes=()
 for shard in $(seq "$shards"); do
-    OMP_NUM_THREADS=1 timeout 320 "$PYTHON" -m pytest -q -rsfE -p no:cacheprovider --triton-on="$DEVICE" \
-        --shard="$shard/$shards" --seconds=280 --continue-on-collection-errors "$@" > "$logs/$shard" 2>&1 &
+    # An interrupt, so that pytest still reports what it has found.
+    OMP_NUM_THREADS=1 timeout --signal=INT --kill-after=15 290 "$PYTHON" -m pytest -q -rsfE -p no:cacheprovider \
+        --triton-on="$DEVICE" --shard="$shard/$shards" --seconds=240 --continue-on-collection-errors "$@" \
+        > "$logs/$shard" 2>&1 &
     processes+=($!)
 done
 for process in "${processes[@]}"; do
@@ -28,5 +30,6 @@ if grep -q "NOT RUN" "$logs"/*; then
     status=1
 fi
 
-timeout 150 "$PYTHON" -m anyorder.bench --sections gpu || status=1
+# Each table is printed as soon as it is whole.
+timeout $((580 - SECONDS)) "$PYTHON" -m anyorder.bench --sections gpu gpu-examples || status=1
 exit $status

@@ -4,7 +4,6 @@ The tests keep their tensors and their oracles on the CPU. A launch copies its o
 """
 
 import time
-import zlib
 
 import pytest
 import torch
@@ -15,6 +14,26 @@ from anyorder._bridge.choice import Choice
 
 # These test the CPU's code generator, or use it in processes of their own.
 CPU_ONLY = {"bench", "cpu", "demo", "robustness", "test_data_loader", "test_distributed", "test_package"}
+# A run may be cut short, so these go first, and in full: what most users meet, then what only a GPU can show.
+FIRST = [
+    "nn/test_native",
+    "triton_backend/test_waiting",
+    "triton_backend/test_graphs",
+    "triton_backend/test_half_products",
+    "triton_backend/test_random_cells",
+    "triton_backend/test_recurrences",
+]
+
+
+def file_of(item):
+    return f"{item.path.parent.name}/{item.path.stem}"
+
+
+def rank(item):
+    name = file_of(item)
+    if name in FIRST:
+        return FIRST.index(name)
+    return len(FIRST) + (not name.startswith("triton_backend/"))
 
 
 def moved(tensor, device):
@@ -76,10 +95,12 @@ class OnGpu:
         return ModuleThatMaySkip.from_parent(parent, path=module_path)
 
     def pytest_collection_modifyitems(self, items):
-        items[:] = [
-            item for item in items if zlib.crc32(item.nodeid.encode()) % self.shards + 1 == self.shard
-        ]
-        items.sort(key=lambda item: item.path.parent.name != "triton_backend")
+        """Every shard collects the same tests, so dealing them in turn spreads the first ones evenly."""
+        items.sort(key=lambda item: (rank(item), item.nodeid))
+        items[:] = items[self.shard - 1 :: self.shards]
+        for item in items:
+            if file_of(item) in FIRST:
+                item.own_markers = [mark for mark in item.own_markers if mark.name != "full_length"]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item):

@@ -32,6 +32,7 @@ from anyorder._transforms.schedule import schedule
 from anyorder.bench._examples import EXAMPLES
 from anyorder.bench._torch_jobs import job_step
 
+pytestmark = pytest.mark.cpu_only  # A GPU's time is better spent.
 # The shared memory that one block may ask for, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 # ptxas may spill a few of a thread's registers by choice, to fit more programs on the chip.
@@ -44,8 +45,8 @@ class Watched(Gpu):
         super().__init__(capability, shared_memory or SHARED_MEMORY[capability])
         self.built = []
 
-    def build(self, source, may_spill):
-        launcher = super().build(source, may_spill)
+    def build(self, source):
+        launcher = super().build(source)
         self.built.append(self.compile(source))
         return launcher
 

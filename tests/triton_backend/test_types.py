@@ -18,10 +18,13 @@ from support.machine import FULL_LENGTH
 
 import anyorder
 from anyorder._backends.kernel import Extent
+from anyorder._backends.torch_ops import _STRUCTURAL
+from anyorder._backends.triton.expressions import _FOR_ONE_DTYPE, COMBINED_BY, ELEMENTWISE_SOURCE
 from anyorder._backends.triton.kernel import TritonKernel
+from anyorder._backends.triton.lanes import _VIEWS
 from anyorder._backends.triton.toolchain import toolchain_for
 from anyorder._ir.ops import DType, Op
-from anyorder._ir.signatures import ELEMENTWISE, SIGNATURES
+from anyorder._ir.signatures import ELEMENTWISE, ON_MATRICES, SIGNATURES
 from anyorder._transforms.schedule import schedule
 
 BOOL, INT64, FLOAT32, FLOAT64 = DType
@@ -154,6 +157,14 @@ def test_products_lookups_and_linear_algebra_with_their_derivatives(body):
 def test_linear_algebra_is_never_recorded_in_a_graph(device, monkeypatch):
     monkeypatch.delattr(type(toolchain_for(device)), "record")
     assert_matches_loop(solving(), "triton", torch.float32, steps=4, batch=1, order=0)
+
+
+def test_every_op_has_a_form_here():
+    """The others are gone before a backend sees the scan."""
+    in_kernels = {*ELEMENTWISE_SOURCE, *(op for op, _ in _FOR_ONE_DTYPE), *COMBINED_BY, *_VIEWS}
+    in_kernels |= {Op.INPUT, Op.CONST, Op.JOIN, Op.MATMUL, Op.ARGSORT, Op.GATHER, Op.SCATTER, Op.RECUR}
+    by_pytorch = {Op.TAKE, Op.PUT, Op.OUTER, *ON_MATRICES} & set(_STRUCTURAL)
+    assert set(Op) - in_kernels - by_pytorch == {Op.DETACH, Op.ALIAS, Op.CUSTOM, Op.GUARD}
 
 
 def test_a_kernel_that_reads_nothing():

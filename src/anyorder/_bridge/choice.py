@@ -32,9 +32,10 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: "cpu" for generated vector code, "triton" for generated GPU kernels, or "eager" for PyTorch's
-            operators. What would otherwise fall back with a warning raises a RuntimeError. Or "native", which
-            runs RNN, GRU and LSTM as on an accelerator: by PyTorch's own op, wherever that op can. It forces
-            nothing on any scan, which runs, and falls back, as it does outside the block.
+            operators. Under these three, RNN, GRU and LSTM are scans on every device, and what would fall
+            back with a warning raises a RuntimeError. Or "native", which runs those layers as an accelerator
+            does unasked: by PyTorch's own op for inference and plain training, and by scans for the rest.
+            It forces nothing on any scan.
     """
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")

@@ -17,9 +17,7 @@ import anyorder
 
 # Bounds on the error, relative to the largest entry of a tensor, or to 1 if that is larger.
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
-AGREED, NO_ORACLE, ILL_CONDITIONED, DECLINED = "agreed", "no oracle", "ill-conditioned", "declined"
-# What that backend leaves to the eager one, by the end of the reason that it gives.
-_TRITON_DECLINES = "has no short formula"
+AGREED, NO_ORACLE, ILL_CONDITIONED = "agreed", "no oracle", "ill-conditioned"
 _NUDGES = 8
 FUSED_NAMES = oracle.PLAIN_NAMES | {"F": F, "anyorder": anyorder}
 
@@ -33,13 +31,8 @@ def compare(case, backend="cpu"):
         return NO_ORACLE
     if not all(tensor.isfinite().all() for tensor in expected):
         return NO_ORACLE
-    try:
-        with _settings(case, backend), anyorder.backend(backend):
-            report = anyorder.explain(_evaluate, case, arguments, fused=True)
-    except RuntimeError as error:
-        if backend == "triton" and str(error).endswith(_TRITON_DECLINES):
-            return DECLINED
-        raise
+    with _settings(case, backend), anyorder.backend(backend):
+        report = anyorder.explain(_evaluate, case, arguments, fused=True)
     assert {launch.backend for launch in report.launches} == {backend}
     assert [x.shape for x in report.result] == [x.shape for x in expected]
     assert all(x.dtype == case.dtype or _may_be_widened(x, case) for x in report.result)
@@ -58,7 +51,7 @@ def _may_be_widened(result, case):
 @contextlib.contextmanager
 def _settings(case, backend):
     if backend == "triton":
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        with mock.patch.dict(os.environ, TRITON_INTERPRET=os.environ.get("TRITON_INTERPRET", "1")):
             yield
     else:
         with cpu_settings(case.vector_bits, case.threads, case.split_axis), guard_pages(case.guarded_side):

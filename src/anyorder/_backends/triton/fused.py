@@ -50,8 +50,7 @@ class Fused:
         self._is_recurrent = bool(scan.carries)
         self._tiling = source.tiling
         self._parts = math.prod(layout.parts) if layout else 1
-        has_no_smaller_form = not scan.carries and len(scan.results) == 1
-        self._launch = target.toolchain.build(source, may_spill=has_no_smaller_form)
+        self._launch = target.toolchain.build(source)
 
     def __call__(self, sizes: Sizes, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         self.in_chunks(sizes.steps if self._is_recurrent else 1, sizes, operands, results)

@@ -6,7 +6,7 @@ every other, so nothing is atomic and the order of a sum is fixed.
 
 from anyorder._ir.ops import DType
 
-# What `collect` is given where one value must come through unchanged, as the sign of a zero would not in a sum.
+# What `collect` is given where one value must come through unchanged. A sum would lose the sign of a zero.
 BITS = {
     DType.BOOL: "{0}.to(tl.int32)",
     DType.INT64: "{0}",

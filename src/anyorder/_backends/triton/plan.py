@@ -13,7 +13,7 @@ from anyorder._backends.triton.fused import Fused, Runner, Sizes, Target
 from anyorder._backends.triton.lanes import is_left_to_pytorch
 from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Input, Role, Scan
-from anyorder._ir.signatures import REDUCTIONS, TERMS
+from anyorder._ir.signatures import REDUCTIONS, TERMS, VIEWS
 from anyorder._transforms.analysis import closure, downstream
 from anyorder._transforms.excerpts import cut_out
 from anyorder._transforms.schedule import Phase, Schedule
@@ -145,14 +145,33 @@ class Plan:
             for index in calls:
                 self._add_library_call(index)
 
-    def _add_fused(self, known: Mapping[int, int], writes: Sequence[tuple[int, int]]) -> None:
+    def _add_fused(self, known: dict[int, int], writes: Sequence[tuple[int, int]]) -> None:
+        """In as many kernels as it takes. What they write joins `known`."""
         try:
             self._stages.append(self._stage(Fused, known, writes))
         except DoesNotFit:
             if len(writes) == 1:
-                raise
-            self._add_fused(known, writes[: len(writes) // 2])
-            self._add_fused(known, writes[len(writes) // 2 :])
+                self._add_in_halves(known, *writes[0])
+            else:
+                self._add_fused(known, writes[: len(writes) // 2])
+                self._add_fused(known, writes[len(writes) // 2 :])
+        for index, tensor in writes:
+            known.setdefault(index, tensor)
+
+    def _add_in_halves(self, known: dict[int, int], index: int, tensor: int) -> None:
+        """For one value that is too much for a kernel. PyTorch runs an op that is too much by itself."""
+        nodes = self._scan.nodes
+        missing = closure([index], lambda i: () if i in known else nodes[i].args) - {index, *known}
+        # Views and constants cost nothing to repeat, and may be far larger than what they are made from.
+        work = sorted(i for i in missing if nodes[i].args and nodes[i].op not in VIEWS)
+        earlier = set(work[: (len(work) + 1) // 2])
+        read = closure([index], lambda i: () if i in known or i in earlier else nodes[i].args)
+        if first := sorted(read & earlier or missing.intersection(nodes[index].args)):
+            self._add_fused(known, [(i, self._buffer(Role.SEQUENCE, i)) for i in first])
+            self._add_fused(known, [(index, tensor)])
+        else:
+            reads = [known[arg] for arg in nodes[index].args]
+            self._stages.append(Stage(library.call_of(nodes[index], self._target), reads, [tensor]))
 
     def _add_library_call(self, index: int) -> None:
         node = self._scan.nodes[index]

@@ -77,7 +77,7 @@ class Recordings:
                     weakref.finalize(storage, _disown, weakref.ref(self), id(storage)).atexit = False
 
     def disown(self, owner: int) -> None:
-        """The collector may call this anywhere. Destroying a graph would spoil a capture that is under way."""
+        """The collector may call this anywhere. Destroying a graph would spoil a capture in progress."""
         is_brief = self._uses.pop(owner, 0) < _BRIEF_USES
         if self._uses:
             return
@@ -92,6 +92,6 @@ def _disown(reference: "weakref.ref[Recordings]", owner: int) -> None:
 
 
 def _rounded_up(size: int) -> int:
-    """To 1, 2, 3, 4, 6, 8, 12, 16...: few enough sizes to keep them all, and under a third of the rows spare."""
+    """To 1, 2, 3, 4, 6, 8, 12, 16...: few enough sizes to keep all, with under a third of rows spare."""
     unit = 1 << max(size.bit_length() - 2, 0)
     return -(-size // unit) * unit

@@ -47,7 +47,7 @@ class Place(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The scan is one part of a larger one, whose tensors the kernel takes. Each part has its own programs."""
+    """The scan is one part of a larger one, whose tensors the kernel takes. Each part has its programs."""
 
     parts: tuple[int, ...]  # How many each cut makes.
     places: list[Place]  # For each operand and result.

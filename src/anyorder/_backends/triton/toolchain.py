@@ -37,14 +37,14 @@ Work = Callable[[], None]
 # Triton's interpreter patches its own modules while it runs, and a stream records one graph at a time.
 _exclusive = threading.RLock()
 _serial_numbers = itertools.count()
-# A thread has 1,020 bytes of registers. ptxas spills a few by choice, and `sin` keeps a small table on the stack.
+# A thread has 1,020 bytes of registers. ptxas spills a few by choice, and `sin` keeps a table on the stack.
 _MAX_STACK_BYTES = 256
 
 
 class Toolchain(Protocol):
     shared_memory: int  # The bytes that one program may use.
 
-    def build(self, source: Source, may_spill: bool) -> Launcher:
+    def build(self, source: Source) -> Launcher:
         """Raises DoesNotFit, or Unsupported if the kernel does not compile."""
 
     def selected(self) -> AbstractContextManager[object]:
@@ -79,11 +79,11 @@ class Gpu:
         # Keeps the binaries of kernels that several scans share, as a layer's steps often do.
         self.compile = functools.lru_cache(maxsize=256)(self._compile)
 
-    def build(self, source: Source, may_spill: bool) -> Launcher:
+    def build(self, source: Source) -> Launcher:
         kernel = self.compile(source)
         if kernel.metadata.shared > self.shared_memory:
             raise DoesNotFit(f"a kernel needs {kernel.metadata.shared} bytes of shared memory")
-        if not may_spill and (stack := stack_bytes(kernel.asm["cubin"])) > _MAX_STACK_BYTES:
+        if (stack := stack_bytes(kernel.asm["cubin"])) > _MAX_STACK_BYTES:
             raise DoesNotFit(f"a kernel spills {stack} bytes of registers a thread")
         return lambda programs, arguments: kernel[programs, 1, 1](*arguments)
 
@@ -140,7 +140,7 @@ class Interpreter:
 
     shared_memory = 163 * 1024
 
-    def build(self, source: Source, may_spill: bool) -> Launcher:
+    def build(self, source: Source) -> Launcher:
         from triton.runtime.interpreter import InterpretedFunction
 
         names = _define(source, InterpretedFunction, _HostLibdevice())
@@ -195,7 +195,7 @@ def _gpu(device: int) -> Gpu:
 
 
 def stack_bytes(binary: bytes) -> int:
-    """The memory in which each thread keeps what its registers cannot. Triton itself asks a device for this."""
+    """The memory in which each thread keeps what its registers cannot. Triton asks a device for this."""
     try:
         with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
             file.write(binary)

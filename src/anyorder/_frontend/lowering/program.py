@@ -79,7 +79,7 @@ class Program:
     def run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
         """`given` holds what is in each leaf's slot. A carry that starts at zero may be None."""
         batch = 1 if self.is_one_row else batch
-        if None in self._slots:
+        if None in self._slots or device.type != "cpu":  # There a scalar may still be on the host.
             operands = self._operands(given, steps, batch, device)
         else:
             operands = [given[slot] for slot in self._slots]  # type: ignore[index]
