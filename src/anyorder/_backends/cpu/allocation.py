@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from anyorder._backends.cpu.program import Buffer, Program, Space
+from anyorder._backends.cpu.program import Buffer, Loop, Program, Space
 from anyorder._backends.cpu.tiles import CACHE_LINE, round_up
 from anyorder._transforms.schedule import Phase
 
@@ -21,6 +21,10 @@ def allocate(program: Program) -> Program:
             within_step = all(program.stages[number].phase is Phase.LOOP for number in stages)
             buffer.space = Space.STEP if within_step else Space.BLOCK
 
+    for position, buffer in program.carries.items():
+        if _can_be_overwritten(program, position):
+            buffer.space = Space.STEP
+
     buffers = [
         *program.carries.values(),
         *users,
@@ -34,7 +38,8 @@ def allocate(program: Program) -> Program:
     )
     for buffer in dict.fromkeys(buffers):
         if buffer.space is Space.NEXT:
-            buffer.start = program.carries[buffer.start].start
+            carry = program.carries[buffer.start]
+            buffer.start, buffer.space = carry.start, Space.STEP if carry.space is Space.STEP else Space.NEXT
         elif buffer.space is not Space.TENSOR:
             buffer.start = sizes[buffer.space]
             sizes[buffer.space] += round_up(buffer.bytes, CACHE_LINE)
@@ -42,3 +47,20 @@ def allocate(program: Program) -> Program:
         # Rows that lie an odd number of lines apart fall in different sets of the cache.
         sizes[space] = (sizes[space] // CACHE_LINE | 1) * CACHE_LINE if sizes[space] else 0
     return program
+
+
+def _can_be_overwritten(program: Program, position: int) -> bool:
+    """Whether a sweep writes the carry's next value, and nothing then reads its old one at other indices."""
+    carry, is_written = program.carries[position], False
+    for stage in program.stages:
+        for work in (*stage.row_work, *stage.products):
+            old = [view for view in work.views if view.buffer is carry]
+            new = [v for v in work.views if v.buffer.space is Space.NEXT and v.buffer.start == position]
+            if old and (is_written or (new and any(view[1:] != new[0][1:] for view in old))):
+                return False
+            if (old or new) and stage.phase is not Phase.LOOP:
+                return False
+            if new and not is_written and not (isinstance(work, Loop) and work.is_sweep):
+                return False
+            is_written = is_written or bool(new)
+    return is_written

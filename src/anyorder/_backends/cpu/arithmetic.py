@@ -144,6 +144,17 @@ def across_lanes(value: Register, combine: Op) -> Register:
     return value
 
 
+def across_each(vectors: list[Register], combine: Op) -> Register:
+    """Lane i combines the lanes of vector i. Each round pairs neighbours, and makes one vector of two."""
+    vectors = vectors + [vectors[0].like(0)] * (lanes_for(len(vectors)) - len(vectors))
+    for _ in range(vectors[0].type.lanes.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
+        span = vectors[0].type.lanes * min(2, len(vectors))
+        halves = [[x.shuffle(y, range(first, span, 2)) for first in (0, 1)] for x, y in pairs]
+        vectors = [INSTRUCTIONS[combine](*pair) for pair in halves]
+    return vectors[0]
+
+
 def transposed(rows: list[Register]) -> list[Register]:
     """The columns, for sizes that are powers of two. Short rows are first joined into fewer vectors."""
     height, width = len(rows), rows[0].type.lanes

@@ -11,6 +11,7 @@ from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.elementary import FUNCTIONS
 from anyorder._backends.cpu.llvm import Function, Operand, Register, Variable
 from anyorder._backends.cpu.program import Loop, Space, View
+from anyorder._backends.cpu.sweeps import Sweep
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile, round_up
 from anyorder._ir.ops import DType, Node
@@ -60,6 +61,8 @@ def _ordered_axes(loop: Loop, lanes: int) -> list[_Axis]:
         default=_Axis(1, (1,) * len(views)),
     )
     outer = [axis for axis in axes if axis is not inner]
+    if loop.is_sweep:
+        return [*outer, inner]
     # With summed axes outermost, neighbouring passes do not wait for each other.
     return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
 
@@ -79,6 +82,7 @@ class LoopEmitter:
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
+        rows = outer_axes.pop() if self.loop.is_sweep and outer_axes else None
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
                 index = nest.enter_context(self.function.loop(0, axis.size))
@@ -86,6 +90,15 @@ class LoopEmitter:
                     pointer + index * (stride * view.itemsize) if stride else pointer
                     for view, pointer, stride in zip(views, pointers, axis.strides, strict=True)
                 ]
+            if rows:
+                planes = [
+                    Array(pointer, view._replace(shape=(rows.size, inner.size), strides=tuple(strides)))
+                    for pointer, view, *strides in zip(
+                        pointers, views, rows.strides, inner.strides, strict=True
+                    )
+                ]
+                Sweep(self.function, self.target, self.nodes, self.loop, self.lanes, planes).emit()
+                return
             moving = {n for axis in outer_axes for n, stride in enumerate(axis.strides) if stride}
             self._innermost(inner, pointers, moving)
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from anyorder._backends.cpu.allocation import allocate
+from anyorder._backends.cpu.elementary import FUNCTIONS
 from anyorder._backends.cpu.linear_algebra import working_shape
 from anyorder._backends.cpu.program import (
     Buffer,
@@ -37,6 +38,7 @@ from anyorder._ir.scan import Role
 from anyorder._ir.signatures import ELEMENTWISE, ON_MATRICES, REDUCTIONS, TERMS, VIEWS
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.schedule import Phase, Schedule
+from anyorder._transforms.sweeps import is_large_matrix
 
 
 class Moment(NamedTuple):
@@ -51,6 +53,9 @@ class Moment(NamedTuple):
 
 
 _START, _END = Moment(Phase.BEFORE), Moment(Phase.AFTER, 1 << 30)
+_LEVELS_BETWEEN_SWEEPS = 64
+_MOST_REPEATED_OPS = 5  # More would take longer than storing a large matrix and loading it again.
+_SLOW = {*FUNCTIONS, Op.DIV, Op.SQRT, Op.QUOTIENT, Op.FMOD}
 
 
 def lower(schedule: Schedule, target: Target, bundle: int = 1) -> Program:
@@ -99,15 +104,23 @@ class _Lowering:
     def program(self) -> Program:
         for index, node in enumerate(self.nodes):
             self.ready[index] = max(self._place(index, node), self.not_before.get(index, _START))
+            if self._is_swept(node.shape):  # It waits for all the small work, so that few passes are made.
+                level = round_up(self.ready[index].level + 1, _LEVELS_BETWEEN_SWEEPS) - 1
+                self.ready[index] = self.ready[index]._replace(level=level)
         totals = [self._add_result(position) for position in range(len(self.scan.results))]
         for earliest, limit, store in sorted(self.movable, key=lambda entry: entry[0], reverse=True):
             shape = self.nodes[store.node].shape
             existing = [when for when, other in self.loops if other == shape and earliest <= when < limit]
-            self._store(min(existing, default=earliest), store)
+            # A large carry is written last, when it can go over its old value.
+            pick = max if store.target.buffer.space is Space.NEXT and self._is_swept(shape) else min
+            self._store(pick(existing, default=earliest), store)
         self._fill_loops()
         matrices, present = list(self.matrices.values()), [total for total in totals if total]
         of_bundles = self.bundle, self.transfers[Role.ROW], self.counts
         return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}, *of_bundles))
+
+    def _is_swept(self, shape: Shape) -> bool:
+        return self.bundle == 1 and is_large_matrix(shape)
 
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
@@ -224,7 +237,7 @@ class _Lowering:
 
     def _store(self, when: Moment, store: Store) -> None:
         shape = self.nodes[store.node].shape
-        self.loops.setdefault((when, shape), Loop(shape)).stores.append(store)
+        self.loops.setdefault((when, shape), Loop(shape, is_sweep=self._is_swept(shape))).stores.append(store)
 
     def _add_result(self, position: int) -> Total | None:
         role, (index, *_) = self.scan.results[position]
@@ -266,7 +279,7 @@ class _Lowering:
         return sums
 
     def _fill_loops(self) -> None:
-        """The first loop that needs an elementwise node computes it. Later loops load it."""
+        """The first loop that needs an elementwise node computes it. Later loops load it, or repeat it."""
         homes: dict[int, Loop] = {}
         kept: dict[int, View] = {}
         for _, loop in sorted(self.loops.items(), key=lambda item: item[0][0]):
@@ -280,7 +293,12 @@ class _Lowering:
                     homes[index] = loop
                     loop.computes.append(index)
                     pending.extend(self.nodes[index].args)
-                elif home is not loop:
+                elif home is loop or (loop.is_sweep and index in loop.computes):
+                    continue
+                elif loop.is_sweep and index not in kept and self._is_cheap(index, loop, kept):
+                    loop.computes.append(index)
+                    pending.extend(self.nodes[index].args)
+                else:
                     if index not in kept:
                         kept[index] = _new_view(self.nodes[index])
                         home.stores.append(Store(index, kept[index]))
@@ -289,6 +307,14 @@ class _Lowering:
             for store in loop.stores:
                 if store.combine is None and store.target.buffer.space is not Space.TENSOR:
                     kept.setdefault(store.node, store.target)
+
+    def _is_cheap(self, index: int, loop: Loop, kept: dict[int, View]) -> bool:
+        def is_at_hand(index: int) -> bool:
+            return index in self.memory or index in kept or index in loop.computes
+
+        behind = closure([index], lambda i: () if is_at_hand(i) else self.nodes[i].args)
+        ops = [self.nodes[i].op for i in behind if not is_at_hand(i) and self.nodes[i].args]
+        return len(ops) <= _MOST_REPEATED_OPS and _SLOW.isdisjoint(ops)
 
     def _stages(self) -> list[Stage]:
         row_work: list[tuple[Moment, RowWork]] = [(when, loop) for (when, _), loop in self.loops.items()]

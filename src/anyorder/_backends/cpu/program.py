@@ -104,6 +104,7 @@ class Loop:
     loads: dict[int, View] = field(default_factory=dict)
     computes: list[int] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    is_sweep: bool = False  # Over a large matrix.
 
     @property
     def views(self) -> list[View]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anyorder._backends.cpu.arithmetic import lanes_for
+from anyorder._backends.cpu.arithmetic import across_each, lanes_for
 from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.llvm import Function, Register, Variable
 from anyorder._backends.cpu.program import View
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import IN_FLIGHT, Tile
-from anyorder._ir.ops import Node
+from anyorder._ir.ops import Node, Op
 
 
 class _Method(NamedTuple):
@@ -99,15 +99,4 @@ def _by_dots(function: Function, tile: Tile, a: Array, b: Array, out: Array) -> 
                 for column, total in enumerate(sums):
                     weights = b.mT.at(left + column).read_with_zeros(first, count).widened(lanes)
                     total.set(factors.multiply_add(weights, total.get()))
-            out.at(row).write(left, columns, _sums_of_lanes([total.get() for total in sums]))
-
-
-def _sums_of_lanes(vectors: list[Register]) -> Register:
-    """Lane i is the sum of vector i. Each round adds neighbouring lanes, and makes one vector of two."""
-    results = lanes_for(len(vectors))
-    vectors = vectors + [vectors[0].like(0)] * (results - len(vectors))
-    for _ in range(vectors[0].type.lanes.bit_length() - 1):
-        pairs = list(zip(vectors[::2], vectors[1::2], strict=False)) or [(vectors[0], vectors[0])]
-        span = vectors[0].type.lanes * min(2, len(vectors))
-        vectors = [x.shuffle(y, range(0, span, 2)) + x.shuffle(y, range(1, span, 2)) for x, y in pairs]
-    return vectors[0]
+            out.at(row).write(left, columns, across_each([total.get() for total in sums], Op.ADD))

@@ -60,8 +60,8 @@ class _Block:
         function, task, chunk = self.function, self.task, self.chunk
         with function.loop(0, chunk.rows) as row:
             for buffer in task.program.carries.values():
-                first, last = chunk.in_workspace(buffer, 0, row), chunk.in_workspace(buffer, self.steps, row)
-                task.copy(first, last, buffer)
+                if buffer.space is Space.BLOCK:
+                    task.copy(*(chunk.in_workspace(buffer, step, row) for step in (0, self.steps)), buffer)
         for total in task.program.totals:
             if total.recent and total.earlier:
                 earlier, recent = (task.total(part, chunk.row_task) for part in (total.earlier, total.recent))

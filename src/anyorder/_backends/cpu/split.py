@@ -74,6 +74,10 @@ def split_launch(program: Program, target: Target, extent: Extent, threads: int)
         block_rows = max(block_rows, min(_ROWS_PER_PASS, _LARGEST_BLOCK_BYTES // row_bytes))
     block_rows = max(1, min(block_rows, _MOST_BLOCK_ROWS))
     most_rows = block_rows if program.bundle == 1 else min(block_rows, _MOST_BUNDLES)
+    if state_bytes := sum(buffer.bytes for buffer in program.carries.values() if buffer.space is Space.STEP):
+        # Large states take turns in the cache, unless rows share the matrices of products.
+        shares_matrices = any(stage.products for stage in program.stages if stage.phase is Phase.LOOP)
+        most_rows = min(most_rows, max(1, max(_BLOCK_BYTES, weight_bytes) // state_bytes * shares_matrices))
     chunk_rows = _even_part(-(-rows // row_tasks), 1 if program.is_tiny else most_rows)
     block_steps = _even_part(steps, block_rows // chunk_rows)
 
@@ -90,11 +94,15 @@ def is_long(program: Program, target: Target, extent: Extent) -> bool:
     return _cost_of_rows(program, target, extent.steps, rows, 1) > _ABOUT_A_SECOND
 
 
+def bytes_of_a_row(program: Program) -> int:
+    return sum(program.sizes[space] for space in (Space.BLOCK, Space.STEP, Space.SCRATCH))
+
+
 def cost_of_row_work(program: Program, target: Target) -> int:
     """For one row at one step."""
-    # A row that fills a block by itself is copied at every step, and at worst from beyond the L2 cache.
-    nodes, block, scratch = program.scan.nodes, program.sizes[Space.BLOCK], program.sizes[Space.SCRATCH]
-    cost = 12 * (block + scratch) // CACHE_LINE if block > LARGEST_CACHED_ROW else 0
+    # A row that is this large goes through the cache at every step.
+    nodes, held = program.scan.nodes, bytes_of_a_row(program)
+    cost = 12 * held // CACHE_LINE if held > _BLOCK_BYTES else 0
     for work in (work for stage in program.stages for work in stage.row_work):
         if isinstance(work, Loop):
             cost += 2 * loop_cost(work, nodes, target)

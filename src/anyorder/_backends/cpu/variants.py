@@ -13,7 +13,13 @@ from anyorder._backends.cpu.limits import check_limits
 from anyorder._backends.cpu.lowering import lower
 from anyorder._backends.cpu.program import Space
 from anyorder._backends.cpu.runtime import load_runtime
-from anyorder._backends.cpu.split import LARGEST_CACHED_ROW, Split, cost_of_row_work, split_launch
+from anyorder._backends.cpu.split import (
+    LARGEST_CACHED_ROW,
+    Split,
+    bytes_of_a_row,
+    cost_of_row_work,
+    split_launch,
+)
 from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent, Unsupported
@@ -24,6 +30,7 @@ from anyorder._transforms.bundles import bundle
 from anyorder._transforms.parts import Independence, independence, one_part
 from anyorder._transforms.schedule import schedule
 from anyorder._transforms.slices import push_slices
+from anyorder._transforms.sweeps import for_sweeps
 
 Entry = Callable[[object, bytes], None]
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
@@ -78,7 +85,7 @@ class Variant:
 
 class Variants:
     def __init__(self, scan: Scan, target: Target) -> None:
-        self.scan, self.target = push_slices(scan), target
+        self.scan, self.target = for_sweeps(push_slices(scan)), target
         self._plain = Variant(self.scan, target)
         self._bundled: dict[int, Variant | None] = {}
         self._parted: dict[int, Variant] = {}
@@ -101,7 +108,7 @@ class Variants:
         if found is None or extent.groups is not None:
             return None
         tasks = threads if extent.batch < 2 * threads and extent.batch % threads else 1
-        fewest = -(-self._plain.program.sizes[Space.BLOCK] // LARGEST_CACHED_ROW)
+        fewest = -(-bytes_of_a_row(self._plain.program) // LARGEST_CACHED_ROW)
         numbers = [n for n in range(1, min(found.size, _MOST_PARTS) + 1) if found.size % n == 0]
         number = min([n for n in numbers if n >= fewest] or numbers[-1:], key=lambda n: -(-n // tasks) / n)
         if number > 1 and number not in self._parted:
