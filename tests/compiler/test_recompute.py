@@ -90,7 +90,10 @@ def test_chunks_save_memory_under_torch_func(name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_matrix_states_are_recomputed_unasked_in_pieces_of_time_and_of_the_batch(dtype):
     live = torch.rand(5, 3) > 0.3
-    with mock.patch.multiple(recompute, _CPU_CHUNK_BYTES=1, _FEWEST_STEPS=2), using_threads(1):
+    with (
+        mock.patch.multiple(recompute, _CHUNK_BYTES_PER_THREAD=1, _MOST_SAVED_BYTES=1, _FEWEST_STEPS=2),
+        using_threads(1),
+    ):
         body = attending(1, 48, 40)
         assert_matches_loop(body, "cpu", dtype, 5, 3, order=1 + (dtype is torch.float64), live=live)
         operands = [x.requires_grad_() for x in body.operands(5, 3, dtype)]

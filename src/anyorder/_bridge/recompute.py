@@ -24,10 +24,11 @@ from anyorder._bridge.vetting import HALF, Operands
 from anyorder._ir.scan import Role
 from anyorder._transforms import saving
 
-# What a chunk saves should stay in the last cache. A launch that saves only a few times that is left whole.
-_CPU_CHUNK_BYTES = 16 << 20
+# A launch that saves less finds memory that was used before, which is quicker than recomputing.
+_MOST_SAVED_BYTES = 80 << 20
+# What a chunk saves should stay in the last cache, yet its work should dwarf the cost of its launches.
+_CHUNK_BYTES_PER_THREAD = 8 << 20
 _ACCELERATOR_CHUNK_BYTES = 256 << 20  # There, launches cost more and memory less.
-_FEWEST_CHUNKS = 3
 _FEWEST_STEPS = 16  # Each chunk keeps its carries, so shorter ones would gain little.
 
 _footprint = functools.lru_cache(maxsize=512)(saving.footprint)
@@ -69,16 +70,21 @@ def chunk_for(call: Call, operands: Operands, asked_steps: int | None) -> Chunk 
         return Chunk(asked_steps, batch)
     footprint, is_cpu = _footprint(call.scan), next(x for x in operands if x is not None).is_cpu
     row_bytes = footprint.saved * (groups or 1) * torch_private.mapped_size()
-    # Each chunk reads the weights anew, and has its own gradients for them.
-    budget = max(_CPU_CHUNK_BYTES if is_cpu else _ACCELERATOR_CHUNK_BYTES, 8 * footprint.weights)
-    if steps * batch * row_bytes < _FEWEST_CHUNKS * budget:
-        return None
-    length = max(_FEWEST_STEPS, math.isqrt(steps), budget // (batch * row_bytes))
-    if not is_cpu:
-        return Chunk(length, batch)
     threads = torch.get_num_threads()
+    budget = _CHUNK_BYTES_PER_THREAD * min(max(threads, 2), 8) if is_cpu else _ACCELERATOR_CHUNK_BYTES
+    # Each chunk reads the weights anew, and has its own gradients for them.
+    budget = max(budget, 8 * footprint.weights)
+    if steps * batch * row_bytes < max(_MOST_SAVED_BYTES, 2 * budget):
+        return None
+    length = _even(steps, max(_FEWEST_STEPS, math.isqrt(steps), budget // (batch * row_bytes)))
     rows = max(budget // (length * row_bytes), 8 * footprint.weights // footprint.saved, 1)
-    return Chunk(length, -(-rows // threads) * threads)
+    return Chunk(length, -(-_even(batch, rows) // threads) * threads if is_cpu else batch)
+
+
+def _even(total: int, most: int) -> int:
+    """The size of some pieces. If all are equal, each can use the memory of the one before."""
+    fewest = -(-total // most)
+    return -(-total // next((n for n in range(fewest, fewest * 3 // 2 + 1) if total % n == 0), fewest))
 
 
 def run_in_chunks(call: Call, operands: Operands, chunk: Chunk) -> Sequence[Tensor]:
