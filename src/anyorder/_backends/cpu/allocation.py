@@ -40,7 +40,7 @@ def allocate(program: Program) -> Program:
         if buffer.space is Space.NEXT:
             carry = program.carries[buffer.start]
             buffer.start, buffer.space = carry.start, Space.STEP if carry.space is Space.STEP else Space.NEXT
-        elif buffer.space is not Space.TENSOR:
+        elif buffer.space not in (Space.TENSOR, Space.AHEAD):
             buffer.start = sizes[buffer.space]
             sizes[buffer.space] += round_up(buffer.bytes, CACHE_LINE)
     for space in (Space.STEP, Space.BLOCK):

@@ -82,7 +82,9 @@ class LoopEmitter:
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
-        rows = outer_axes.pop() if self.loop.is_sweep and outer_axes else None
+        rows = (
+            (outer_axes.pop() if outer_axes else _Axis(1, (1,) * len(views))) if self.loop.is_sweep else None
+        )
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
                 index = nest.enter_context(self.function.loop(0, axis.size))

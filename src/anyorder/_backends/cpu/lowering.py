@@ -6,6 +6,7 @@ other indices (a view, a reduction, a product) or in a later loop.
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from anyorder._backends.cpu.allocation import allocate
@@ -115,6 +116,7 @@ class _Lowering:
             pick = max if store.target.buffer.space is Space.NEXT and self._is_swept(shape) else min
             self._store(pick(existing, default=earliest), store)
         self._fill_loops()
+        self._add_prefetches()
         matrices, present = list(self.matrices.values()), [total for total in totals if total]
         of_bundles = self.bundle, self.transfers[Role.ROW], self.counts
         return allocate(Program(self.scan, self._stages(), self.carries, matrices, present, {}, *of_bundles))
@@ -307,6 +309,25 @@ class _Lowering:
             for store in loop.stores:
                 if store.combine is None and store.target.buffer.space is not Space.TENSOR:
                     kept.setdefault(store.node, store.target)
+
+    def _add_prefetches(self) -> None:
+        """A sequence of large matrices is fetched a step ahead, by the sweeps that do the most arithmetic."""
+        roles = [port.role for port in (*self.scan.inputs, *self.scan.results)]
+        sweeps = [loop for loop in self.loops.values() if loop.is_sweep]
+        streams = {
+            view.buffer.start: view
+            for loop in sweeps
+            for view in loop.views
+            if view.buffer.space is Space.TENSOR
+            and roles[view.buffer.start] is Role.SEQUENCE
+            and view.is_dense
+        }
+        for view in streams.values():
+            loop = max(
+                (loop for loop in sweeps if loop.shape == view.shape),
+                key=lambda loop: len(loop.computes) / (1 + len(loop.prefetches)),
+            )
+            loop.prefetches.append(view._replace(buffer=replace(view.buffer, space=Space.AHEAD)))
 
     def _is_cheap(self, index: int, loop: Loop, kept: dict[int, View]) -> bool:
         def is_at_hand(index: int) -> bool:

@@ -18,6 +18,7 @@ _FEW_OPS = 24
 
 class Space(Enum):
     TENSOR = auto()  # An operand or a result. The others are in the workspace.
+    AHEAD = auto()  # The next step of a sequence, which is only ever prefetched.
     SCRATCH = auto()  # One copy for each task, reused by each row.
     STEP = auto()  # One for each row, reused by each step.
     BLOCK = auto()  # One for each row and each step of a block of time.
@@ -105,10 +106,11 @@ class Loop:
     computes: list[int] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     is_sweep: bool = False  # Over a large matrix.
+    prefetches: list[View] = field(default_factory=list)
 
     @property
     def views(self) -> list[View]:
-        return [*self.loads.values(), *(store.target for store in self.stores)]
+        return [*self.loads.values(), *(store.target for store in self.stores), *self.prefetches]
 
 
 class Routine(NamedTuple):

@@ -1,6 +1,7 @@
 """Emits the work of one stage on one row, in place or as functions of its own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from anyorder._backends.cpu.llvm import Function, Register
@@ -19,8 +20,13 @@ class RowStep(NamedTuple):
     tensor: int
 
 
+@dataclass(frozen=True)
+class NextStep:
+    tensor: int
+
+
 # What addresses are made from: a tensor's position, a space of the workspace, or a step between rows.
-Base = int | Space | RowStep
+Base = int | Space | RowStep | NextStep
 # Stack memory that stands for some buffers of the workspace, by their space and start.
 Slots = Mapping[tuple[Space, int], Register]
 
@@ -51,6 +57,8 @@ def _bases(work: RowWork) -> list[Base]:
 
 
 def _base(buffer: Buffer) -> Base:
+    if buffer.space is Space.AHEAD:
+        return NextStep(buffer.start)
     return buffer.start if buffer.space is Space.TENSOR else buffer.space
 
 
@@ -67,7 +75,8 @@ def _emit(
         buffer, offset = view.buffer, view.offset * view.itemsize
         if slot := slots.get((buffer.space, buffer.start)):
             return slot + offset
-        return value_of(_base(buffer)) + (offset + (0 if buffer.space is Space.TENSOR else buffer.start))
+        base = _base(buffer)
+        return value_of(base) + (offset + (buffer.start if isinstance(base, Space) else 0))
 
     for each in work:
         if isinstance(each, Loop):

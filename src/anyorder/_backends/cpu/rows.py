@@ -7,7 +7,7 @@ from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.places import Chunk, GroupTask
 from anyorder._backends.cpu.product_calls import emit_product
 from anyorder._backends.cpu.program import Space, Stage
-from anyorder._backends.cpu.row_work import Base, RowStep, emit_row_work
+from anyorder._backends.cpu.row_work import Base, NextStep, RowStep, emit_row_work
 from anyorder._backends.cpu.threads import flushing_subnormals, share
 from anyorder._transforms.schedule import Phase
 
@@ -89,6 +89,8 @@ class _Block:
             def value_of(base: Base) -> Register:
                 if isinstance(base, RowStep):
                     return self.chunk.row_step(base.tensor)
+                if isinstance(base, NextStep):
+                    return self.chunk.in_tensor(base.tensor, time + 1, row)
                 return records[base] if isinstance(base, Space) else self.chunk.in_tensor(base, time, row)
 
             if stage.phase is not Phase.LOOP:

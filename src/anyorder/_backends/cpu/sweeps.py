@@ -6,9 +6,10 @@ from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arithmetic import INSTRUCTIONS, across_lanes, first_lanes, identity, lanes_for
 from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.elementary import FUNCTIONS
-from anyorder._backends.cpu.llvm import Function, Register, Variable
+from anyorder._backends.cpu.llvm import INT32, Function, Register, Variable
 from anyorder._backends.cpu.program import Loop, Store
 from anyorder._backends.cpu.target import Target
+from anyorder._backends.cpu.tiles import CACHE_LINE
 from anyorder._ir.ops import Node, Op
 
 _MOST_VECTORS = 8
@@ -35,7 +36,8 @@ class Sweep:
         self.height, self.width = planes[0].shape
         self.lanes = min(lanes, lanes_for(self.width))
         self.loads = dict(zip(loop.loads, planes, strict=False))
-        self.stores = dict(enumerate(planes[len(loop.loads) :]))
+        self.stores = dict(enumerate(planes[len(loop.loads) :][: len(loop.stores)]))
+        self.ahead = planes[len(loop.loads) + len(loop.stores) :]
         steps = {number: plane.view.strides for number, plane in self.stores.items()}
         self.of_columns = [number for number, (down, across) in steps.items() if across and not down]
         self.of_rows = [number for number, (down, across) in steps.items() if down and not across]
@@ -107,6 +109,9 @@ class Sweep:
         scalars = {index: self._load(line, pieces[0]) for index, line in lines.items() if _is_flat(line)}
         along: dict[int, Register] = {}
         for at, piece in enumerate(pieces):
+            for plane in self.ahead:
+                if at * self.lanes * plane.view.itemsize % CACHE_LINE == 0:
+                    _prefetch(plane.at(row, piece[0]).pointer)
             values = scalars | fixed[at]
             values |= {index: self._load(line, piece) for index, line in lines.items() if index not in values}
             arithmetic.compute(self.function, self.target, self.lanes, self.nodes, self.loop.computes, values)
@@ -158,6 +163,13 @@ class Sweep:
     def _nothing(self, store: Store) -> Register:
         type = store.target.buffer.scalar.times(self.lanes)
         return self.function.const(identity(store.combine or Op.ADD, type), type)
+
+
+def _prefetch(pointer: Register) -> None:
+    """To read data, into the L2 cache. No address can fault."""
+    pointer.function.call(
+        "llvm.prefetch.p0", [pointer, *[pointer.function.const(n, INT32) for n in (0, 2, 1)]]
+    )
 
 
 def _is_flat(array: Array) -> bool:
