@@ -94,3 +94,11 @@ def test_a_state_with_as_many_layers_as_rows(option, batch):
         final, _ = anyorder.scan(lambda h, x: (gru(x[None], h)[1], None), init, xs, **options)
     first = gru(xs[:1, :1], init[:, :1]) if option == "lengths" else gru(xs[-1:, :1])
     torch.testing.assert_close(final, torch.cat([first[1], gru(xs, init)[1][:, 1:]], 1))
+
+
+def test_the_batch_of_a_square_constant_is_not_guessed_in_silence():
+    square = torch.ones(3, 3)
+    with pytest.warns(anyorder.FallbackWarning) as caught:
+        ys = anyorder.scan(lambda h, _: (h, square), torch.zeros(3, 3), steps=3, lengths=LENGTHS)[1]
+    assert any("first of the batch's size" in str(warning.message) for warning in caught)
+    torch.testing.assert_close(ys, square * live(3, 1))

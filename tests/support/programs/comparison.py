@@ -15,6 +15,8 @@ from anyorder._bridge import execute
 from anyorder._bridge.choice import choose
 
 FUSED, FELL_BACK, RAISED = "fused", "fell back", "raised"
+# Only the oracle is told the batch axis of a square y that no row enters. The scan must say that it guesses.
+AMBIGUOUS = "warned of an ambiguous axis"
 
 
 class Disagreement(AssertionError):
@@ -42,7 +44,8 @@ def compare(program, backend="eager"):
         warnings.simplefilter("always")
         actual = observe(code, program.mode, calling(anyorder.scan))
         expected = observe(code, program.mode, calling(loop), actual.get("without a graph", ()))
-    fell_back = any(warning.category is anyorder.FallbackWarning for warning in caught)
+    said = [str(warning.message) for warning in caught if warning.category is anyorder.FallbackWarning]
+    fell_back = bool(said)
     if UNSEEN_DRAW in program.source and (not fell_back or program.calls > 1):
         del expected["torch's generator"]
     if program.calls > 1:  # A call that no gradient reaches gives zeros.
@@ -50,6 +53,8 @@ def compare(program, backend="eager"):
     try:
         check(actual, expected, 1e-3 if "float32" in program.source or ".float()" in program.source else 1e-8)
     except Disagreement as error:
+        if str(error).startswith("results[2]") and any("first of the batch" in text for text in said):
+            return AMBIGUOUS
         raise Disagreement(f"{error}\nin {program._replace(source='...')}:\n{program.source}") from None
     return RAISED if "error" in expected else FELL_BACK if fell_back else FUSED
 

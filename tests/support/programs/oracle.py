@@ -13,7 +13,7 @@ def plain_loop(
     for t in reversed(range(len(slices))) if reverse else range(len(slices)):
         entering = carry
         if reset is not None:
-            fresh = tree_map(torch.zeros_like, init) if reset_state is None else reset_state
+            fresh = tree_map(torch.zeros_like, carry) if reset_state is None else reset_state
             entering = _by_row(_cut_before(t, reset, lengths, reverse), carry_axes, fresh, carry)
         leaving, y = step(entering, tree_unflatten(slices[t], structure))
         if lengths is not None:

@@ -241,6 +241,8 @@ def _close(
             placement = None if axis is None else Placement(axis)
         elif rows.batch > 1:
             placement = rows.likely(term)
+            if looping.padded and term not in rows.natural and term.shape.count(rows.batch) > 1:
+                raise Unfusable("has a y that no row enters, so it cannot tell which axis lengths cut")
         else:  # A batch of one then shares its kernel with any other.
             placement = Placement(0) if trace.batch == 1 and term.shape[:1] == (1,) else None
         if placement is None and looping.padded and rows.batch > 1:
