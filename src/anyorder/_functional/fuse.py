@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
-from anyorder._bridge.classes import change_class
 from anyorder._frontend.trees import describe
+from anyorder._functional.classes import change_class
 
 T = TypeVar("T")
 

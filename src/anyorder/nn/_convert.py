@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anyorder._bridge.classes import change_class
+from anyorder._functional.classes import change_class
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._convertible import Unsafe, check_methods, check_names, check_weights
 from anyorder.nn._layer_norm import LayerNorm

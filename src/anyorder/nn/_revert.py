@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anyorder._bridge.classes import change_class
+from anyorder._functional.classes import change_class
 from anyorder._functional.fuse import unfuse
 from anyorder.nn._convert import FOR_SRU, FOR_TORCH, SRU_MODULE, Model
 from anyorder.nn._convertible import Unsafe

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anyorder._bridge.classes import change_class, twin_of
+from anyorder._functional.classes import change_class, twin_of
 from anyorder._functional.fuse import unfuse
 from anyorder._functional.tracers import (
     exporting_to_onnx,
