@@ -35,8 +35,10 @@ def reusing_a_buffer(h):
 
 UNFUSABLE = {
     "after using it": reusing_a_buffer,
-    "uses special_bessel_j0": swallowing,
-    "uses linalg_matrix_exp": torch.linalg.matrix_exp,
+    "uses special.bessel_j0": swallowing,
+    "uses linalg.matrix_exp": torch.linalg.matrix_exp,
+    "calls add with out=": lambda h: h * torch.add(h.detach(), 1, out=torch.empty_like(h)),
+    "hands a tensor to NumPy": lambda h: h * h.detach().numpy().sum(),
     "uses stride": lambda h: h * h.stride(1),
     "branches on": lambda h: h if h[0, 0] > 0 else -h,
     "reads them into Python": lambda h: h * torch.tensor([h[0, 0].detach()], dtype=h.dtype),
@@ -77,6 +79,17 @@ def test_the_warning_names_every_obstacle_with_its_line_and_a_remedy():
     words = "; and it .*".join(rf"{what}.*to fuse it.*test_fallback.py:{line}" for what, line in parts)
     with pytest.warns(anyorder.FallbackWarning, match=f"{words}$"):
         anyorder.scan(Cell(), randn(2, 3, 3), randn(2, 2, 3, 3))
+
+
+def test_obstacles_that_only_show_when_an_op_is_lowered_are_listed_too():
+    def step(h, x):
+        h = torch.linalg.inv(h + x).half().double()
+        h = torch.linalg.pinv(h)
+        return h * torch.distributions.Beta(h.exp(), 1.0).rsample(), None
+
+    words = ".*".join(["linalg.inv on a matrix of size 49", "rounds", "linalg.pinv", "a draw from Beta"])
+    with anyorder.backend("eager"), pytest.raises(RuntimeError, match=words):
+        anyorder.scan(step, randn(1, 49, 49), randn(2, 1, 49, 49))
 
 
 def test_a_fault_of_the_compiler_is_raised_and_does_not_pass_for_a_limit(monkeypatch):

@@ -152,6 +152,8 @@ PER_ROW = {
     "an embedding": lambda h: (
         h * F.embedding(h.argmax(1), torch.eye(4, dtype=h.dtype).cumsum(0), padding_idx=1)
     ),
+    "a pick from each row": lambda h: h * h[torch.arange(4), h.argmax(1) - 2][:, None],
+    "a part of each row": lambda h: h.repeat(1, 6).view(4, 2, 3, 4)[torch.arange(4), 1, h.argmax(1) % 3, :],
     "zeros by size": lambda h: torch.cat([torch.zeros(4, 1, dtype=h.dtype) + 1, h[:, 1:]], 1),
 }
 MIXING = {
@@ -163,7 +165,7 @@ MIXING = {
     "one row for all": lambda h: h.roll(1, 0) + h[0],
     "pairs of rows": lambda h: h.reshape(2, 8).flip(1).reshape(4, 4),
     "folded rows": lambda h: h.view(8, 2).softmax(0).view(4, 4),
-    "a pick from each row": lambda h: h * h[torch.arange(4), h.argmax(1)][:, None],
+    "a pick from other rows": lambda h: h * h[torch.arange(4).flip(0), h.argmax(1)][:, None],
 }
 
 
@@ -218,6 +220,24 @@ def test_a_bad_index_at_a_late_step_raises_as_in_the_loop_unless_it_is_padding(p
             anyorder.scan(step, torch.tensor([0, 1]), steps=3)
         assert anyorder.scan(step, torch.tensor([0, 1]), steps=3, lengths=[3, 2])[0].tolist() == [3, 3]
     assert str(actual.value) == str(expected.value)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda t: (slice(None), t),
+        lambda t: (..., t - 4, slice(None)),
+        lambda t: (slice(None), t, None, t // 2),
+    ],
+)
+def test_a_cache_written_at_a_clock(place):
+    def step(state, x):
+        t, cache = state
+        cache, blank = cache.clone(), torch.zeros(2, 4, 3, dtype=x.dtype)
+        cache[place(t)], blank[place(t)] = x, 2.0
+        return (t + 1, cache), (cache * blank).sum(1)
+
+    assert_matches_loop(step, (torch.tensor(0), randn(2, 4, 3)), randn(4, 2, 1), backend="eager")
 
 
 def test_a_checkpoint_in_a_step_is_fused():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.steps import assert_matches_loop, assert_same_derivatives, loop, randn
-from torch.func import grad, grad_and_value, vjp, vmap
+from torch.func import grad, grad_and_value, jacrev, vjp, vmap
 
 import anyorder
 
@@ -87,6 +87,8 @@ def fast_weights(h, x, w):
 ROWS_APART = {
     "vmap of grad": lambda h, x, w: vmap(grad(energy), in_dims=(0, None))(h, w),
     "grad of vmap": lambda h, x, w: grad(lambda a: vmap(lambda row: energy(row, w))(a).sum())(h),
+    "vmap of jacrev": lambda h, x, w: (vmap(jacrev(lambda a: (a @ w).tanh()))(h) * x[..., None]).sum(1),
+    "a Hessian": lambda h, x, w: vmap(jacrev(jacrev(energy)), in_dims=(0, None))(h, w)[:, 1],
     "fast weights": fast_weights,
     "func.grad": lambda h, x, w: grad(lambda a: energy(a * h, w).sum())(h),
     "nested": lambda h, x, w: grad(lambda b: (grad(lambda a: energy(a * b, w).sum())(b) * x).sum())(h),
@@ -201,3 +203,10 @@ def test_compiled_code_gets_the_loop():
     with pytest.warns(anyorder.FallbackWarning, match="in compiled code"):
         actual = torch.compile(lambda h, xs: anyorder.scan(step, h, xs), backend="aot_eager")(h, xs)
     assert_same_derivatives(actual, loop(step, h, xs), [h, xs], order=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # PyTorch's, as it loads forward mode.
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.hessian])
+def test_forward_mode_within_a_step_is_refused_by_name(transform):
+    with anyorder.backend("eager"), pytest.raises(RuntimeError, match=r"jacfwd or hessian.*use vjp, jacrev"):
+        anyorder.scan(lambda h, x: (h, transform(torch.sin)(x)), None, randn(2, 1, 2))

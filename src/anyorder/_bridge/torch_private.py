@@ -201,6 +201,12 @@ def is_recording() -> bool:
     return count_dispatch_modes() > 0 and any(torch._C._get_dispatch_mode(key) for key in _TRACERS)
 
 
+def arguments_of_jacrev(made: Any) -> list[Any]:
+    """The function, `argnums` and `has_aux` that `torch.func.jacrev` made this function from."""
+    cells = dict(zip(made.__code__.co_freevars, made.__closure__, strict=True))
+    return [cells[name].cell_contents for name in ("func", "argnums", "has_aux")]
+
+
 def is_compiling() -> bool:
     """In older releases `torch.compiler.is_compiling` is false once Dynamo has handed its graph on."""
     return torch.compiler.is_compiling() or _guards.CompileContext.try_get() is not None

@@ -67,7 +67,7 @@ class Host:
     def intercept(self, function: Any) -> Callable[..., Any] | None:
         if getattr(function, "__func__", None) is _FUNCTION_APPLY:
             return functools.partial(apply_function, self, function.__self__)
-        replacement = gradients.REPLACEMENTS.get(function) if type(function) is FunctionType else None
+        replacement = gradients.replacement_for(function) if type(function) is FunctionType else None
         return replacement and functools.partial(replacement, self)
 
     def assume(self, value: Tensor, truth: bool) -> None:

@@ -9,6 +9,7 @@ NO_VALUES = {"empty_like", "new_empty", "new_empty_strided"}
 _TOLERANCES = {
     "hardsigmoid": 1e-7,  # It rounds the slope to float32.
     "lgamma|digamma|polygamma": 1e-7,  # Its trigamma has nine digits.
+    "cosine_similarity": 1e-7,  # At a vector of zeros, terms of 1e8 cancel in the curvature.
     "binary_cross_entropy$": 1e-7,  # It adds 1e-12 to the factors of the curvature.
 }
 
@@ -18,6 +19,8 @@ _UNSPECIFIED = [
     ("^(topk|kthvalue)$", "kinks|zeros|large|not finite|int|bool"),
     # Whether an infinity gives NaN depends on the order of its arithmetic.
     ("^(var|std)_mean|interpolate.*linear|polygamma", "not finite"),
+    # Whether a variance that overflows gives NaN does too.
+    ("(layer|group)_norm", "not finite"),
     # Which of several NaNs is picked.
     ("adaptive_max_pool", "not finite"),
     # The matrix is then not triangular, as the formulas of its derivatives assume.

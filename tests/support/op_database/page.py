@@ -37,7 +37,8 @@ Results may differ from PyTorch's in these ways:
 
 - Where PyTorch's value or derivative is not finite, the derivatives that follow from it may be other ones.
 - `topk` and `kthvalue` order equal elements as a stable sort does. PyTorch leaves that order open.
-- `var_mean`, `std_mean`, `interpolate` and `polygamma` may treat an infinity otherwise, giving NaN or not.
+- `var_mean`, `std_mean`, layer and group norm, `interpolate` and `polygamma` may treat an infinity otherwise,
+  giving NaN or not.
 - Of several NaNs in a window, adaptive max pooling names the first.
 - `cholesky_solve` and `cholesky_inverse` differentiate only through the triangle that they read.
 - `polar` has its true derivative at a length of zero or less, where PyTorch's formula does not hold.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +23,8 @@ from anyorder._frontend.trees import flatten
 
 if TYPE_CHECKING:
     from anyorder._frontend.host import Host
+
+_MOST_JACOBIAN_ROWS = 64  # Each is a copy of the function's derivative in the body.
 
 
 def _record(host: Host, op: Any, *args: Any) -> Any:
@@ -227,19 +230,51 @@ def vjp(host: Host, function: Any, *primals: Any, has_aux: bool = False) -> Any:
     return _leaving(value), pull, *map(_leaving, aux)
 
 
+def jacobian(host: Host, function: Any, argnums: Any, has_aux: bool, *args: Any) -> Any:
+    """That of `jacrev`, with one gradient for each element of the result."""
+    if type(argnums) is not int or not isinstance(args[argnums], Tensor):
+        raise Unfusable("calls jacrev by something other than one tensor", "call it once for each tensor")
+    result, pull_back = _differentiated(host, function, args, {}, [argnums])
+    y, *aux = _with_aux(result, has_aux)
+    if not isinstance(y, Tensor) or not y.is_floating_point():
+        raise Unfusable("calls jacrev on a function that gives no single real tensor", "join its results")
+    if not 0 < y.numel() <= _MOST_JACOBIAN_ROWS:
+        raise Unfusable(
+            f"calls jacrev on a function with {y.numel()} results", "map it over the rows with vmap"
+        )
+    seeds = torch.eye(y.numel(), dtype=y.dtype, device=y.device).view(-1, *y.shape)
+    rows = torch.stack([pull_back([y], [seed])[0] for seed in seeds])
+    found = rows.view((*y.shape, *rows.shape[1:]))
+    return (found, *map(_leaving, aux)) if has_aux else found
+
+
+def _in_forward_mode(host: Host, *args: Any, **kwargs: Any) -> Any:
+    raise Unfusable("calls jvp, jacfwd or hessian of torch.func", "use vjp, jacrev or grad")
+
+
+def replacement_for(function: FunctionType) -> Callable[..., Any] | None:
+    """What runs in place of one of PyTorch's functions, with the host as its first argument."""
+    if function.__code__ is _JACREV:
+        parts = torch_private.arguments_of_jacrev(function)
+        return lambda host, *args: jacobian(host, *parts, *args)
+    return _in_forward_mode if function.__code__ is _JACFWD else _REPLACEMENTS.get(function)
+
+
 def _natively(function: Callable[..., Any]) -> Callable[..., Any]:
     """These only wrap a function, but import and copy attributes as they do."""
     return lambda host, *args, **kwargs: function(*args, **kwargs)
 
 
-# What runs in place of each of PyTorch's functions, with the host as its first argument.
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+_WRAPPING = [
+    getattr(torch.func, name) for name in ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian")
+]
+_JACREV, _JACFWD = torch.func.jacrev(_listed).__code__, torch.func.jacfwd(_listed).__code__
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.autograd.grad: autograd_grad,
     torch.func.vjp: vjp,
+    torch.func.jvp: _in_forward_mode,
     torch_private.vmap_impl: vmap,
     torch_private.grad_impl: grad,
     torch_private.grad_and_value_impl: grad_and_value,
-    **{
-        function: _natively(function) for function in (torch.func.grad, torch.func.grad_and_value, torch.vmap)
-    },
+    **{function: _natively(function) for function in _WRAPPING},
 }

@@ -6,6 +6,7 @@ PyTorch itself then parses the arguments, promotes the dtypes, applies autocast 
 import contextlib
 import functools
 import math
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -57,6 +58,13 @@ _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _MOST_REAL_ELEMENTS = 1 << 26  # Of a call's tensors, broadcast together.
 _AS_IT_IS = contextlib.nullcontext()
 _BRANCH_ONLY_TO_RAISE = {"gaussian_nll_loss"}
+_DRAW_BEFORE = "draw before the loop and pass that in xs"
+_IN_WORDS = {
+    "__getitem__": "indexing",
+    "__setitem__": "an assignment",
+    "_standard_gamma": "a draw from Gamma, Chi2, StudentT or their kin",
+    "_sample_dirichlet": "a draw from Beta or Dirichlet",
+}
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -68,7 +76,7 @@ def name_of(function: Any) -> str:
     """As the user wrote it. The getter of a property is called `__get__`, and belongs to the property."""
     named = function.__self__ if getattr(function, "__name__", "") == "__get__" else function
     name: str = getattr(named, "__name__", None) or type(named).__name__
-    return {"__getitem__": "indexing", "__setitem__": "an assignment"}.get(name, name.strip("_") or name)
+    return _IN_WORDS.get(name) or re.sub("^(linalg|special|fft)_", r"\1.", name.strip("_") or name)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -76,6 +84,8 @@ def decompose(call: Call) -> Decomposed:
     name = name_of(call.function)
     if isinstance(call.function, torch_private.HigherOrderOperator):
         raise Unfusable(f"uses {name}, which is not fused")
+    if "out" in call.keywords and call.values[call.keywords.index("out")] is not None:
+        raise Unfusable(f"calls {name} with out=", "use the tensor that it returns")
     tracer = _Tracer(name, call.autocast)
     with _on_stand_ins(call):
         args, values = tracer.thaw(call.args), tracer.thaw(call.values)
@@ -185,6 +195,8 @@ class _Tracer(torch_private.QuickDispatchMode):
         is_tuple = isinstance(result, (tuple, list))
         members = [result] if not is_tuple else list(result)
         if not all(member is None or isinstance(member, Tensor) for member in members):
+            if self._name in ("numpy", "array"):
+                raise Unfusable("hands a tensor to NumPy", "compute that with torch")
             raise Unfusable(f"uses {self._name}, which is not fused")
         if result is None and getattr(call.function, "__name__", "") == "__get__":  # Such as `grad_fn`.
             raise Unfusable(f"uses {self._name}, which is not fused")
@@ -231,7 +243,7 @@ class _Tracer(torch_private.QuickDispatchMode):
         ):  # It may share a name with one of these, or have an effect.
             raise _NoRule
         if kwargs.get("generator") is not None:
-            raise Unfusable("draws from a generator of its own", "draw before the loop and pass that in xs")
+            raise Unfusable("draws from a generator of its own", _DRAW_BEFORE)
         if torch_private.schema_of(op).is_mutable:
             return self._in_place(op, args, kwargs)
         if op is aten.is_nonzero.default and self._name in _BRANCH_ONLY_TO_RAISE:
@@ -260,7 +272,9 @@ class _Tracer(torch_private.QuickDispatchMode):
             return result
         if not _READS_VALUES.isdisjoint(op.tags):
             raise ReadsValues
-        if self._open or torch.Tag.nondeterministic_seeded in op.tags or op.is_view:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Unfusable(f"uses {self._name}, which is not fused", _DRAW_BEFORE)
+        if self._open or op.is_view:
             raise _NoRule
         # It may yet run before the launch. If not, the step's other obstacles can be listed beside it.
         del self._instructions[start[0] :], self._tensors[start[1] :]

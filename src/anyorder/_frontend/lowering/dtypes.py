@@ -15,6 +15,10 @@ _HELD_AS = {
 HALF_NAMES: dict[torch.dtype | None, str] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
+def is_held(dtype: torch.dtype) -> bool:
+    return dtype in _HELD_AS
+
+
 def held_as(dtype: torch.dtype) -> DType:
     if dtype not in _HELD_AS:
         raise Unfusable(f"uses a tensor of {dtype}")

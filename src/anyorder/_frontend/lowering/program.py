@@ -15,13 +15,14 @@ from anyorder._bridge.padded_launch import launch_padded
 from anyorder._frontend.lowering.axes import MixesRows, Placement
 from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
 from anyorder._frontend.lowering.dtypes import HALF_NAMES
+from anyorder._frontend.lowering.operators import CUSTOM, GRADIENT
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
 from anyorder._frontend.lowering.table import RULES, entry_for
 from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
 from anyorder._frontend.lowering.terms import DRAWS, Application, Obstacle, Term, Terms
-from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Unfusable
+from anyorder._frontend.refusal import Unfusable
 from anyorder._ir.graph import Value
 from anyorder._ir.limits import MOST_TRACED_OPS
 from anyorder._ir.ops import DType, Op
@@ -142,6 +143,7 @@ def assemble(trace: Trace, looping: Looping) -> Program:
 def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
     """Refusals are remembered too, so that falling back costs little."""
     terms = Terms()
+    needed: list[Application] = []
     try:
         for entry in trace.tape:
             terms.replay(entry)
@@ -152,8 +154,8 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         results = carries + outputs
         prepare_gradients(terms, carries)
         needed = _needed(terms, results)
-        if missing := _without_rules(needed):
-            return missing
+        if _lacks_rules(needed):
+            return _obstacles(terms, needed)
         if any(0 in term.shape and not term.is_invariant for each in needed for term in each.results):
             raise Unfusable("uses an empty tensor")
         with torch_private.undisturbed():
@@ -164,7 +166,7 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
                     raise _mixes_rows(mixing.application) from None
                 return _close(terms, needed, results, trace, looping, as_one_row=True)
     except Unfusable as refusal:
-        return [refusal.with_traceback(None)]
+        return [*_obstacles(terms, needed or terms.applications), refusal.with_traceback(None)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,8 +177,8 @@ def obstacles_in(tape: tuple[Leaf | Entry, ...]) -> list[Unfusable]:
         for entry in tape:
             terms.replay(entry)
     except Obstacle as obstacle:
-        return [*_without_rules(terms.applications), obstacle.with_traceback(None)]
-    return _without_rules(terms.applications)
+        return [*_obstacles(terms, terms.applications), obstacle.with_traceback(None)]
+    return _obstacles(terms, terms.applications)
 
 
 def _needed(terms: Terms, results: Sequence[Term]) -> list[Application]:
@@ -198,11 +200,21 @@ def _varies(application: Application) -> bool:
     return application.op not in DRAWS and not all(term.is_invariant for term in application.operands)
 
 
-def _without_rules(applications: Sequence[Application]) -> list[Unfusable]:
-    names = {
-        each.entry: each.name for each in applications if _varies(each) and not entry_for(RULES, each.op)
-    }
-    return [Obstacle(at, f"uses {name}, which is not fused", OUTSIDE_THE_STEP) for at, name in names.items()]
+def _lacks_rules(applications: Sequence[Application]) -> bool:
+    return any(_varies(each) and not entry_for(RULES, each.op) for each in applications)
+
+
+def _obstacles(terms: Terms, applications: Sequence[Application]) -> list[Unfusable]:
+    """Each op is tried by itself, so that no obstacle hides another."""
+    found: dict[int, Unfusable] = {}
+    for application in applications:
+        if _varies(application) and application.op not in (CUSTOM, GRADIENT):  # Those read other ops.
+            rows = Rows(1, False, terms.storage_dtypes)
+            try:
+                rows.restate_alone(application)
+            except Obstacle as obstacle:
+                found.setdefault(obstacle.entry, obstacle.with_traceback(None))
+    return list(found.values())
 
 
 def _mixes_rows(application: Application | None) -> Unfusable:

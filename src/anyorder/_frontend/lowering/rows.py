@@ -11,10 +11,10 @@ import torch
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.axes import MixesRows, Placement, Placements, placements, row_shape
-from anyorder._frontend.lowering.dtypes import converted, held_as, stored_as
+from anyorder._frontend.lowering.dtypes import converted, held_as, is_held, stored_as
 from anyorder._frontend.lowering.ports import Port
 from anyorder._frontend.lowering.table import RULES, Rule, entry_for
-from anyorder._frontend.lowering.tape import Kind, Leaf, Spec, mapped
+from anyorder._frontend.lowering.tape import ANY_BATCH, Kind, Leaf, Spec, mapped
 from anyorder._frontend.lowering.terms import DRAWS, Application, Obstacle, Term
 from anyorder._frontend.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._ir.graph import Graph, Value
@@ -194,6 +194,15 @@ class Rows:
             raise
         except Unfusable as error:
             raise Obstacle(application.entry, error.reason, error.remedy) from None
+
+    def restate_alone(self, application: Application) -> None:
+        """Only to learn whether it can be done. Whatever varies among its operands is taken as given."""
+        for term in application.operands if entry_for(RULES, application.op) else ():
+            if not term.is_invariant:
+                if not all(0 < size < ANY_BATCH for size in term.shape) or not is_held(term.dtype):
+                    return
+                self._values[term, None] = self.graph.input(Role.SEQUENCE, term.shape, held_as(term.dtype))
+        self.restate(application)
 
     def input(self, port: Port, role: Role, shape: Shape, dtype: DType | None = None) -> Value:
         """One input, however often it is asked for."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from anyorder._bridge import torch_private
 from anyorder._frontend.lowering.decomposing import possible_view
 from anyorder._frontend.recording.proxy import Proxy, holds_proxy
 from anyorder._frontend.refusal import ReadsValues
@@ -47,6 +48,30 @@ def _axis_of(x: Tensor, index: tuple[Any, ...], position: int) -> int:
     return x.ndim - covered(index[position:]) if any(item is ... for item in before) else covered(before)
 
 
+def _counts_rows(x: Tensor, item: Any) -> bool:
+    """Whether it is `torch.arange(len(x))`, as far as can be seen without waiting for a device."""
+    if type(item) is not Tensor or torch_private.is_recording() or torch_private.transforms_active():
+        return False
+    with torch_private.without_functions():
+        is_list = item.is_cpu and item.dtype is torch.int64 and item.shape == x.shape[:1] and item.ndim == 1
+        return is_list and torch.equal(item, torch.arange(len(item), device="cpu"))
+
+
+def _from_each_row(x: Tensor, index: tuple[Any, ...]) -> Tensor | None:
+    """`x[torch.arange(len(x)), *index]` as a gather, which shows that rows stay apart."""
+    at = next((at for at, item in enumerate(index) if type(item) is not int), None)
+    if at is None or not isinstance(index[at], Tensor) or len(index) >= x.ndim:
+        return None
+    places, rest = index[at], index[at + 1 :]
+    if places.shape != x.shape[:1] or places.dtype is not torch.int64 or places.device != x.device:
+        return None
+    if not all(type(item) in (int, slice) for item in rest):
+        return None
+    x = x[(slice(None), *index[:at], slice(None), *rest)]
+    places = torch.where(places < 0, places + x.shape[1], places).view(-1, *[1] * (x.ndim - 1))
+    return x.gather(1, places.expand(-1, 1, *x.shape[2:])).squeeze(1)
+
+
 def _getitem(x: Tensor, index: Any) -> Any:
     """A tensor of one integer selects, as a Python integer does."""
     index = index if type(index) is tuple else (index,)
@@ -58,6 +83,8 @@ def _getitem(x: Tensor, index: Any) -> Any:
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
             picked = handle_torch_function(possible_view, [picked], picked, x)
             return picked[(*index[:position], 0, *index[position + 1 :])]
+    if _counts_rows(x, index[0] if index else None) and (picked := _from_each_row(x, index[1:])) is not None:
+        return picked
     if len(lists) == 1 and len(index) > 1 and not any(isinstance(item, (Tensor, int)) for item in index):
         places, axis = index[lists[0]], _axis_of(x, index, lists[0])
         if 0 < len(places) <= _MOST_SLICES and all(type(place) is int for place in places):
@@ -70,7 +97,17 @@ def _setitem(x: Tensor, index: Any, value: Any) -> Any:
     items = (*(index if type(index) is tuple else (index,)), value)
     if any(isinstance(item, (list, tuple)) and holds_proxy(item) for item in items):
         raise ReadsValues
-    return NotImplemented
+    index = items[:-1]
+    scalars = [position for position, item in enumerate(index) if _is_whole_scalar(item)]
+    others = [item for item in index if not _is_whole_scalar(item)]
+    if not scalars or not all(item is None or item is ... or type(item) in (int, slice) for item in others):
+        return NotImplemented
+    x = x.movedim([_axis_of(x, index, position) for position in scalars], list(range(len(scalars))))
+    part = x[(*[slice(None)] * len(scalars), *others)]
+    part[tuple([index[at][None] for at in scalars])] = (
+        value.to(x.dtype) if isinstance(value, Tensor) else value
+    )
+    return None
 
 
 def _name_of_type(x: Tensor, *args: Any, **kwargs: Any) -> Any:

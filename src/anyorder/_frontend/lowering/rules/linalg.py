@@ -21,7 +21,8 @@ def _small(site: Site, matrix: Operand) -> Value:
     if size > LARGEST_FACTORED_MATRIX:
         raise Unfusable(
             f"calls {site.application.name} on a matrix of size {size}, and PyTorch's own routine is faster "
-            f"past {LARGEST_FACTORED_MATRIX}"
+            f"past {LARGEST_FACTORED_MATRIX}",
+            "work on smaller blocks, or on a matrix that is the same at each step",
         )
     return matrix.value
 
