@@ -92,6 +92,12 @@ def test_obstacles_that_only_show_when_an_op_is_lowered_are_listed_too():
         anyorder.scan(step, randn(1, 49, 49), randn(2, 1, 49, 49))
 
 
+def test_the_parts_of_a_complex_number_are_no_obstacle_beside_a_real_one():
+    with pytest.warns(anyorder.FallbackWarning, match="pinverse") as caught:
+        anyorder.scan(lambda h, x: (h, torch.complex(x, x).view(2, 3, 3).pinverse()), None, randn(2, 2, 9))
+    assert "; and it" not in str(caught[0].message)
+
+
 def test_a_fault_of_the_compiler_is_raised_and_does_not_pass_for_a_limit(monkeypatch):
     def broken(site, x):
         raise KeyError("planted")

@@ -34,8 +34,6 @@ class HasEffect(Unfusable):
 
 
 class ReadsValues(Unfusable):
-    def __init__(self) -> None:
-        super().__init__(
-            "branches on a tensor's values, reads them into Python or lets them decide a shape",
-            "select with torch.where or masked_fill",
-        )
+    def __init__(self, remedy: str = "keep them tensors, and select with torch.where or masked_fill") -> None:
+        reason = "branches on a tensor's values, reads them into Python or lets them decide a shape"
+        super().__init__(reason, remedy)

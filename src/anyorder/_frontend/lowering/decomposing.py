@@ -273,7 +273,9 @@ class _Tracer(torch_private.QuickDispatchMode):
         if not _READS_VALUES.isdisjoint(op.tags):
             raise ReadsValues
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unfusable(f"uses {self._name}, which is not fused", _DRAW_BEFORE)
+            raise Unfusable(
+                f"uses {self._name}, which is not fused", f"{_DRAW_BEFORE}, if the state has no say in it"
+            )
         if self._open or op.is_view:
             raise _NoRule
         # It may yet run before the launch. If not, the step's other obstacles can be listed beside it.

@@ -13,9 +13,9 @@ from anyorder._bridge.launch import launch
 from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._bridge.padded_launch import launch_padded
 from anyorder._frontend.lowering.axes import MixesRows, Placement
-from anyorder._frontend.lowering.complex.parts import parts_of, rejoined
+from anyorder._frontend.lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._frontend.lowering.dtypes import HALF_NAMES
-from anyorder._frontend.lowering.operators import CUSTOM, GRADIENT
+from anyorder._frontend.lowering.operators import CUSTOM, GRADIENT, PART
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
 from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
@@ -30,6 +30,7 @@ from anyorder._ir.scan import Role, Scan
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.unit_axes import without_unit_axes
 
+_NEVER_ALONE = (CUSTOM, GRADIENT, JOIN, PART)  # These have a meaning only with the ops around them.
 LIVE = -1  # The slot of the (T, B) mask that is false at padding.
 
 Relaunch = Callable[[Sequence[Tensor | None]], list[Tensor]]
@@ -208,7 +209,7 @@ def _obstacles(terms: Terms, applications: Sequence[Application]) -> list[Unfusa
     """Each op is tried by itself, so that no obstacle hides another."""
     found: dict[int, Unfusable] = {}
     for application in applications:
-        if _varies(application) and application.op not in (CUSTOM, GRADIENT):  # Those read other ops.
+        if _varies(application) and application.op not in _NEVER_ALONE:
             rows = Rows(1, False, terms.storage_dtypes)
             try:
                 rows.restate_alone(application)

@@ -164,7 +164,7 @@ class Recorder(TorchFunctionMode):
         decomposed = decompose(call)
         for position in decomposed.written:
             if type(operands[position]) is not Proxy:
-                operands[position] = self._take_over(operands[position])
+                operands[position] = self.take_over(operands[position])
         slots = tuple(
             [x.slot if type(x) is Proxy and x.recorder is self else self.slot_of(x) for x in operands]
         )
@@ -180,7 +180,7 @@ class Recorder(TorchFunctionMode):
         ]
         return results[0] if decomposed.build is None else decomposed.build(results)
 
-    def _take_over(self, tensor: Tensor) -> Proxy:
+    def take_over(self, tensor: Tensor) -> Proxy:
         self._outside.check_write(tensor)
         proxy: Proxy = self.record(Tensor.clone, (tensor,), {})
         self._taken_over[id(tensor)] = proxy

@@ -14,6 +14,7 @@ from anyorder._frontend.refusal import ReadsValues
 
 # Lists of at most this many positions become slices, which fuse with their neighbours.
 _MOST_SLICES = 16
+_STACK = "join the list of tensors with torch.stack"
 
 
 def _shaped_like(x: Any) -> Any:
@@ -22,7 +23,7 @@ def _shaped_like(x: Any) -> Any:
 
 def _from_data(data: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(data, Proxy):
-        raise ReadsValues
+        raise ReadsValues(_STACK)
     return NotImplemented
 
 
@@ -77,7 +78,7 @@ def _getitem(x: Tensor, index: Any) -> Any:
     index = index if type(index) is tuple else (index,)
     lists = [position for position, item in enumerate(index) if isinstance(item, (list, tuple))]
     if any(holds_proxy(index[position]) for position in lists):
-        raise ReadsValues
+        raise ReadsValues(_STACK)
     for position, item in enumerate(index):
         if _is_whole_scalar(item):
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
@@ -96,12 +97,15 @@ def _getitem(x: Tensor, index: Any) -> Any:
 def _setitem(x: Tensor, index: Any, value: Any) -> Any:
     items = (*(index if type(index) is tuple else (index,)), value)
     if any(isinstance(item, (list, tuple)) and holds_proxy(item) for item in items):
-        raise ReadsValues
+        raise ReadsValues(_STACK)
     index = items[:-1]
     scalars = [position for position, item in enumerate(index) if _is_whole_scalar(item)]
     others = [item for item in index if not _is_whole_scalar(item)]
     if not scalars or not all(item is None or item is ... or type(item) in (int, slice) for item in others):
         return NotImplemented
+    if not isinstance(x, Proxy):  # A real view of it would not pass on a write that is only recorded.
+        with torch_private.without_functions():
+            x = next(item for item in items if isinstance(item, Proxy)).recorder.take_over(x)
     x = x.movedim([_axis_of(x, index, position) for position in scalars], list(range(len(scalars))))
     part = x[(*[slice(None)] * len(scalars), *others)]
     part[tuple([index[at][None] for at in scalars])] = (

@@ -118,7 +118,7 @@ decomposition("scatter_add.default")(_scatter(torch.scatter_add))
 @decomposition("one_hot")
 def one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
     if num_classes < 0:
-        raise ReadsValues
+        raise ReadsValues("give one_hot its num_classes")
     if x.dtype is not torch.int64:
         raise TypeError("expected indices of torch.int64")
     require((x >= 0) & (x < num_classes), f"an index is out of the range from 0 to {num_classes - 1}")
