@@ -4,8 +4,8 @@ import math
 
 from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.frame import Reading
-from anyorder._backends.cpu.llvm import Operand, Register
-from anyorder._backends.cpu.places import Chunk
+from anyorder._backends.cpu.llvm import BOOL, Operand, Register
+from anyorder._backends.cpu.places import Chunk, GroupTask
 from anyorder._backends.cpu.products import Product
 from anyorder._backends.cpu.program import MatMul, Outer, Put, View
 from anyorder._backends.cpu.split import WORTH_A_THREAD
@@ -16,37 +16,45 @@ from anyorder._backends.cpu.tiles import Tile
 def emit_product(
     chunk: Chunk, work: MatMul | Outer | Put, step: Operand, rows: Register, has_totals: Register
 ) -> None:
-    """Covers `rows` rows of the block from the given step on. Each line of a value takes one call."""
+    """Covers `rows` rows of the block from the given step on.
+
+    A value may have many lines, as an image has pixels. One call takes one line of every row, or all the
+    lines of one row, whichever is more.
+    """
     if isinstance(work, Put):
         _emit_put(chunk, work, rows)
         return
-    task = chunk.task
-    function, tile = task.function, task.tile(work.views[0].buffer)
-    lines = math.prod(work.views[0].shape[:-1])
-    with function.loop(0, lines) as line:
+    function, heads = chunk.task.function, work.matrix.heads if isinstance(work, MatMul) else work.heads
+    lines = function.const(math.prod(work.views[0].shape[:-1]) // heads)
+    by_row = function.const(0, BOOL) if lines.number == 1 else rows < lines
+    calls, count = (lines, rows) if lines.number == 1 else (rows.at_most(lines), rows.at_least(lines))
+    with function.loop(0, heads) as head, function.loop(0, calls) as call:
 
-        def locate(view: View) -> tuple[Register, int]:
-            offset = (line * view.shape[-1] + view.offset) * tile.itemsize
-            return chunk.in_workspace(view.buffer, step, 0) + offset, task.bytes[view.buffer.space]
+        def locate(view: View) -> tuple[Register, Register]:
+            line, row = view.shape[-1] * view.itemsize, chunk.task.bytes[view.buffer.space]
+            offset = view.offset * view.itemsize + head * lines * line + call * by_row.select(row, line)
+            return chunk.in_workspace(view.buffer, step, 0) + offset, by_row.select(line, row)
 
         first, second = map(locate, work.views)
         if isinstance(work, MatMul):
-            product = _matmul(chunk, work, rows, line // (lines // work.matrix.heads), first, second)
-            parts = -(-work.matrix.width // tile.columns)
+            _emit_call(chunk.task, work, _matmul(chunk, work, count, head, first, second, by_row))
         else:
-            head, earlier_lines = line // (lines // work.heads), line % (lines // work.heads)
-            product = _outer(chunk, work, rows, head, first, second)
-            product = product._replace(accumulate=has_totals | earlier_lines if work.is_first else 1)
-            parts = -(-work.left.shape[-1] // tile.rows)
-        # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
-        worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
-        tasks = task.frame.size("feature_tasks").at_most(parts).at_most(worthwhile).at_least(1)
-        flush = (tasks > 1).select(int(not task.program.scan.keep_subnormals), 0)
-        routine = function.at(task.runtimes(work.views[0].buffer.dtype).product)
-        fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks, flush=flush)))
-        if isinstance(work, MatMul) and work.matrix.width % tile.lanes and work.matrix.width > tile.lanes:
-            with function.when(task.reading(work.matrix).differs(Reading.PACKED)):
-                function.call(routine, [0, 1, pack_context(function, _last_columns(product, work, tile))])
+            product = _outer(chunk, work, count, head, first, second)
+            _emit_call(chunk.task, work, product._replace(accumulate=has_totals | call if work.is_first else 1))
+
+
+def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
+    function, buffer = task.function, work.views[0].buffer
+    tile, routine = task.tile(buffer), function.at(task.runtimes(buffer.dtype).product)
+    size, part = (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
+    # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
+    worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
+    tasks = task.frame.size("feature_tasks").at_most(-(-size // part)).at_most(worthwhile).at_least(1)
+    flush = (tasks > 1).select(int(not task.program.scan.keep_subnormals), 0)
+    fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks, flush=flush)))
+    if isinstance(work, MatMul) and size % tile.lanes and size > tile.lanes:
+        with function.when(task.reading(work.matrix).differs(Reading.PACKED)):
+            function.call(routine, [0, 1, pack_context(function, _last_columns(product, work, tile))])
 
 
 def _last_columns(product: Product, work: MatMul, tile: Tile) -> Product:
@@ -75,8 +83,9 @@ def _matmul(
     work: MatMul,
     rows: Register,
     head: Register,
-    x: tuple[Register, int],
-    target: tuple[Register, int],
+    x: tuple[Register, Register],
+    target: tuple[Register, Register],
+    by_row: Register,
 ) -> Product:
     task, tile, matrix = chunk.task, chunk.task.tile(work.x.buffer), work.matrix
     start, depth_step, width_step = task.unpacked(matrix, head)
@@ -95,6 +104,8 @@ def _matmul(
         c=target[0],
         c_row_step=target[1],
         by_dots=task.reading(matrix).equals(Reading.BY_DOTS).select(1, 0),
+        # A line's last vector spills over, which is harmless only if the next line is written later.
+        spare=(by_row & is_packed).select(-matrix.width % tile.lanes, 0),
     )
 
 
@@ -103,8 +114,8 @@ def _outer(
     work: Outer,
     rows: Register,
     head: Register,
-    left: tuple[Register, int],
-    right: tuple[Register, int],
+    left: tuple[Register, Register],
+    right: tuple[Register, Register],
 ) -> Product:
     task, tile = chunk.task, chunk.task.tile(work.left.buffer)
     height, width = work.left.shape[-1], work.right.shape[-1]

@@ -149,6 +149,7 @@ class Matrix(NamedTuple):
     depth: int
     width: int
     packed: Buffer
+    lines: int  # How many each of them multiplies for one row, in its first product.
 
 
 class MatMul(NamedTuple):

@@ -137,7 +137,7 @@ def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, featu
 
 def with_reading(layout: Layout, matrix: Matrix, target: Target, extent: Extent) -> Layout:
     """Says in a matrix's layout whether this launch packs it."""
-    rows = extent.steps * extent.batch * (1 if layout.group else extent.groups or 1)
+    rows = matrix.lines * extent.steps * extent.batch * (1 if layout.group else extent.groups or 1)
     depth_step, width_step = (layout.row, layout.step) if matrix.transposed else (layout.step, layout.row)
     tile, reading = Tile.of(target, matrix.packed.dtype), Reading.PACKED
     if matrix.width >= tile.lanes:
