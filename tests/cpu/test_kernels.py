@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from support.bodies import (
 from support.guarded import guard_pages
 
 import anyorder
-from anyorder._backends.cpu import layouts, memory
+from anyorder._backends.cpu import layouts, loops, memory
 from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.frame import Reading
 from anyorder._backends.cpu.lowering import lower
@@ -227,3 +228,23 @@ def test_short_calls_read_matrices_where_they_lie(
         assert_matches_loop(gated(width, 70), "cpu", dtype, steps=2, batch=batch, order=1)
     assert seen[1].transposed_reading == forward
     assert Reading.IN_PLACE in {layout.reading for layout in seen}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(32, 32), (37, 21), (9, 70)])
+def test_a_transposed_value_is_turned_in_squares(shape, dtype):
+    def step(h, x):
+        h = torch.tanh(h + x.mT)
+        return h, torch.cat([h.mT * x, x], -1)
+
+    h, xs = torch.randn(2, *shape, dtype=dtype), torch.randn(3, 2, *shape[::-1], dtype=dtype)
+    with (
+        mock.patch.object(loops, "_transpose", wraps=loops._transpose) as turning,
+        anyorder.backend("cpu"),
+        guard_pages("end"),
+    ):
+        ys = anyorder.scan(step, h, xs)[1]
+    assert turning.called
+    for x, y in zip(xs, ys, strict=True):
+        h, expected = step(h, x)
+        torch.testing.assert_close(y, expected)

@@ -17,6 +17,7 @@ from anyorder._backends.cpu.tiles import CACHE_LINE, Tile, round_up
 from anyorder._ir.ops import DType, Node
 
 _FUNCTION_COST = 12
+_LEAST_TURNED = 512  # Elements. Fewer would not repay compiling a transposition.
 
 
 class _Axis(NamedTuple):
@@ -67,6 +68,39 @@ def _ordered_axes(loop: Loop, lanes: int) -> list[_Axis]:
     return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
 
 
+def _crossing(
+    loop: Loop, outer_axes: list[_Axis], inner: _Axis, lanes: int, target: Target
+) -> tuple[_Axis | None, list[int]]:
+    """An outer axis along which some views lie that the vectors cut across, and the positions of those."""
+    first_store, views = len(loop.loads), loop.views
+    strided = [
+        n
+        for n, view in enumerate(views)
+        if inner.strides[n] > 1
+        and view.buffer.dtype.is_float
+        and Tile.of(target, view.buffer.dtype).lanes == lanes
+        and (n < first_store or loop.stores[n - first_store].combine is None)
+    ]
+    offers = [
+        (axis, turned)
+        for axis in outer_axes
+        if 2 * min(axis.size, inner.size) >= lanes > 2 and axis.size * inner.size >= _LEAST_TURNED
+        if (turned := [n for n in strided if axis.strides[n] == 1])
+    ]
+    if not offers or 0 in inner.strides[first_store:]:
+        return None, []
+    return max(offers, key=lambda offer: len(offer[1]))
+
+
+def _transpose(target: Array, source: Array, lanes: int) -> None:
+    """Of at most `lanes` lines of at most `lanes` numbers."""
+    height, width = source.shape
+    lines = [source.at(line).read(0, width).widened(lanes) for line in range(height)]
+    columns = arithmetic.transposed(lines + [lines[0].like(0)] * (lanes - height))
+    for line in range(width):
+        target.at(line).write(0, height, columns[line])
+
+
 class LoopEmitter:
     def __init__(self, function: Function, target: Target, nodes: Sequence[Node], loop: Loop) -> None:
         self.function, self.target, self.nodes, self.loop = function, target, nodes, loop
@@ -82,17 +116,22 @@ class LoopEmitter:
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
-        rows = (
-            (outer_axes.pop() if outer_axes else _Axis(1, (1,) * len(views))) if self.loop.is_sweep else None
-        )
+        rows, turned = None, list[int]()  # The outer axis that is worked together with the inner one.
+        if self.loop.is_sweep:
+            rows = outer_axes[-1] if outer_axes else _Axis(1, (1,) * len(views))
+        else:
+            rows, turned = _crossing(self.loop, outer_axes, inner, self.lanes, self.target)
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
-                index = nest.enter_context(self.function.loop(0, axis.size))
-                pointers = [
-                    pointer + index * (stride * view.itemsize) if stride else pointer
-                    for view, pointer, stride in zip(views, pointers, axis.strides, strict=True)
-                ]
-            if rows:
+                if axis is not rows:
+                    index = nest.enter_context(self.function.loop(0, axis.size))
+                    pointers = self._moved(pointers, axis, index)
+            if rows is None:
+                moving = {n for axis in outer_axes for n, stride in enumerate(axis.strides) if stride}
+                self._innermost(inner, pointers, moving)
+            elif turned:
+                self._in_squares(rows, inner, pointers, turned)
+            else:
                 planes = [
                     Array(pointer, view._replace(shape=(rows.size, inner.size), strides=tuple(strides)))
                     for pointer, view, *strides in zip(
@@ -100,9 +139,48 @@ class LoopEmitter:
                     )
                 ]
                 Sweep(self.function, self.target, self.nodes, self.loop, self.lanes, planes).emit()
-                return
-            moving = {n for axis in outer_axes for n, stride in enumerate(axis.strides) if stride}
-            self._innermost(inner, pointers, moving)
+
+    def _in_squares(self, cross: _Axis, inner: _Axis, pointers: list[Register], turned: list[int]) -> None:
+        function, views, lanes = self.function, self.loop.views, self.lanes
+        squares = {n: function.stack(views[n].buffer.scalar.times(lanes), lanes) for n in turned}
+        for top, height in function.runs(cross.size, lanes):
+            for left, width in function.runs(inner.size, lanes):
+                corner = self._moved(self._moved(pointers, cross, top), inner, left)
+                self._square(cross._replace(size=height), inner._replace(size=width), corner, squares)
+
+    def _moved(self, pointers: list[Register], axis: _Axis, index: Register) -> list[Register]:
+        steps = [stride * view.itemsize for view, stride in zip(self.loop.views, axis.strides, strict=True)]
+        return [
+            pointer + index * step if step else pointer for pointer, step in zip(pointers, steps, strict=True)
+        ]
+
+    def _square(
+        self, cross: _Axis, inner: _Axis, corner: list[Register], squares: dict[int, Register]
+    ) -> None:
+        """Views that lie along the other axis pass through squares on the stack, turned in registers."""
+        views, lanes, first_store = self.loop.views, self.lanes, len(self.loop.loads)
+
+        def turn(n: int, inwards: bool) -> None:
+            apart = Array(
+                corner[n], views[n]._replace(shape=(inner.size, cross.size), strides=(inner.strides[n], 1))
+            )
+            own = Array(squares[n], views[n]._replace(shape=(cross.size, inner.size), strides=(lanes, 1)))
+            _transpose(*((own, apart) if inwards else (apart, own)), lanes)
+
+        def strides(axis: _Axis, in_square: int) -> _Axis:
+            return axis._replace(
+                strides=tuple(in_square if n in squares else s for n, s in enumerate(axis.strides))
+            )
+
+        for n in filter(first_store.__gt__, squares):
+            turn(n, inwards=True)
+        with self.function.loop(0, cross.size) as row:
+            pointers = self._moved(
+                [squares.get(*pair) for pair in enumerate(corner)], strides(cross, lanes), row
+            )
+            self._vector(strides(inner, 1), pointers, 0, inner.size, set(range(len(views))))
+        for n in filter(first_store.__le__, squares):
+            turn(n, inwards=False)
 
     def _innermost(self, axis: _Axis, pointers: list[Register], moving: set[int]) -> None:
         """`moving` has the positions of the views that differ from one pass to the next."""

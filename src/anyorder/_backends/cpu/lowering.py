@@ -215,7 +215,9 @@ class _Lowering:
             heads = math.prod(self.nodes[operand].shape[:-2])
             packed = Buffer(heads * tile.packed_size(depth, width), node.dtype, Space.PACKED)
             lines = math.prod(x.shape[:-1]) // heads
-            self.matrices[operand, transposed] = Matrix(operand, transposed, heads, depth, width, packed, lines)
+            self.matrices[operand, transposed] = Matrix(
+                operand, transposed, heads, depth, width, packed, lines
+            )
         # A product writes whole vectors, so the last row of its result spills over.
         size = math.prod(node.shape) - width + round_up(width, tile.lanes)
         target = self.memory[index] = View.dense(Buffer(size, node.dtype), node.shape)

@@ -40,13 +40,17 @@ def emit_product(
             _emit_call(chunk.task, work, _matmul(chunk, work, count, head, first, second, by_row))
         else:
             product = _outer(chunk, work, count, head, first, second)
-            _emit_call(chunk.task, work, product._replace(accumulate=has_totals | call if work.is_first else 1))
+            _emit_call(
+                chunk.task, work, product._replace(accumulate=has_totals | call if work.is_first else 1)
+            )
 
 
 def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
     function, buffer = task.function, work.views[0].buffer
     tile, routine = task.tile(buffer), function.at(task.runtimes(buffer.dtype).product)
-    size, part = (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
+    size, part = (
+        (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
+    )
     # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
     worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
     tasks = task.frame.size("feature_tasks").at_most(-(-size // part)).at_most(worthwhile).at_least(1)
