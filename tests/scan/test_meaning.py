@@ -1,8 +1,10 @@
 """Ordinary steps that are easy to fuse wrongly. Each gives its plain loop's result, fused or not."""
 
+import bisect
 import random
 import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -344,3 +346,44 @@ def test_questions_about_type_and_device_are_fused():
         return h * torch.ones(3).type(h.type()) + x * h.itemsize, None
 
     assert_matches_loop(step, randn(2, 3), randn(3, 2, 3), backend="eager")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: h + torch.DoubleTensor(2, 3).fill_(2) + torch.Tensor(h.size()).zero_(),
+        lambda h: h * torch.autograd.Variable(h),
+        lambda h: h * isinstance(h, torch.DoubleTensor) + isinstance(h, torch.FloatTensor),
+        lambda h: h * h[:, torch.tensor(1) : torch.tensor(2)],
+        lambda h: h * (torch.__version__ >= "2.0") * bisect.bisect([1, 2], 3),
+        lambda h: h * torch.from_numpy(np.fft.fft(np.pad([2.0], 1)).real),
+    ],
+    ids=["a legacy constructor", "Variable", "a legacy type", "a slice", "a version", "numpy"],
+)
+def test_older_spellings_and_work_on_constants_are_fused(function):
+    assert_matches_loop(lambda h, x: (function(h + x), None), randn(2, 3), randn(3, 2, 3), backend="eager")
+
+
+def test_functional_call_on_weights_in_the_carry():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).double().eval()
+    model[2].weight = model[0].weight
+
+    def step(weights, x):
+        y = torch.func.functional_call(model, weights | {"1.running_mean": x[0].detach()}, x)
+        return {"0.weight": weights["0.weight"] - 0.1 * y.T @ x}, y
+
+    init, weights = {"0.weight": randn(3, 3)}, list(model.parameters())
+    assert_matches_loop(step, init, randn(3, 2, 3), weights, backend="eager", batched=False, order=1)
+
+
+def test_a_refusal_within_functional_call_leaves_the_module_its_weights():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(lambda module, _, y: y * y.sum().item())
+    bias = layer.bias
+
+    def step(h, x):
+        return torch.func.functional_call(layer, {"bias": h}, x), None
+
+    with falling_back("reads them into Python"):
+        scan(step, torch.ones(2), torch.ones(2, 2), batched=False)
+    assert layer.bias is bias

@@ -1,5 +1,6 @@
 """Calls that PyTorch carries out in C++ by reading a tensor directly, where stand-ins would not show it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,9 @@ def _getitem(x: Tensor, index: Any) -> Any:
     if any(holds_proxy(index[position]) for position in lists):
         raise ReadsValues(_STACK)
     for position, item in enumerate(index):
+        if type(item) is slice and Tensor in (type(item.start), type(item.stop)):  # Not traced, so constant.
+            start, stop = [None if at is None else operator.index(at) for at in (item.start, item.stop)]
+            return x[(*index[:position], slice(start, stop, item.step), *index[position + 1 :])]
         if _is_whole_scalar(item):
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
             picked = handle_torch_function(possible_view, [picked], picked, x)

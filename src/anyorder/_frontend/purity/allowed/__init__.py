@@ -9,6 +9,7 @@ from anyorder._frontend.purity.allowed import (  # noqa: F401
     iterators,
     objects,
     scalars,
+    stateless,
     tensors,
     wrappers,
 )

@@ -34,7 +34,7 @@ _FUNCTIONS = """
     column_stack concatenate convolve copyto count_nonzero cross delete diag diff digitize dtype einsum
     expand_dims eye fill_diagonal finfo flip full full_like geomspace hamming hanning hstack identity iinfo
     imag inner insert interp isclose isin isscalar issubdtype kron linspace logspace median meshgrid
-    moveaxis nan_to_num ndim ones ones_like outer percentile polyval quantile real result_type roll shape
+    moveaxis nan_to_num ndim ones ones_like outer pad percentile polyval quantile real result_type roll shape
     sinc size split stack tensordot tile tri tril tril_indices triu triu_indices unique unravel_index vstack
     where zeros zeros_like
 """
@@ -91,6 +91,7 @@ _CLASSES = {base for cls in NUMPY_SCALARS for base in cls.__mro__ if issubclass(
 allow(computing, *NUMPY_SCALARS)
 allow_from(np, _SHARED + _FUNCTIONS, _call)
 allow_from(np.linalg, "cholesky det eig eigh eigvals eigvalsh inv matrix_power norm pinv qr solve svd", _call)
+allow_from(np.fft, "fft fftfreq fftshift ifft irfft rfft rfftfreq", _call)
 allow_methods((np.ndarray, *_CLASSES), _SHARED + _METHODS + " ".join(NUMBER_OPERATORS), _call)
 allow_methods((np.ndarray,), "__iter__", _iterate)
 allow_methods((np.ufunc,), "__call__ reduce accumulate outer", _call_ufunc)

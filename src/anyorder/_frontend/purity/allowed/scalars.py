@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import builtins
 import cmath
 import math
@@ -50,6 +51,7 @@ allow_methods((str, bytes, range, type(None)), "__eq__ __ne__ __lt__ __le__ __gt
 allow_methods((str, bytes, range), "__iter__ __reversed__", making)
 allow_methods((re.Match,), "group groups groupdict start end span __getitem__", unchecked)
 allow_from(builtins, "range complex ord chr bin hex oct", computing)
+allow(computing, bisect.bisect_left, bisect.bisect_right)
 allow(asking(PRINTING), ascii)
 for _module in (math, cmath):
     allow_from(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +26,7 @@ from anyorder._frontend.purity.rules import (
     changing,
     computing,
     stands_for,
+    stands_for_method,
     unchecked,
 )
 from anyorder._frontend.refusal import HasEffect
@@ -56,6 +58,10 @@ def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
     return call_torch(watcher, args[0], args[1:], kwargs)
 
 
+def _compare_version(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    return computing(watcher, functools.partial(method, args[0]), args[1:], kwargs)
+
+
 for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft):
     for _name in dir(_namespace):
         if not _name.startswith(("__", *_UNSEEN)):
@@ -70,6 +76,7 @@ PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it f
 allow_from(_C, _QUERIES, computing)
 allow_from(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic", unchecked)
 PYTHON_FUNCTIONS["torch.cuda", "is_available"] = PYTHON_FUNCTIONS["torch", "get_default_device"] = unchecked
+PYTHON_FUNCTIONS["torch.torch_version", "_cmp_wrapper"] = _compare_version
 # They call nothing but methods of their tensors, and fill caches that change no result.
 for _name in ("rearrange", "reduce", "repeat", "einsum", "parse_shape"):
     PYTHON_FUNCTIONS["einops.einops", _name] = call_torch
@@ -92,11 +99,29 @@ def _legacy_constructor(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) 
     """The host does not see these, so they may only make constants."""
     if _holds_traced(watcher, (*args, *kwargs.values())):
         raise unknown_call(cls)
+    sizes = args[0] if len(args) == 1 and type(args[0]) is torch.Size else args
+    if not kwargs and set(map(type, sizes)) == {int} and cls is not torch.autograd.Variable:
+        # It is about to be filled, so the host must know it for the step's own.
+        return call_torch(watcher, cls().new_empty, (sizes,), {})
     return call_torch(watcher, cls, args, kwargs)
 
 
+def _variable(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    is_plain = len(args) == 1 and all(item == ("requires_grad", False) for item in kwargs.items())
+    if is_plain and watcher.host.is_traced(args[0]):
+        return call_torch(watcher, torch.Tensor.detach, args, {})
+    return _legacy_constructor(watcher, cls, args, kwargs)
+
+
+@stands_for_method((type(torch.FloatTensor),), "__instancecheck__")
+def _has_type(watcher: Watcher, cls: Any, value: Any, /) -> bool:
+    if watcher.host.is_traced(value):
+        value = torch.empty(0, dtype=value.dtype, device=value.device)
+    return isinstance(value, cls)
+
+
 allow_from(torch, "Tensor FloatTensor DoubleTensor LongTensor IntTensor BoolTensor", _legacy_constructor)
-allow(_legacy_constructor, torch.autograd.Variable)
+allow(_variable, torch.autograd.Variable)
 
 
 def _enter_autocast(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
