@@ -27,6 +27,17 @@ def test_a_layer_counts_as_the_stock_one_does():
     assert flops(lambda: ours(x, h)[0]) == expected and min(expected) > 0
 
 
+@pytest.mark.parametrize(("kind", "shape"), [("GRU", (5, 3, 7)), ("GRUCell", (15, 7))])
+@torch.no_grad()
+def test_a_kernel_that_has_run_before_is_still_counted(kind, shape):
+    layer, x = getattr(nn, kind)(7, 11), torch.randn(shape)
+    for _ in range(3):
+        layer(x)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    assert counter.get_total_flops() == 2 * 15 * (7 + 11) * 3 * 11
+
+
 def test_a_step_counts_as_its_loop_does():
     shapes = [(3, 4, 5), (6, 3, 5, 5), (5, 5)]
     init, xs, weight = (torch.randn(shape, requires_grad=True) for shape in shapes)

@@ -1,6 +1,7 @@
 """`revert` leaves nothing of anyorder in a model, and changes nothing else about it."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -42,6 +43,22 @@ def test_convert_and_fuse_are_undone():
     assert torch.equal(model(x), original(x))
     score(model(x)).backward()
     assert all(parameter.grad is not None for parameter in parameters)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.quantize_per_tensor")
+def test_tools_that_match_classes_take_a_model_that_has_run():
+    model, x, file = Model(), torch.randn(STEPS, BATCH, INPUT), io.BytesIO()
+    original = copy.deepcopy(model)
+    with torch.no_grad():
+        anyorder.fuse(anyorder.convert(model))(x)
+        model.cell(torch.ones(BATCH, HIDDEN))
+    torch.save(anyorder.revert(model), file)
+    file.seek(0)
+    with torch.serialization.safe_globals(classes(original)):
+        assert torch.equal(torch.load(file)(x), original(x))
+    ours, theirs = map(torch.ao.quantization.quantize_dynamic, (model, original))
+    assert classes(ours) == classes(theirs) != classes(original)
+    assert torch.equal(ours(x), theirs(x))
 
 
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])

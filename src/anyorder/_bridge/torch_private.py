@@ -480,7 +480,7 @@ def set_forward_under_jit_trace(module_class: type, forward: Callable[..., Any])
 
 
 def script_if_tracing(function: Function) -> Function:
-    return torch.jit.script_if_tracing(function)  # type: ignore[no-any-return, no-untyped-call]
+    return torch.jit.script_if_tracing(function)  # type: ignore[no-any-return]
 
 
 def script_in_place_of_models(stand_in: Callable[[torch.nn.Module], torch.nn.Module]) -> None:

@@ -54,10 +54,10 @@ def _with_twins(ours: tuple[type, ...], model: nn.Module) -> nn.Module:
     return stand_in(model)  # type: ignore[no-any-return]
 
 
-def _scriptable(layer: nn.Module) -> nn.Module:
+def _scriptable(layer: Any) -> Any:
     """It may change `layer`, which is a twin already."""
     name, cls = type(layer).__name__, parametrize.type_before_parametrizations(layer)
-    ours: Any = next((base for base in cls.__mro__ if base in _SUPPORTED), None)  # type: ignore[attr-defined]
+    ours: Any = next((base for base in cls.__mro__ if base in _SUPPORTED), None)
     if ours is None:
         refuse_torchscript(name)
     if getattr(layer.forward, "__func__", None) is not ours.forward:
@@ -83,7 +83,7 @@ def _traced_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(layer, tuple(STOCK) if exporting_to_onnx() else _SUPPORTED):
         refuse_torchscript(type(layer).__name__)
     if not exporting_to_onnx():
-        return nn.Module._slow_forward(layer, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return nn.Module._slow_forward(layer, *args, **kwargs)
     while len(args) > 2 and args[-1] is None:  # It passes even keyword-only defaults by position.
         args = args[:-1]
     if len(args) > 2:

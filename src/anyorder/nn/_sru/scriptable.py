@@ -109,7 +109,7 @@ def scriptable_twin(module: Any) -> Any:
     """It shares the module's tensors and submodules."""
     if not isinstance(module, SRUCellBase):
         twin = twin_of(module, SRU)
-    elif module._overrides_a_stage() or _overrides_the_mask(module):
+    elif _overrides_a_method(module):
         refuse_torchscript(f"{type(module).__name__}, which overrides a method of SRUCell")
     else:
         twin = twin_of(module, SRUCell)
@@ -134,7 +134,7 @@ def traced_forward(
     return h, c
 
 
-def _on_packed(twin: SRU, input: PackedSequence, c0: Tensor | None) -> tuple[PackedSequence, Tensor]:
+def _on_packed(twin: Any, input: PackedSequence, c0: Tensor | None) -> tuple[PackedSequence, Tensor]:
     twin.batch_first = False
     x, lengths = pad_packed_sequence(input)
     h, c = twin.forward(x, c0, (torch.arange(x.size(0)).unsqueeze(1) >= lengths).to(x.device))
@@ -143,8 +143,9 @@ def _on_packed(twin: SRU, input: PackedSequence, c0: Tensor | None) -> tuple[Pac
     return input._replace(data=pack_padded_sequence(h, lengths).data), c
 
 
-def _overrides_the_mask(cell: SRUCellBase) -> bool:
-    return getattr(cell.get_dropout_mask_, "__func__", None) is not SRUCellBase.get_dropout_mask_
+def _overrides_a_method(cell: Any) -> bool:
+    draw_mask = getattr(cell.get_dropout_mask_, "__func__", None)
+    return cell._overrides_a_stage() or draw_mask is not SRUCellBase.get_dropout_mask_
 
 
 def _time_major(x: Tensor, batch_first: bool) -> Tensor:
@@ -190,5 +191,5 @@ def _recurrence(form: Form, parts: int) -> Callable[..., tuple[Tensor, Tensor]]:
     with outside_jit_trace():
         shapes = [(2, 3), (2, 3), (2, 3, parts), (2, 3, 2), (6,), (1,), (2, 3)]
         example = tuple([torch.ones(shape, device="cpu") for shape in shapes])
-        step = torch.jit.trace(equations, example, check_trace=False)  # type: ignore[no-untyped-call]
-        return torch.jit.script(recurrence)  # type: ignore[no-any-return]
+        step = torch.jit.trace(equations, example, check_trace=False)
+        return torch.jit.script(recurrence)
