@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     CARRY = auto()
     SEQUENCE = auto()
     CONSTANT = auto()  # The same at every step.

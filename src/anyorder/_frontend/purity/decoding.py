@@ -74,6 +74,7 @@ class Program:
 
         self._instructions = [each for each in dis.get_instructions(code) if each.opname not in _IDLE]
         self._offsets = [each.offset for each in self._instructions]
+        self._raising: dict[int, bool] = {}
         self.names = [each.opname for each in self._instructions]
         self.steps = [self._decode(each) for each in self._instructions]
         self.catches: list[Catch | None] = [None] * len(self.steps)
@@ -98,6 +99,11 @@ class Program:
 
     def only_raises(self, start: int) -> bool:
         """Whether every path from there goes forward to a `raise`."""
+        if start not in self._raising:
+            self._raising[start] = self._follow_to_raise(start)
+        return self._raising[start]
+
+    def _follow_to_raise(self, start: int) -> bool:
         reached = {start}
         for index in range(start, len(self.names)):
             if index not in reached or self.names[index] == "RAISE_VARARGS":

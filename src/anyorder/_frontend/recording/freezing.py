@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyorder._bridge.torch_private import example_of, is_any_autocast_enabled
+from anyorder._bridge.torch_private import example_of, is_any_autocast_enabled, is_compiling, is_recording
 from anyorder._frontend.lowering.tape import ANY_BATCH, Call, Literal, Spec
 from anyorder._frontend.recording.proxy import Proxy
 from anyorder._frontend.refusal import Unfusable
 
-_HASHABLE = {type(None), type(...), torch.dtype, torch.memory_format, torch.layout}
+_PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
+_ANY_FLOAT = Spec(None, torch.float64)
+_HASHABLE = {int, type(None), type(...), torch.dtype, torch.memory_format, torch.layout}
 _CPU = torch.device("cpu")
 _OPERATORS = ["add", "sub", "mul", "div", "truediv"]
 # These pass a number on as it is, so it can be given at launch, and a new one is not even lowered again.
@@ -43,6 +45,7 @@ class Freezer:
 
     def __init__(self, device: torch.device, free_batch: torch.SymInt | None, static_numbers: bool) -> None:
         self._device, self._free_batch, self._static_numbers = device, free_batch, static_numbers
+        self._is_on_cpu, self._has_plain_sizes = device == _CPU, not (is_recording() or is_compiling())
 
     def call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_detached: bool
@@ -62,11 +65,16 @@ class Freezer:
         return torch.get_autocast_dtype(kind) if is_on else None
 
     def spec_of(self, tensor: Tensor) -> Spec:
-        if tensor.device != self._device and (tensor.ndim or not tensor.is_cpu):
-            raise Unfusable(f"uses a tensor on {tensor.device} beside a state on {self._device}")
+        if not (self._is_on_cpu and tensor.is_cpu):
+            self._check_device(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Unfusable("uses a sparse, nested or quantized tensor")
-        return Spec(tuple(map(int if self._free_batch is None else self.fixed, tensor.shape)), tensor.dtype)
+        shape = tensor.shape if self._has_plain_sizes else map(self.fixed, tensor.shape)
+        return tuple.__new__(Spec, (tuple(shape), tensor.dtype))
+
+    def _check_device(self, tensor: Tensor) -> None:
+        if tensor.device != self._device and (tensor.ndim or not tensor.is_cpu):
+            raise Unfusable(f"uses a tensor on {tensor.device} beside a state on {self._device}")
 
     def fixed(self, size: int | torch.SymInt) -> int:
         """A size as the tape has it. Taking a symbol's value makes the compiler specialise on that."""
@@ -79,10 +87,19 @@ class Freezer:
     def _freeze(self, items: Sequence[Any], operands: list[Any], frees_numbers: bool) -> tuple[Any, ...]:
         frozen = []
         for item in items:
-            if type(item) is Proxy:
+            kind = type(item)
+            if kind is Proxy:
                 operands.append(item)
                 item = item.spec
-            elif type(item) is not int and type(item) not in _HASHABLE:
+            elif kind in _PLAIN_TENSORS:
+                operands.append(item)
+                item = self.spec_of(item)
+            elif kind is float and frees_numbers:
+                operands.append(item)
+                item = _ANY_FLOAT
+            elif kind is tuple:
+                item = self._freeze(item, operands, False)
+            elif kind not in _HASHABLE:
                 item = self._freeze_other(item, operands, frees_numbers)
             frozen.append(item)
         return tuple(frozen)
@@ -101,9 +118,9 @@ class Freezer:
         if isinstance(item, (float, torch.SymFloat, torch.SymInt)) and frees_numbers:
             operands.append(item)
             return Spec(None, torch.int64 if isinstance(item, torch.SymInt) else torch.float64)
-        if isinstance(item, (Integral, torch.SymInt)):
+        if type(item) is not float and isinstance(item, (Integral, torch.SymInt)):
             return self.fixed(item)  # type: ignore[arg-type]
-        if isinstance(item, (Real, torch.SymFloat)):
+        if isinstance(item, (float, Real, torch.SymFloat)):
             return Literal(_float, (repr(float(item)),))  # Text, since -0.0 equals 0.0, and NaN nothing.
         if isinstance(item, complex):
             return Literal(complex, (repr(complex(item)),))

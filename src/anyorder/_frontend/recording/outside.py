@@ -68,8 +68,9 @@ class Outside(torch_private.QuickDispatchMode):
             return corrected(function, args, kwargs)
 
     def note_read(self, tensor: Tensor) -> None:
-        self._check_current(tensor)
-        self._read.add(self._memory_of(tensor))
+        if self._made:
+            self._check_current(tensor)
+            self._read.add(self._memory_of(tensor))
 
     def _check_current(self, tensor: Tensor) -> None:
         if self.is_given_up(tensor):

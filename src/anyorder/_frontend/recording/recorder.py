@@ -100,11 +100,11 @@ class Recorder(TorchFunctionMode):
         elif id(operand) in self._captured:
             return self._captured[id(operand)]
         else:
-            check_plain_class(operand)
+            check_plain_class(type(operand))
             self._outside.note_read(operand)
             spec, self._captured[id(operand)] = self._freezer.spec_of(operand), self.slots
         self.given[self.slots] = operand
-        return self._add_leaf(Leaf(spec, Kind.CONSTANT))
+        return self._add_leaf(tuple.__new__(Leaf, (spec, Kind.CONSTANT, None)))
 
     def shape_shown(self, shape: Shape) -> torch.Size:
         if self._free_batch is None:
@@ -156,7 +156,8 @@ class Recorder(TorchFunctionMode):
         return (self.note if self.samples is None else self.samples.record)(function, args, kwargs)
 
     def note(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.note_grad_mode()
+        if self.gradients_since is None:
+            self.note_grad_mode()
         is_detached = self.gradients_since is not None and not torch.is_grad_enabled()
         if is_detached and torch_private.forward_mode_active():  # Tangents still flow there.
             raise Unfusable("switches gradients off under forward mode", "use detach")
