@@ -58,6 +58,7 @@ SELECTIONS = {
     "fuse-cost": ["--cells", "RNN", "--jobs", "infer"],
     "dnc": [],
     "recurrences": ["--cells", "crf", "--jobs", "infer"],
+    "matrix-states": ["--jobs", "infer"],
     "losses": ["--jobs", "infer"],
 }
 

@@ -44,10 +44,30 @@ def headed():
     return Body(ports, [CARRY, SEQUENCE], build, step)
 
 
+def stacked():
+    """Sequences whose heads are not their first axis, so that each part of them has gaps."""
+
+    def build(h, x):
+        h = (h * x.slice(0, 0, 1).reshape((6, 5))).apply(Op.TANH) + x.slice(0, 1, 2).reshape((6, 5))
+        return h, h.mT
+
+    def step(h, x):
+        h = (h * x[0]).tanh() + x[1]
+        return h, h.T
+
+    return Body([(CARRY, (6, 5)), (SEQUENCE, (2, 6, 5))], [CARRY, SEQUENCE], build, step)
+
+
 @pytest.mark.parametrize(
     ("body", "threads", "order"),
-    [(selective(), 2, 2), (headed(), 3, 1), (bodies.attending(6, 3, 4), 4, 1), (bodies.solving(2), 2, 0)],
-    ids=["channels", "matrices of heads", "attention", "linear algebra"],
+    [
+        (selective(), 2, 2),
+        (headed(), 3, 1),
+        (stacked(), 2, 1),
+        (bodies.attending(6, 3, 4), 4, 1),
+        (bodies.solving(2), 2, 0),
+    ],
+    ids=["channels", "matrices of heads", "gaps", "attention", "linear algebra"],
 )
 def test_parts_match_the_loop(body, threads, order, splits):
     live = torch.tensor([[True], [False], [True], [True]])
@@ -78,7 +98,6 @@ MIXING = {
     "a maximum": lambda h: (h, h.max([0])),
     "a transpose": lambda h: (h + h.mT, h),
     "a transposed carry": lambda h: (h.mT, h),
-    "a transposed result": lambda h: (h, h.mT),
     "a square": lambda h: (h @ h, h),
     "a shift": lambda h: (h.graph.join([h.slice(0, 1, 4), h.slice(0, 0, 1)], 0), h),
     "a sort": lambda h: (h, h.mT.argsort().mT),

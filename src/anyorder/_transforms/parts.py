@@ -24,13 +24,17 @@ class Independence(NamedTuple):
 
 
 def independence(scan: Scan) -> Independence | None:
-    """Along the first axis of the largest carry of a scheduled scan, if each part of each port is dense."""
+    """Along the first axis of the largest carry of a scheduled scan, if each part of each port is dense.
+
+    Parts of a sequence may have gaps.
+    """
     nodes = scan.nodes
     carry = max(scan.carries, key=lambda index: math.prod(nodes[index].shape), default=None)
     seed = None if carry is None else _first_long_axis(nodes[carry].shape)
     if carry is None or seed is None or (found := independence_along(scan, (carry, seed))) is None:
         return None
-    ports = [*range(len(scan.inputs)), *(term for result in scan.results for term in result.terms)]
+    ports = [index for index, port in enumerate(scan.inputs) if port.role is not Role.SEQUENCE]
+    ports += [term for role, terms in scan.results if role is not Role.SEQUENCE for term in terms]
     are_dense = all(found.axes[i] == _first_long_axis(nodes[i].shape) for i in ports if i in found.axes)
     return found if are_dense else None
 

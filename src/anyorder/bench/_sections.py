@@ -14,6 +14,7 @@ from anyorder.bench import (
     _layers,
     _loops,
     _losses,
+    _matrix_states,
     _memory,
     _peers,
     _recurrences,
@@ -45,6 +46,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
     "recurrences": _recurrences.recurrences,
+    "matrix-states": _matrix_states.matrix_states,
     "losses": _losses.losses,
     "native": _gpu.native,
     "opacus": _integrations.opacus,
@@ -55,6 +57,7 @@ SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS, "gpu": _gpu.gpu, "gpu-exampl
 PEERS = (
     *_peers.LAYER_PEERS,
     _peers.DNC,
+    _matrix_states.TRANSFORMERS,
     _gpu.CUDNN,
     _gpu.NO_CUDNN,
     _integrations.OPACUS,

@@ -6,6 +6,7 @@ other indices (a view, a reduction, a product) or in a later loop.
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from anyorder._backends.cpu.program import (
     Total,
     Transfer,
     View,
+    dense_strides,
 )
 from anyorder._backends.cpu.row_products import is_worth_copying
 from anyorder._backends.cpu.sorting import needed_part, scratch_shapes
@@ -59,12 +61,13 @@ _MOST_REPEATED_OPS = 5  # More would take longer than storing a large matrix and
 _SLOW = {*FUNCTIONS, Op.DIV, Op.SQRT, Op.QUOTIENT, Op.FMOD}
 
 
-def lower(schedule: Schedule, target: Target, bundle: int = 1) -> Program:
+def lower(schedule: Schedule, target: Target, bundle: int = 1, wholes: Sequence[Shape] = ()) -> Program:
     """Work that could be done early would have to store its intermediate values for the loop.
 
     So a first pass finds the loop's busiest stage, and a second moves to it all the work that can wait.
+    If the scan is for a part, `wholes` has the shapes that its operands and results are cut from.
     """
-    draft = _Lowering(schedule, target, bundle, {})
+    draft = _Lowering(schedule, target, bundle, wholes, {})
     program = draft.program()
     computes: Counter[Moment] = Counter()
     for (when, _), loop in draft.loops.items():
@@ -77,15 +80,20 @@ def lower(schedule: Schedule, target: Target, bundle: int = 1) -> Program:
     products = [i for i, node in enumerate(nodes) if node.op is Op.MATMUL and draft.ready[i] <= busiest]
     urgent = closure(products, lambda index: nodes[index].args)
     return _Lowering(
-        schedule, target, bundle, {i: busiest for i in range(len(nodes)) if i not in urgent}
+        schedule, target, bundle, wholes, {i: busiest for i in range(len(nodes)) if i not in urgent}
     ).program()
 
 
 class _Lowering:
     def __init__(
-        self, schedule: Schedule, target: Target, bundle: int, not_before: dict[int, Moment]
+        self,
+        schedule: Schedule,
+        target: Target,
+        bundle: int,
+        wholes: Sequence[Shape],
+        not_before: dict[int, Moment],
     ) -> None:
-        self.bundle, self.not_before = bundle, not_before
+        self.bundle, self.wholes, self.not_before = bundle, wholes, not_before
         self.scan, self.phases, self.target = schedule.scan, schedule.phases, target
         self.nodes = self.scan.nodes
         self.ready: dict[int, Moment] = {}  # When a loop can first use each node.
@@ -165,7 +173,8 @@ class _Lowering:
     def _tensor(self, position: int, role: Role, node: Node) -> View:
         size = math.prod(node.shape)
         if self.bundle == 1 or role is Role.INVARIANT:
-            return View.dense(Buffer(size, node.dtype, Space.TENSOR, position), node.shape)
+            strides = dense_strides(self.wholes[position] if self.wholes else node.shape)
+            return View(Buffer(size, node.dtype, Space.TENSOR, position), node.shape, strides)
         view = View.dense(
             Buffer(size, node.dtype, Space.STEP if role is Role.ROW else Space.SCRATCH), node.shape
         )

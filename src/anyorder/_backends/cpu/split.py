@@ -105,7 +105,7 @@ def cost_of_row_work(program: Program, target: Target) -> int:
     cost = 12 * held // CACHE_LINE if held > _BLOCK_BYTES else 0
     for work in (work for stage in program.stages for work in stage.row_work):
         if isinstance(work, Loop):
-            cost += 2 * loop_cost(work, nodes, target)
+            cost += (1 if work.is_sweep else 2) * loop_cost(work, nodes, target)
         elif isinstance(work, Routine):
             cost += routine_cost(nodes[work.node], work, target)
         else:

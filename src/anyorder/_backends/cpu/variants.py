@@ -24,7 +24,7 @@ from anyorder._backends.cpu.target import MachineCode, Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._backends.kernel import Extent, Unsupported
 from anyorder._ir.limits import MOST_COMPILED_OPS
-from anyorder._ir.ops import DType
+from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Scan
 from anyorder._transforms.bundles import bundle
 from anyorder._transforms.parts import Independence, independence, one_part
@@ -52,11 +52,12 @@ class Parts(NamedTuple):
     # For each operand and result, counted from the end. Each part has its own copy of a result with none.
     axes: list[int | None]
     shares: set[int]  # The positions of the results whose copies are to be summed. Other copies are equal.
+    wholes: list[Shape]  # For each operand and result, the shape that it is cut from.
 
 
 class Variant:
     def __init__(self, scan: Scan, target: Target, bundle: int = 1, parts: Parts | None = None) -> None:
-        self.program = program = lower(schedule(scan), target, bundle)
+        self.program = program = lower(schedule(scan), target, bundle, parts.wholes if parts else ())
         program.row_cost = cost_of_row_work(program, target)
         self.parts, self.target = parts, target
         self._code: MachineCode | None = None
@@ -120,7 +121,7 @@ class Variants:
         ports = [*range(len(scan.inputs)), *(result.node for result in scan.results)]
         shares = {position for position, result in enumerate(scan.results) if result.node in found.shares}
         axes = [found.axes[i] - len(scan.nodes[i].shape) if i in found.axes else None for i in ports]
-        parts = Parts(number, axes, shares)
+        parts = Parts(number, axes, shares, [scan.nodes[i].shape for i in ports])
         return Variant(one_part(scan, found, number), self.target, parts=parts)
 
     def _in_bundles(self, batch: int, rows_apart: bool) -> Variant | None:
