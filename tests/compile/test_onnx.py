@@ -162,10 +162,11 @@ def test_float64_keeps_its_digits():
     assert_runtime_agrees(proto, expected, [x], rtol=1e-14, atol=1e-14)
 
 
-def test_a_complex_linear_scan():
+def test_complex_exact_scans():
     def run(m, x):
         a, b = torch.polar(m.w[0].sigmoid(), m.w[1]), torch.complex(x, x.cos())
-        return torch.view_as_real(anyorder.linear_scan(a, b, 0, init=b[-1]))
+        states = anyorder.linear_scan(a, b, 0, init=b[-1]), anyorder.linear_scan(0.5j, x, 1)
+        return [torch.view_as_real(h) for h in (*states, anyorder.cumprod(b, 0))]
 
     module, x = Calls(run), sequence(9, 2)
     assert_runtime_agrees(exported(module), module(x), [x])

@@ -86,9 +86,12 @@ def cumprod(x: Tensor, dim: int, *, exclusive: bool = False, reverse: bool = Fal
     if holds_proxy(x):
         return _in_step(cumulative.running_product, x, dim, bool(exclusive), bool(reverse))
     step = _exclusive_product_step if exclusive else _product_step
-    return _along(step, [x], dim, reverse, lambda rows: torch.ones(rows, dtype=x.dtype, device=x.device)).to(
-        x.dtype
-    )
+
+    def ones(rows: int) -> Tensor:
+        """They are real at first, since the ONNX exporter writes complex ones wrongly."""
+        return torch.ones(rows, dtype=x.dtype.to_real(), device=x.device).to(x.dtype)
+
+    return _along(step, [x], dim, reverse, ones).to(x.dtype)
 
 
 @opaque

@@ -113,7 +113,10 @@ def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Ten
         return free
     if dtype is torch.float32 and abs(number) > torch.finfo(dtype).max:  # `full` refuses to round it.
         return on_device(torch.full((), number, dtype=torch.float64, device="cpu").to(dtype), device)
-    if dtype is torch.float64 and exporting_to_onnx():  # Its `full` rounds through float32.
+    if dtype is not torch.float32 and exporting_to_onnx():  # Its `full` spoils float64 and complex numbers.
+        if dtype.is_complex:
+            parts = [number_operand(part, dtype.to_real(), device) for part in (number.real, number.imag)]
+            return torch.complex(parts[0], parts[1])
         return torch.tensor(number, dtype=dtype, device=device)
     return torch.full((), number, dtype=dtype, device=device)
 
