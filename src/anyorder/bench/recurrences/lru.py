@@ -21,11 +21,9 @@ class LRU(nn.Module):
         eigenvalues = torch.exp(torch.complex(-self.nu_log.exp(), self.theta_log.exp()))
         gamma = torch.sqrt(1 - eigenvalues.abs() ** 2)
 
-        def step(h: Tensor, drive: Tensor) -> tuple[Tensor, Tensor]:
-            h = eigenvalues * h + gamma * drive
-            return h, h
+        def step(h: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+            h = eigenvalues * h + gamma * torch.complex(self.B_re(u), self.B_im(u))
+            return h, self.C_re(h.real) - self.C_im(h.imag)
 
-        drive = torch.complex(self.B_re(u), self.B_im(u))
-        _, h = anyorder.scan(step, torch.zeros_like(drive[0]), drive)
-        output: Tensor = self.C_re(h.real) - self.C_im(h.imag)
+        output: Tensor = anyorder.scan(step, eigenvalues.new_zeros(u.shape[1], len(gamma)), u)[1]
         return output

@@ -31,14 +31,13 @@ class SpikingLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(T, B, inputs) to (T, B, neurons) spikes."""
 
-        def step(state: tuple[Tensor, ...], drive: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        def step(state: tuple[Tensor, ...], x: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
             current, voltage, spikes = state
-            current = 0.8 * current + drive + self.recurrent(spikes)
+            current = 0.8 * current + self.feedforward(x) + self.recurrent(spikes)
             voltage = (0.9 * voltage + 0.5 * current) * (1 - spikes.detach())
             spikes = Spike.apply(voltage - 1)  # type: ignore[no-untyped-call]
             return (current, voltage, spikes), spikes
 
-        drive = self.feedforward(x)
-        rest: tuple[Tensor, ...] = (torch.zeros_like(drive[0]),) * 3
-        spikes: Tensor = anyorder.scan(step, rest, drive)[1]
+        rest: tuple[Tensor, ...] = (x.new_zeros(x.shape[1], self.recurrent.in_features),) * 3
+        spikes: Tensor = anyorder.scan(step, rest, x)[1]
         return spikes
