@@ -118,6 +118,7 @@ _IN_FORWARD_MODE: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.cholesky_inverse, Tensor.cholesky_inverse), _cholesky_inverse),
     torch.linalg.solve: _solve,
 }
+_SUSPECTS = {*_DEFINITIONS, *_IN_FORWARD_MODE}
 
 
 def may_be_differentiated() -> bool:
@@ -144,4 +145,6 @@ class Correcting(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return corrected(function, args, kwargs or {})
+        if function in _SUSPECTS:
+            return corrected(function, args, kwargs or {})
+        return function(*args, **kwargs) if kwargs else function(*args)

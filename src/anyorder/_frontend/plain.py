@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._bridge.torch_private import is_any_autocast_enabled
 from anyorder._frontend.corrections import Correcting, may_be_differentiated
 from anyorder._frontend.loop import Invoke, Loop, directly, select_rows
 from anyorder._frontend.lowering.axes import Placement
@@ -49,16 +50,33 @@ class PlainLoop:
         self._order = slice(None, None, -1 if loop.reverse else 1)
         self._outputs: list[Sequence[Tensor]] = []
         self._structure: Structure | None = None
+        # Autocast changes a carry's dtype, which must then be restored at every step.
+        is_bare = invoke is directly and self._padding is None and not is_any_autocast_enabled()
+        self._may_go_in_a_row = is_bare and hasattr(loop.step, "in_a_row")
         self._placements: list[Placement | None] = []
 
     def run_until(self, count: int) -> None:
-        for t in range(self._loop.steps)[self._order][len(self._outputs) : count]:
+        times = range(self._loop.steps)[self._order][len(self._outputs) : count]
+        if self._may_go_in_a_row and self._structure is not None and self._structure.is_flat and times:
+            self._run_in_a_row(times, self._structure)
+            return
+        for t in times:
             inputs = [steps[t] for steps in self._slices]
             if self._padding is None:
                 self.carries, outputs = self._step(self.carries, inputs)
             else:
                 self.carries, outputs = self._padded_step(self._padding, t, inputs)
             self._outputs.append(outputs)
+
+    def _run_in_a_row(self, times: range, structure: Structure) -> None:
+        step: Any = self._loop.step
+        columns = [map(steps.__getitem__, times) for steps in self._slices]
+        inputs = zip(*columns, strict=True) if columns else [()] * len(times)
+        self.carries, ys = step.in_a_row(self._invoke, self.carries, inputs)
+        if structure.container is Tensor and set(map(type, ys)) == {Tensor}:
+            self._outputs += zip(ys)
+        else:
+            self._outputs += [structure.leaves_of(y, "y") for y in ys]
 
     def results(self) -> Results:
         assert self._structure is not None

@@ -1,8 +1,9 @@
 """Nested tuples, lists, dicts and dataclasses of tensors, taken apart, named for errors and rebuilt."""
 
 import dataclasses
+import operator
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,17 @@ class Structure(NamedTuple):
 
     def build(self, leaves: Sequence[Any]) -> Any:
         return self._build(iter(leaves))
+
+    def build_each(self, many: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        if self.container is Tensor:
+            return map(operator.itemgetter(0), many)
+        return map(tuple if self.container is tuple and self.is_flat else self.build, many)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is a tensor, None, or a tuple of tensors, none of which can change once it is made."""
+        is_frozen = self.container in (Tensor, type(None)) or issubclass(self.container, tuple)
+        return is_frozen and all(member.container is Tensor for member in self.members)
 
     def _build(self, leaves: Iterator[Any]) -> Any:
         if self.container is Tensor:
@@ -73,6 +85,10 @@ class Structure(NamedTuple):
         raise TypeError(f"{name}: expected {expected}, got {describe(tree)}")
 
     def _leaves_of_members(self, trees: Sequence[Any], name: str, numbers: bool) -> list[Any]:
+        if all(member.container is Tensor for member in self.members) and all(
+            isinstance(x, Tensor) for x in trees
+        ):
+            return list(trees)
         pairs = enumerate(zip(self.members, trees, strict=True))
         return [
             leaf

@@ -1,7 +1,7 @@
 """Checks the arguments of `scan`, and what its step returns, and makes a `Loop` of them."""
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.precision import autocast_dtype
 
 _NO_BATCH = " Pass batched=False if there is no batch axis."
+_RETURNED = "the carry that step returned"
 
 
 @dataclass
@@ -32,20 +33,46 @@ class Stepping:
         self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], Any]:
         result = invoke(self.step, self.carries.build(carries), self.inputs.build(inputs))
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            raise TypeError(f"step: expected it to return a pair (carry, y), got {describe(result)}")
-        leaving = self.carries.leaves_of(result[0], "the carry that step returned")
+        carry, y = _as_pair(result)
+        return self._leaving(carries, carry), y
+
+    def in_a_row(
+        self, invoke: Invoke, carries: Sequence[Tensor], inputs: Iterable[Sequence[Tensor]]
+    ) -> tuple[list[Tensor], list[Any]]:
+        """Many steps at the pace of a bare loop: the carry is taken apart and checked only at the end."""
+        step, carry, ys = self.step, self.carries.build(carries), []
+        kind, is_nested = type(carry), any(member.members for member in self.carries.members)
+
+        def run(carry: Any) -> Any:
+            for x in self.inputs.build_each(inputs):
+                result = step(carry, x)
+                carry, y = result if type(result) is tuple and len(result) == 2 else _as_pair(result)
+                if is_nested or type(carry) is not kind:
+                    carry = self.carries.build(self.carries.leaves_of(carry, _RETURNED))
+                ys.append(y)
+            return carry
+
+        return self._leaving(carries, invoke(run, carry)), ys
+
+    def _leaving(self, carries: Sequence[Tensor], carry: Any) -> list[Tensor]:
+        leaving = self.carries.leaves_of(carry, _RETURNED)
         for position, (old, new) in enumerate(zip(carries, leaving, strict=True)):
-            is_float = new.is_floating_point() and old.is_floating_point()
-            if new.dtype != old.dtype and is_float and autocast_dtype(old) is not None:
-                new = leaving[position] = new.to(old.dtype)
-            if (new.shape != old.shape or new.dtype != old.dtype) and position not in self.unsettled:
+            is_other = new.dtype != old.dtype
+            if is_other and new.is_floating_point() and old.is_floating_point() and autocast_dtype(old):
+                leaving[position], is_other = new.to(old.dtype), False
+            if (is_other or new.shape != old.shape) and position not in self.unsettled:
                 name = self.carries.names("carry")[position]
                 raise ValueError(
                     f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. "
                     "A carry keeps its shape and dtype throughout: change the step, or start init that way."
                 )
-        return leaving, result[1]
+        return leaving
+
+
+def _as_pair(result: Any) -> Sequence[Any]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"step: expected it to return a pair (carry, y), got {describe(result)}")
+    return result
 
 
 def check_arguments(
