@@ -236,6 +236,42 @@ def drops_a_sample(x, h):
     return h
 
 
+@refused("writes to what it also reads")
+def indexes_by_its_output(x, h):
+    picks = torch.zeros(T, dtype=torch.int64)
+    for t in range(T):  # Here.
+        h = h.sin() + x[picks[1]]
+        picks[t] = 2
+    return h
+
+
+@refused("writes to what it also reads")
+def reads_its_output_as_an_array(x, h):
+    out = torch.zeros(T + 1, dtype=x.dtype)
+    array = out.numpy()
+    for t in range(T):  # Here.
+        h = h.sin() + x[t] * array[t]
+        out[t + 1] = h.detach().sum()
+    return h
+
+
+@refused("such as `data`")
+def keeps_a_mean_behind_autograd(x, h):
+    mean = torch.zeros(H, dtype=x.dtype)
+    for x_t in x:
+        h = h.sin() + x_t - mean
+        mean.data.add_(h.detach().mean(0))  # Here.
+    return h, mean
+
+
+@refused("among values that it changes")
+def alternates_its_states(x, h):
+    hs = [h, -h]
+    for t in range(T):
+        hs = [hs[t % 2].sin() + x[t], hs[0]]  # Here.
+    return hs
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_warns_once_with_the_line_and_a_remedy(name):
     function, reason = REFUSED[name]

@@ -381,6 +381,16 @@ def first_step_reads_values(x, h, w):
 
 
 @loop
+def own_tensor_changed_in_place(x, h, w):
+    ys = []
+    for t in range(T):
+        h = h * 0.9
+        h += x[:, t]
+        ys.append(h)
+    return torch.stack(ys)
+
+
+@loop
 def within_a_generator(x, h, w):
     def finals(h):
         for sign in (1, -1):

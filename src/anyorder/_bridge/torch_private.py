@@ -91,6 +91,10 @@ def will_execute(node: Any) -> bool | None:
         return None
 
 
+def count_of_hooks(tensor: Tensor) -> int:
+    return len(getattr(tensor, "_backward_hooks", None) or ())
+
+
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that made a node."""
     return node._forward_cls

@@ -61,12 +61,13 @@ _NUMBERS = [
     "(T - t) / T",
 ]
 _TESTS = ["t > 0", "t == 0", "t", "t < 2", "t >= 0", "T > 4", "t % 2", "t == T - 1", "t in (0, 1)", "t < T"]
+_TESTS += ["(t == 0) is True"]
 
 
 class _Writer:
     def __init__(self, seed):
         self._random = random.Random(seed)
-        self._setup, self._results = [], []
+        self._setup, self._after, self._results = [], [], []
         self._values, self._numbers, self._tests, self._writes = [], list(_NUMBERS), list(_TESTS), []
 
     def _pick(self, *choices):
@@ -99,6 +100,7 @@ class _Writer:
         kinds = [
             (f"{name} = {first}", name, f"{name} = {{}}"),
             (f"{name} = {first}", name, f"{name} = {{}}"),
+            (f"{name} = {first}", name, f"{name} = h * {{}}; {name} += h"),
             (f"{name} = None", f"(h if {name} is None else {name})", f"{name} = {{}}"),
             (f"{name} = 0", f"({name} + h)", f"{name} += {{}} + h"),
             (
@@ -154,6 +156,9 @@ class _Writer:
         self._writes.append(write.replace(" + h", "") if self._rarely(0.5) else write)
         self._numbers += [f"len({name})"] * self._rarely(0.2)
         self._tests += [name] * self._rarely(0.3)
+        if self._rarely(0.2):
+            change = self._pick(f"len({name})", f"{name}[-1]", f"{name}[2].mul_(2)")
+            self._after.append(f"with torch.no_grad():\n    {change}")
         part, axis = self._pick("", "", "[::-1]", "[1:]", "[:-1]", "[-2:]"), self._pick(0, 1, -1)
         joined = f"torch.{self._pick('stack', 'cat')}({name}{part}, {self._pick('', 'dim=')}{axis})"
         self._results += self._pick(
@@ -198,8 +203,10 @@ class _Writer:
         if self._rarely(0.15):
             body.insert(self._random.randint(1, len(body)), self._pick(*odd))
         self._results += self._pick([], [], ["y"], ["t"], ["y", "t"])
-        lines = [*self._setup, head, textwrap.indent("\n".join(body), "    ")]
-        lines += ["y *= 2"] * self._rarely() + [f"return {', '.join([*self._results, 'x', 'start'])}"]
+        lines = [*self._setup, head, textwrap.indent("\n".join(body), "    "), *self._after]
+        lines += [self._pick("y *= 2", "x *= 2")] * self._rarely(0.12) + [
+            f"return {', '.join([*self._results, 'x', 'start'])}"
+        ]
         return _PRELUDE + textwrap.indent("\n".join(lines), "    ") + "\n"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyorder._bridge.torch_private import is_borrowed
 from anyorder._frontend.loops.recording import LoopRecorder
 from anyorder._frontend.loops.verdicts import NotOverTime, reads_what_it_writes
 from anyorder._frontend.lowering.tape import Entry, Leaf
@@ -16,9 +17,11 @@ from anyorder._frontend.refusal import Unfusable
 def check_memory(recorder: LoopRecorder) -> None:
     """Two writes may share a tensor if they are to the same step."""
     filled = {(id(write.tensor), write.axis, write.positions): write.tensor for write in recorder.writes}
-    written = [*map(_extent, filled.values()), *[_extent(tensor) for tensor, _, _ in recorder.in_place]]
-    if written:
-        read = set(map(_extent, recorder.tensors_read()))
+    tensors = [*filled.values(), *[tensor for tensor, _, _ in recorder.in_place]]
+    if recorder.reads_arrays and any(is_borrowed(torch.func.debug_unwrap(tensor)) for tensor in tensors):
+        raise reads_what_it_writes()
+    if tensors:
+        written, read = list(map(_extent, tensors)), set(map(_extent, recorder.tensors_read()))
         for at, (start, stop) in enumerate(written):
             if any(start < end and begin < stop for begin, end in (*read, *written[:at])):
                 raise reads_what_it_writes()
@@ -48,14 +51,14 @@ def check_views(recorder: LoopRecorder, kept: Sequence[int]) -> list[bool]:
     return [is_written for _, is_written in changed]
 
 
-def check_are_apart(recorder: LoopRecorder, outputs: Sequence[int]) -> None:
-    """For outputs that would show a later change in place to each other, or to what the step was given."""
+def check_are_apart(recorder: LoopRecorder, outputs: Sequence[int], finals: Sequence[int]) -> None:
+    """What is kept would show a later change in place to another output, or to what the step was given."""
     roots = _roots(tuple(recorder.tape))
-    given = [*recorder.given, *[each.proxy.slot for each in (*recorder.inputs, *recorder.carries)]]
-    if len({roots[slot] for slot in outputs} - {roots[slot] for slot in given}) < len(outputs):
-        raise Unfusable(
-            "keeps one tensor in two places, and one may be changed after the loop", "keep a clone"
-        )
+    outside = {roots[slot] for slot in (*recorder.given, *[each.proxy.slot for each in recorder.inputs])}
+    own = {roots[slot] for slot in outputs} - outside - {roots[each.proxy.slot] for each in recorder.carries}
+    if len(own) < len(outputs) or any(roots[slot] in outside for slot in finals):
+        reason = "keeps one tensor in two places, and one may be changed after the loop"
+        raise Unfusable(reason, "keep a clone")
 
 
 def check_is_worth_it(recorder: LoopRecorder, kept: Sequence[int]) -> None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.torch_private import version_of
+from anyorder._frontend.loops.probes import watch_for_probes
+from anyorder._frontend.refusal import Place
 from anyorder._frontend.results import standalone
 
 
@@ -19,10 +21,12 @@ class Column(NamedTuple):
     stacked: Tensor
     order: range  # Where each step lies in `stacked`.
     pinned: dict[int, Tensor]
+    place: Place
 
     def tensors(self) -> list[Tensor]:
         """They are no views, so each can be changed in place."""
         made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))[:: self.order.step]
+        watch_for_probes(made, self.stacked, self.place)
         for step, tensor in self.pinned.items():
             made[step] = tensor
         return made

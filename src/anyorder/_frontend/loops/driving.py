@@ -154,6 +154,8 @@ def _seems_over_time(site: Site, items: Items, most: int) -> bool:
 def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) -> Unfusable | None:
     if len(positions) < 2:
         return NotOverTime("is left to run fewer than two times")
+    if not positions.start and _starts_as_none(site, scope):  # This saves a recording.
+        return Unsteady("starts with a state of None")
     if site.usage.is_probed and torch.is_grad_enabled():
         remedy = "differentiate with respect to the loop's inputs or its first state"
         return Unfusable("makes a tensor with respect to which a gradient is then taken", remedy)
@@ -163,6 +165,12 @@ def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) ->
         refusal.__context__ = None
         return refusal.with_traceback(None)
     return None
+
+
+def _starts_as_none(site: Site, scope: FunctionType) -> bool:
+    states = site.usage.assigned - site.usage.set_first
+    cells = zip(scope.__code__.co_freevars, scope.__closure__ or (), strict=True)
+    return any(name in states and Variable(cell, name).get() is None for name, cell in cells)
 
 
 def _note(site: Site, reason: str | None) -> None:

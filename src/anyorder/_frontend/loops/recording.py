@@ -90,8 +90,12 @@ class _Outside(Outside):
 
     def check_write(self, tensor: Tensor) -> None:
         if not self.is_made(tensor):
-            is_passing_view = any(result is tensor for _, _, result in self.calls)
+            is_passing_view = any(result is tensor is not args[0] for _, args, result in self.calls if args)
             whole = _whole_of(tensor) if is_passing_view else tensor
+            if is_passing_view and whole is tensor:
+                raise Unfusable(
+                    "changes a tensor through an untracked view, such as `data`", "keep it in a variable"
+                )
             if id(whole) not in self._changed:
                 self._changed[id(whole)] = whole
                 raise Learnt
@@ -109,6 +113,7 @@ class LoopRecorder(Recorder):
         self.inputs: list[Argument] = []
         self.writes: list[Write] = []
         self.noise = noise.Noise(steps, device)
+        self.reads_arrays = False
         self.direction = 0  # That of the first tensor from which steps are selected.
         self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
         # The slots of a value, and of a copy in place of a view of it.
@@ -249,9 +254,10 @@ class LoopRecorder(Recorder):
         found += [start for start in self.starts.values() if id(start) not in self._changed]
         for name, args, result in self._outside.calls:
             is_view = isinstance(result, Tensor) and not self.is_made(result) and name not in _GIVE_VALUES
-            asks_form = name.startswith(_ASK_ONLY_ITS_FORM) or name.endswith("_like")
-            if not is_view and not (asks_form and name not in _GIVE_VALUES):
-                mapped(args, Tensor, found.append)
+            asks_form = (
+                name.startswith(_ASK_ONLY_ITS_FORM) or name.endswith("_like")
+            ) and name not in _GIVE_VALUES
+            mapped(args[is_view or asks_form :], Tensor, found.append)  # An index or a fill value is read.
         return found
 
 

@@ -165,7 +165,7 @@ class _Trial:
         outputs = [leaf for leaf in added if self._is_new_tensor(leaf)]
         finals = [leaf for value in kept.values() for leaf in self._leaves(value) if type(leaf) is Proxy]
         if self._is_exposed:
-            check_are_apart(recorder, [recorder.slot_of(output) for output in outputs])
+            check_are_apart(recorder, list(map(recorder.slot_of, outputs)), [proxy.slot for proxy in finals])
         results = self._run([*outputs, *[write.value for write in recorder.writes]], finals)
 
         def last(leaf: Any) -> Any:
@@ -271,7 +271,7 @@ class _Trial:
         def column(slot: int) -> Column:
             pinned = {0: recorder.starts[slot]} if slot in recorder.starts else {}
             pinned |= {steps - 1: results.finals[slot]} if slot in results.finals else {}
-            return Column(results.stacked[slot], range(steps)[:: results.direction], pinned)
+            return Column(results.stacked[slot], range(steps)[:: results.direction], pinned, self._site.place)
 
         def at_each_step(leaf: Any) -> Sequence[Any]:
             leaf = self.state.known_as(leaf)

@@ -65,6 +65,8 @@ def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
                 picks_layers |= bool(targets & _names([index], ast.Load))
             case ast.Subscript(_, ast.JoinedStr() | ast.Call(ast.Name("str")) as index):
                 picks_layers |= bool(targets & _names([index], ast.Load))
+    for node in walk(loop.body):  # After `h = f(h)`, an `h += x` changes a tensor of the step's own.
+        augmented -= set().union(*map(_bound, node.targets)) if isinstance(node, ast.Assign) else set()
     assigned = _names([loop.target, *loop.body], ast.Store, ast.Del)
     dead = (assigned & private_variables(function, code)) - _read_later(function, loop)
     is_probed = bool((assigned | appended) & _probed(function, loop))

@@ -86,5 +86,5 @@ class Trees:
 
 def changes_form(name: str, old: Any, new: Any) -> Unsteady:
     before, after = describe(old), describe(new)
-    change = f"from {before} to {after}" if before != after else f"to another {after}"
+    change = f"from {before} to {after}" if before != after else f"to {after} that is not the same"
     return Unsteady(f"changes {name} {change}", "keep only tensors of fixed shapes from step to step")

@@ -52,6 +52,7 @@ class LoopWatcher(Watcher):
     sources: list[Any]  # The lists from which steps are selected.
 
     def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.recorder.reads_arrays |= np.ndarray in map(type, args)
         if (
             indexing.holds_varying(args) or (kwargs and indexing.holds_varying(kwargs.values()))
         ) and _is_torch(function):
@@ -86,6 +87,7 @@ class LoopWatcher(Watcher):
 
     def item_of(self, items: Any, positions: Sequence[int]) -> Any:
         self.sources.append(items)
+        self.recorder.reads_arrays |= type(items) is np.ndarray
         if isinstance(positions, range) and positions.step > 0:
             return self._alike(items[positions.start : positions.stop : positions.step])
         if isinstance(positions, range):
@@ -110,6 +112,8 @@ class LoopWatcher(Watcher):
             return tuple([self._alike(column) for column in zip(*values, strict=True)])
         elif all(value is first for value in values) and not isinstance(first, torch.nn.Module):
             return first
+        elif Varying in classes or any(map(self.recorder.is_traced, values)):
+            raise Unfusable("selects by the index among values that it changes", "select with torch.where")
         elif Tensor in classes and classes <= {Tensor, type(None), *NUMBERS} and len(values) > FEW_STEPS:
             raise Unfusable("selects from a list that holds tensors only in part", _APPEND_INSTEAD)
         raise NotOverTime(_NOT_OVER_TIME)
