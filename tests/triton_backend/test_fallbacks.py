@@ -1,14 +1,16 @@
 """What happens when a kernel cannot be made, or is wrong."""
 
+import contextlib
 import sys
 import warnings
 
 import pytest
 import torch
-from support.bodies import CARRY, SEQUENCE, Body, gated, normalised, scalar
+from support.bodies import CARRY, SEQUENCE, WEIGHT, Body, gated, normalised, scalar
 
 import anyorder
 from anyorder._backends import triton as backend
+from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Extent, Unsupported
 from anyorder._backends.triton import expressions, kernel, toolchain
 from anyorder._bridge import choice
@@ -81,6 +83,26 @@ def test_the_guard_catches_a_wrong_op_on_integers_and_booleans(op, wrong, as_on_
     ports = [(CARRY, *integers), (SEQUENCE, *booleans), (SEQUENCE, *integers), (SEQUENCE, *integers)]
     monkeypatch.setattr(kernel, "in_chunks_if_affine", lambda scan, body, target: body)  # A shorter trial.
     assert_falls_back(Body(ports, [CARRY, SEQUENCE], build, build), "disagreed with the eager backend")
+
+
+@pytest.mark.parametrize(("error", "is_right"), [(2e-7, True), (1e-2, False)])
+def test_the_guard_judges_a_state_that_would_blow_up_on_smaller_numbers(error, is_right):
+    """On the first samples, most of this state passes the largest float32."""
+    body = Body(
+        [(WEIGHT, (64,)), (CARRY, (64,)), (SEQUENCE, (64,))],
+        [CARRY, SEQUENCE],
+        lambda w, h, x: [h * (abs(w) * 12) + x] * 2,
+        None,
+    )
+    plan = schedule(body.scan(dtype=torch.float32))
+
+    def nudged(operands, extent):
+        results = EagerKernel(plan)([x * (1 + error) for x in operands], extent)
+        assert all(result.abs().max() < 10 for result in results)
+        return results
+
+    with contextlib.nullcontext() if is_right else pytest.raises(Unsupported, match="disagreed"):
+        kernel.check_against_eager(nudged, plan, False, CPU, Extent(100, 2))
 
 
 def test_the_guard_catches_a_graph_that_replays_nothing(as_on_a_gpu, small_chip, monkeypatch):

@@ -20,6 +20,11 @@ from anyorder._transforms.widening import widened
 _FLOAT64_TOLERANCE, _FLOAT32_TOLERANCE, _TF32_TOLERANCE = 1e-8, 2e-4, 2e-2
 # An ill-conditioned body may be this many times further from float64 than the eager backend is.
 _EAGER_ERRORS = 16
+# Scales of the sample, tried in turn, and whether it has both signs. A root may need positive numbers, and a
+# state that grows needs small ones.
+_SAMPLES = ((1.0, True), (1.0, False), (0.5, True), (0.25, False), (0.02, False))
+# A larger result has blown up. Near it float32 overflows or not, depending on the order of a sum.
+_LARGEST = 1e12
 
 
 def check_against_eager(
@@ -33,10 +38,10 @@ def check_against_eager(
     tolerance = _TF32_TOLERANCE if tf32 else _FLOAT32_TOLERANCE if is_narrow else _FLOAT64_TOLERANCE
     # Rounding can put a value on the other side of a kink, but hardly on two inputs running.
     for _ in range(2):
-        for signed in (True, False):  # A logarithm or a root may need positive numbers.
-            operands = [x.to(device) for x in _sample(scan, extent, generator, signed)]
+        for scale, signed in _SAMPLES:
+            operands = [x.to(device) for x in _sample(scan, extent, generator, scale, signed)]
             exact = in_float64([x.double() if x.is_floating_point() else x for x in operands], extent)
-            if all(result.isfinite().all() for result in exact):
+            if all((result.abs() < _LARGEST).all() for result in exact if result.is_floating_point()):
                 break
         try:
             results = kernel(operands, extent)
@@ -49,7 +54,9 @@ def check_against_eager(
     raise Unsupported("a Triton kernel disagreed with the eager backend on its first use; please report this")
 
 
-def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: bool) -> list[Tensor]:
+def _sample(
+    scan: Scan, extent: Extent, generator: np.random.Generator, scale: float, signed: bool
+) -> list[Tensor]:
     """Small numbers and contracting matrices, so errors do not grow. What may be a mask gets a zero."""
     matrices = {node.args[1] for node in scan.nodes if node.op is Op.MATMUL}
     needs_definite = any(node.op in (Op.SOLVE, Op.CHOLESKY, Op.LOGDET) for node in scan.nodes)
@@ -65,6 +72,8 @@ def _sample(scan: Scan, extent: Extent, generator: np.random.Generator, signed: 
             values = values * 5  # So few that some are equal, and some zero.
         elif needs_definite and len(shape) > 1 and shape[-2] == shape[-1] > 1:
             values = values / shape[-1] + torch.eye(shape[-1], device=values.device)
+        else:
+            values = values * scale
         if role is Role.SEQUENCE and math.prod(shape) == 1:
             values[1, 0] = 0
         if index in matrices:
@@ -81,7 +90,7 @@ def _agree(
             if ((ours != theirs) & (ours != truth)).any():
                 return False
             continue
-        finite = theirs.isfinite() & truth.isfinite()
+        finite = theirs.isfinite() & (truth.abs() < _LARGEST)
         error, eager_error, size = (
             x.where(finite, 0).abs().max() for x in (ours - truth, theirs - truth, truth)
         )
