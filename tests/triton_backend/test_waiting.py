@@ -46,7 +46,8 @@ def assert_warm_calls_do_not_wait(function, x):
     x.requires_grad_()
     train()
     with never_waiting(x.device):
-        report = anyorder.explain(train)
+        train()
+        report = anyorder.explain(train)  # This takes a longer way.
     assert {launch.backend for launch in report.launches} - {"native"} == {"triton"}
 
 

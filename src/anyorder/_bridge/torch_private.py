@@ -263,7 +263,7 @@ def runs_cudnn_rnn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     if dtype is not torch.bfloat16:
         return True
-    version = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+    version = torch.backends.cudnn.version()
     return bool(version >= 91300) and torch.cuda.get_device_capability(device)[0] >= 8
 
 
@@ -273,7 +273,7 @@ def flatten_for_cudnn(
     """Moves the weights into one new block, and returns it."""
     from torch.backends.cudnn.rnn import get_cudnn_mode
 
-    each, code = len(weights) // (layers * (1 + two_ways)), get_cudnn_mode(mode)  # type: ignore[no-untyped-call]
+    each, code = len(weights) // (layers * (1 + two_ways)), get_cudnn_mode(mode)
     with torch.cuda.device_of(weights[0]):
         return torch._cudnn_rnn_flatten_weight(
             weights, each, inputs, code, hidden, projected, layers, False, two_ways

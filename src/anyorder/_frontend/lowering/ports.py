@@ -51,13 +51,14 @@ class Gathering:
         self._values: dict[Any, Any] = {}
 
     def operand(self, port: Port, wanted: Input) -> Tensor | None:
-        x: Tensor | float | None = self.value(port.term)
+        given: Tensor | float | None = self.value(port.term)
         lead = int(wanted.role is Role.SEQUENCE)
-        if x is None:
+        if given is None:
             return None
-        if not isinstance(x, Tensor):
-            return number_operand(x, TORCH_DTYPES[wanted.dtype], self._device)
-        x = on_device(x if x.is_floating_point() else x.to(TORCH_DTYPES[wanted.dtype]), self._device)
+        if not isinstance(given, Tensor):
+            return number_operand(given, TORCH_DTYPES[wanted.dtype], self._device)
+        x = given if given.is_floating_point() else given.to(TORCH_DTYPES[wanted.dtype])
+        x = on_device(x, self._device)
         shape = wanted.role.leading_axes(self._steps, self._batch) + wanted.shape
         if port.permutation is not None:
             x = x.permute(port.permutation)
