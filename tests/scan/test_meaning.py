@@ -131,6 +131,22 @@ def test_a_start_loaded_after_construction():
         assert layer(torch.ones(2, 1, 2))[0].flatten().tolist() == [5, 5, 6, 6]
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_cell_that_starts_itself_runs_once_a_step(steps):
+    class Cell(nn.Module):
+        def __init__(self, *_):
+            super().__init__()
+
+        def forward(self, x, h):
+            return 2 * x if h is None else h + x
+
+    layer, seen = anyorder.nn.Recurrent(Cell, 1, 1, bidirectional=True), []
+    layer.cells[1].register_forward_hook(lambda *args: seen.append(args[2].item()))
+    with falling_back("the step"):
+        output, _ = layer(torch.ones(steps, 1, 1))
+    assert seen == [2, 3, 4][:steps] == output[:, 0, 0].tolist() == output[:, 0, 1].flip(0).tolist()
+
+
 def test_a_function_on_a_weight_acts_at_every_step():
     class Clip(torch.autograd.Function):
         @staticmethod
