@@ -2,7 +2,7 @@
 
 from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arrays import Array
-from anyorder._backends.cpu.llvm import INT, Function, Operand, Register, Type, Variable
+from anyorder._backends.cpu.llvm import BOOL, INT, Function, Operand, Register, Type, Variable
 from anyorder._backends.cpu.program import View
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import Tile
@@ -107,7 +107,7 @@ def _by_digits(
 
 
 def _by_insertion(function: Function, tile: Tile, x: Array, out: Array, keys: Array) -> None:
-    """Keeps the best so far in order, and passes over each vector that holds nothing better."""
+    """Keeps the best so far in order, and looks only at the lanes of each vector that hold something better."""
     (size,), (kept,), is_far_end = x.shape, out.shape, out.view.offset > 0
 
     def mirrored(position: Operand, length: int) -> Register:
@@ -131,11 +131,20 @@ def _by_insertion(function: Function, tile: Tile, x: Array, out: Array, keys: Ar
     for first, count in function.runs(size, tile.lanes):
         candidates = key(x.read(size - count - first if is_far_end else first, count))
         worst = _resized(keys.get(kept - 1), candidates.type.times(1)).splat(candidates.type.lanes)
-        with (
-            function.when((first < kept) | (candidates < worst).any()),
-            function.loop(first, first + count) as position,
-        ):
-            insert(position)
+        better = (first < kept).select((1 << count) - 1, _as_bits(candidates < worst) & (1 << count) - 1)
+        left = Variable(better)
+        with function.repeat(lambda: left.get().differs(0)):
+            zeros = "ctlz" if is_far_end else "cttz"
+            skipped = function.call(f"llvm.{zeros}.i64", [left.get(), function.const(1, BOOL)], INT)
+            lane = 63 - skipped if is_far_end else skipped
+            left.set(left.get() ^ (function.const(1) << lane))
+            insert(first + (count - 1 - lane if is_far_end else lane))
+
+
+def _as_bits(flags: Register) -> Register:
+    """The first lane is the lowest bit."""
+    bits = Type(f"i{flags.type.lanes}")
+    return flags.function.emit(bits, f"bitcast {flags} to {bits}").cast("zext", INT.scalar)
 
 
 def _key(value: Register) -> Register:
