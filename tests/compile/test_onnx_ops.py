@@ -184,6 +184,7 @@ USES = {
     Op.PUT: lambda x, y, w, i: ([x.reshape((16, 1)), i.reshape((16,))], (3,)),
     Op.GATHER: lambda x, y, w, i: ([x, i], ()),
     Op.SCATTER: lambda x, y, w, i: ([x, i], (3,)),
+    Op.OVERWRITE: lambda x, y, w, i: ([w, i, y], ()),
     Op.RECUR: lambda x, y, w, i: ([x, y], (1,)),
     Op.BMM: lambda x, y, w, i: ([x, w], ()),
     Op.SOLVE: lambda x, y, w, i: ([x, y], (Form.GENERAL,)),

@@ -105,6 +105,19 @@ def test_a_float_that_is_no_integer_becomes_some_index_in_range(dtype):
     assert torch.isin(by_constant, table).all() and truths.all()
 
 
+def test_long_lines_of_indices_with_a_few_out_of_range():
+    x, values, index = torch.randn(3, 100), torch.randn(3, 83), torch.randint(100, (3, 83))
+    index[0, 9], index[0, 82], index[1] = -1, 2**40, torch.arange(102, 19, -1)
+    index[2, :16] = torch.arange(13, -3, -1)
+
+    def build(x, index, values):
+        return x.gather(index), values.scatter(index, 100), x.overwrite(index, values)
+
+    near = index.clamp(0, 99)
+    expected = x.gather(1, near), torch.zeros_like(x).scatter_add(1, near, values), x.scatter(1, near, values)
+    assert_equal(on_rows(build, x, index, values), expected)
+
+
 @pytest.mark.parametrize("width", [1, 5, 19])
 def test_reductions_and_lines_of_integers(width):
     x = torch.randint(-3, 3, (3, 2, width)) * 2**60 + torch.randint(2, (3, 2, width))

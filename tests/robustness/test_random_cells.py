@@ -71,8 +71,8 @@ def test_cells_are_drawn_from_every_rule_and_every_op_of_the_ir():
             exec("\n    ".join(["def step(carry, x0):", *writer.lines, f"return carry, {result}"]), names)
             anyorder.scan(names["step"], (), torch.ones(1, 2, 3, 4, requires_grad=True))
     assert not any(program.is_one_row for program in programs)
-    # Only derivatives hold these: the first two for the weights of MATMUL and TAKE.
+    # Only derivatives hold the first three, and only lines longer than these the last.
     ops = {node.op for program in programs for node in program.scan.nodes}
-    assert set(Op) - ops <= {Op.OUTER, Op.PUT, Op.GUARD}
+    assert set(Op) - ops <= {Op.OUTER, Op.PUT, Op.GUARD, Op.OVERWRITE}
     # The comparison is made by torch.func, which cannot run a step that calls autograd.grad.
     assert unused <= {"inner_gradient", *giving_no_ops()}

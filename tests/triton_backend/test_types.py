@@ -163,7 +163,7 @@ def test_every_op_has_a_form_here():
     """The others are gone before a backend sees the scan."""
     in_kernels = {*ELEMENTWISE_SOURCE, *(op for op, _ in _FOR_ONE_DTYPE), *COMBINED_BY, *_VIEWS}
     in_kernels |= {Op.INPUT, Op.CONST, Op.JOIN, Op.MATMUL, Op.ARGSORT, Op.GATHER, Op.SCATTER, Op.RECUR}
-    by_pytorch = {Op.TAKE, Op.PUT, Op.OUTER, *ON_MATRICES} & set(_STRUCTURAL)
+    by_pytorch = {Op.TAKE, Op.PUT, Op.OUTER, Op.OVERWRITE, *ON_MATRICES} & set(_STRUCTURAL)
     assert set(Op) - in_kernels - by_pytorch == {Op.DETACH, Op.ALIAS, Op.CUSTOM, Op.GUARD}
 
 

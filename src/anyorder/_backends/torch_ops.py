@@ -109,6 +109,14 @@ def _scatter(node: Node, x: Tensor, index: Tensor) -> Tensor:
     return x.new_zeros(*x.shape[:-1], width).scatter_add(-1, _indices(index, width), x)
 
 
+def _overwrite(node: Node, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """On a GPU, `scatter` does not say which of several writes stays."""
+    x, index, values = _aligned(x, index, values)
+    turns = torch.arange(index.shape[-1], device=index.device).expand(index.shape)
+    last = index.new_full(x.shape, -1).scatter_reduce(-1, _indices(index, x.shape[-1]), turns, "amax")
+    return torch.where(last < 0, x, values.gather(-1, last.clamp_min(0)))
+
+
 def _rows_of_groups(index: Tensor, rows: int) -> Tensor:
     """Positions in the tables of all the groups, laid end to end."""
     starts = torch.arange(len(index), device=index.device) * rows
@@ -173,6 +181,7 @@ _STRUCTURAL: dict[Op, Callable[..., Tensor]] = {
     Op.OUTER: _outer,
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
+    Op.OVERWRITE: _overwrite,
     Op.RECUR: _recur,
     Op.TAKE: _take,
     Op.PUT: _put,

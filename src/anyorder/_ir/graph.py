@@ -350,6 +350,9 @@ class Value:
     def scatter(self, index: Value, width: int) -> Value:
         return self.graph.add(Op.SCATTER, [self, index], (width,))
 
+    def overwrite(self, index: Value, values: Value) -> Value:
+        return self.graph.add(Op.OVERWRITE, [self, index, values])
+
     def recur(self, addend: Value, reverse: bool = False) -> Value:
         """All of h[i] = self[i] h[i-1] + addend[i] along the last axis, from zero."""
         return self.graph.add(Op.RECUR, [self, addend], (int(reverse),))

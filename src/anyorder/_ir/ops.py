@@ -96,6 +96,7 @@ class Op(str, Enum):
     ARGSORT = "argsort"  # x. Stable and ascending, with NaN last
     GATHER = "gather"  # x, index
     SCATTER = "scatter"  # x, index; the result's width. Adds x into zeros
+    OVERWRITE = "overwrite"  # x, index, values. Of several writes to one place, the last stays
     RECUR = "recur"  # a, b; 1 to run from the end. h[i] = a[i] h[i-1] + b[i], with h[0] = b[0]
 
     # These work on the last two axes. A matrix that does not suit gives NaN or infinity.

@@ -93,6 +93,11 @@ def _scatter(shapes: Sequence[Shape], attrs: Attrs) -> Shape | None:
     return (*x[:-1], attrs[0]) if x and x == index else None
 
 
+def _overwrite(shapes: Sequence[Shape], attrs: Attrs) -> Shape | None:
+    x, index, values = shapes
+    return x if _gather((x, index), ()) == values else None
+
+
 def _bmm(shapes: Sequence[Shape], attrs: Attrs) -> Shape | None:
     a, b = shapes
     return (*a[:-2], a[-2], b[-1]) if a[:-2] == b[:-2] and a[-1] == b[-2] else None
@@ -159,6 +164,7 @@ _ALONG_LAST_AXIS = {
     Op.ARGSORT: Signature("c", _NUMBERS, _lines, gives=DType.INT64),
     Op.GATHER: Signature("xi", _ANY, _gather),
     Op.SCATTER: Signature("xi", _NUMBERS, _scatter, 1),
+    Op.OVERWRITE: Signature("xix", _NUMBERS, _overwrite),
     Op.RECUR: Signature("xx", _NUMBERS, _lines, 1),
 }
 _ON_MATRICES = {

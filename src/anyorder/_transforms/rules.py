@@ -143,6 +143,11 @@ REVERSE: dict[Op, Rules] = ELEMENTWISE | {
     Op.OUTER: {0: lambda g, out, a, b: b.matmul(g, transposed=True), 1: lambda g, out, a, b: a.matmul(g)},
     Op.GATHER: {0: lambda g, out, x, index: g.scatter(index, x.shape[-1])},
     Op.SCATTER: {0: lambda g, out, x, index: g.gather(index)},
+    # As in PyTorch, a write that a later one replaces still gets the gradient of its place.
+    Op.OVERWRITE: {
+        0: lambda g, out, x, index, values: g.overwrite(index, values.full(0)),
+        2: lambda g, out, x, index, values: g.gather(index),
+    },
     Op.RECUR: {0: _recur_by_factor, 1: _recur_by_addend},
     Op.TAKE: {0: lambda g, out, table, index: g.put(index, table.shape[0])},
     Op.PUT: {0: lambda g, out, x, index: g.take(index)},
@@ -170,6 +175,10 @@ FORWARD: dict[Op, Rules] = ELEMENTWISE | {
     Op.SOLVE: {0: lambda t, out, a, b: -a.solve(t @ out, out.node.attrs[0]), **_linear_in(1)},
     Op.CHOLESKY: {0: lambda t, out, a: out @ _lower_half(_between_inverses(out, t, Form.LOWER))},
     Op.LOGDET: {0: lambda t, out, a: (t * _logdet_slope(a)).sum(_last_two(a))},
+    Op.OVERWRITE: {
+        0: lambda t, out, x, index, values: t.overwrite(index, values.full(0)),
+        2: lambda t, out, x, index, values: x.full(0).overwrite(index, t),
+    },
     Op.RECUR: {0: lambda t, out, a, b: a.recur(t * out.shift(0, _flag(out)), _flag(out)), **_linear_in(1)},
 }
 

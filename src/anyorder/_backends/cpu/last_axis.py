@@ -1,45 +1,81 @@
 """Emits the ops that work along the last axis, for one line of their result."""
 
+from collections.abc import Callable
+
 from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arithmetic import clamped
 from anyorder._backends.cpu.arrays import Array
-from anyorder._backends.cpu.llvm import INT, Function, Operand, Variable
+from anyorder._backends.cpu.llvm import INT, Function, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import Tile
 from anyorder._ir.ops import Node
 
-_LEAST_VECTORS = 4  # In a line that is worth searching for runs.
+Emit = Callable[[Register, Register], None]
+
+_RUN = 8  # Indices that are checked at once.
+_LEAST_RUNS = 8  # A shorter line does not repay the longer code.
 
 
 def gather(function: Function, target: Target, node: Node, x: Array, indices: Array, out: Array) -> None:
-    (size,), lanes = x.shape, Tile.of(target, node.dtype).lanes
+    def in_run(start: Register, places: Register) -> None:
+        """A flip, and a sort in descending order, read a line backwards. Such a run is one load."""
+        lowest, backwards = indices.get(start + (_RUN - 1)), range(_RUN)[::-1]
+        is_other = places.differs(lowest.splat(_RUN) + function.literal(backwards, INT)).any()
+        with function.when(~is_other):
+            run = x.read(lowest, _RUN)
+            out.write(start, _RUN, run.shuffle(run, backwards))
+        with function.when(is_other):
+            _unrolled(indices, start, move)
 
-    def one_by_one(start: Operand, stop: Operand) -> None:
-        with function.loop(start, stop) as index:
-            out.set(x.get(clamped(indices.get(index), size)), index)
+    def move(position: Register, place: Register) -> None:
+        out.set(x.get(place), position)
 
-    whole = 0 if min(size, out.shape[0]) < _LEAST_VECTORS * lanes else out.shape[0] // lanes * lanes
-    if whole:
-        # A flip, and a sort in descending order, read a line backwards. Such a run is one load.
-        with function.loop(0, whole, lanes) as start:
-            lowest = indices.get(start + (lanes - 1)).at_least(0).at_most(size - lanes)
-            backwards = range(lanes)[::-1]
-            expected = lowest.splat(lanes) + function.literal(backwards, INT)
-            is_other = indices.read(start, lanes).differs(expected).any()
-            with function.when(~is_other):
-                run = x.read(lowest, lanes)
-                out.write(start, lanes, run.shuffle(run, backwards))
-            with function.when(is_other):
-                one_by_one(start, start + lanes)
-    if whole < out.shape[0]:
-        one_by_one(whole, out.shape[0])
+    _for_each_index(function, indices, x.shape[0], move, in_run)
 
 
 def scatter(function: Function, target: Target, node: Node, x: Array, indices: Array, out: Array) -> None:
     arithmetic.fill(out.pointer, Tile.of(target, node.dtype).vector, out.shape[0], 0)
-    with function.loop(0, x.shape[0]) as index:
-        place = clamped(indices.get(index), out.shape[0])
-        out.set(out.get(place) + x.get(index), place)
+    _for_each_index(
+        function, indices, out.shape[0], lambda at, place: out.set(out.get(place) + x.get(at), place)
+    )
+
+
+def overwrite(
+    function: Function, target: Target, node: Node, x: Array, indices: Array, values: Array, out: Array
+) -> None:
+    arithmetic.copy(out.pointer, x.pointer, Tile.of(target, node.dtype).vector, out.shape[0])
+    _for_each_index(function, indices, out.shape[0], lambda at, place: out.set(values.get(at), place))
+
+
+def _for_each_index(
+    function: Function, indices: Array, size: int, move: Emit, in_run: Emit | None = None
+) -> None:
+    """Calls `move(position, index)` in order. `in_run(start, indices)` may take a run that is all in range."""
+
+    def clamping(start: Operand, stop: Operand) -> None:
+        with function.loop(start, stop) as position:
+            move(position, clamped(indices.get(position), size))
+
+    (count,) = indices.shape
+    whole = 0 if count < _LEAST_RUNS * _RUN else count - count % _RUN
+    if whole:
+        with function.loop(0, whole, _RUN) as start:
+            places = indices.read(start, _RUN)
+            strays = places.compare("uge", size).any()
+            with function.when(~strays):
+                if in_run is None:
+                    _unrolled(indices, start, move)
+                else:
+                    in_run(start, places)
+            with function.when(strays):
+                clamping(start, start + _RUN)
+    if whole < count:
+        clamping(whole, count)
+
+
+def _unrolled(indices: Array, start: Register, move: Emit) -> None:
+    for offset in range(_RUN):
+        move(start + offset, indices.get(start + offset))
 
 
 def recur(function: Function, target: Target, node: Node, factors: Array, addends: Array, out: Array) -> None:

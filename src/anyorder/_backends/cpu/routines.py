@@ -19,6 +19,7 @@ _EMITTERS: dict[Op, Callable[..., None]] = {
     Op.ARGSORT: sorting.argsort,
     Op.GATHER: last_axis.gather,
     Op.SCATTER: last_axis.scatter,
+    Op.OVERWRITE: last_axis.overwrite,
     Op.RECUR: last_axis.recur,
     Op.TAKE: last_axis.take,
     Op.BMM: bmm,

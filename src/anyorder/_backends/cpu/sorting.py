@@ -10,7 +10,7 @@ from anyorder._ir.ops import DType, Node, Op, Shape
 from anyorder._ir.scan import Scan
 
 _DIGIT_BITS = 8
-_MOST_SELECTED = 32
+_MOST_SELECTED = 64
 
 
 def _is_short(size: int, tile: Tile) -> bool:

@@ -71,6 +71,17 @@ def _scatter(node: Node, x: Array, index: Array) -> Array:
     return _add_into_zeros(x, index, (*x.shape[:-1], width), -1)
 
 
+def _overwrite(node: Node, x: Array, index: Array, values: Array) -> Array:
+    """ScatterElements does not say which of several writes stays."""
+    x, index, values = _aligned(x, index.clamp(0, x.shape[-1] - 1), values)
+    turns, unwritten = (
+        x.builder.positions(index.shape[-1]).expand(index.shape),
+        index.like(-1).expand(x.shape),
+    )
+    last = unwritten.into(x.shape, "ScatterElements", index, turns, axis=-1, reduction="max")
+    return last.equals(-1).where(x, values.gather(last.clamp(0, index.shape[-1] - 1), -1))
+
+
 def _argsort(node: Node, x: Array) -> Array:
     """TopK is stable, but has no place for NaN. So that is sorted as infinity, and then moved past it."""
     if not x.dtype.is_float:
@@ -111,6 +122,7 @@ RULES: dict[Op, Callable[..., Array]] = {
     Op.ARGSORT: _argsort,
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
+    Op.OVERWRITE: _overwrite,
     Op.RECUR: _recur,
     Op.BMM: lambda node, a, b: a @ b,
     Op.SOLVE: lambda node, a, b: linear_algebra.solve(*_aligned(a, b), node.attrs[0]),

@@ -68,7 +68,7 @@ def longest_line(scan: Scan, node: Node) -> int:
 def crosses_lanes(scan: Scan, node: Node) -> bool:
     if works_on_lines(scan, node):
         is_small = math.prod(node.shape[:-1]) <= _MAX_UNROLLED and longest_line(scan, node) <= _MAX_LINE_LANES
-        return is_small and _widest_value(scan) <= _MAX_ROW_LANES
+        return is_small and node.op is not Op.OVERWRITE and _widest_value(scan) <= _MAX_ROW_LANES
     if node.op not in REDUCTIONS:
         return node.op is Op.MATMUL
     results, terms = _reduction_sizes(scan, node)

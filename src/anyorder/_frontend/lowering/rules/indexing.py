@@ -10,6 +10,9 @@ from anyorder._frontend.lowering.terms import Application
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType, Op
 
+# Shorter lines are overwritten by sums, which a GPU's kernel and a bundle of rows can hold.
+_LONGEST_IN_LANES = 32
+
 
 def _places(site: Site, x: Value, axis: int, index: Value) -> Value:
     return to_last(site.rows.checked_index(index, x.shape[axis] if x.shape else 1), axis)
@@ -39,6 +42,11 @@ def scatter(
 ) -> Value:
     axis = axis_of(x, dim)
     base, places = _counted(to_last(x, axis)), _places(site, x, axis, index)
+    if max(base.shape[-1], places.shape[-1]) > _LONGEST_IN_LANES:
+        written = (
+            site.value_of(value).reshape((1,) * len(places.shape)) if src is None else to_last(src, axis)
+        )
+        return from_last(base.overwrite(places, _counted(written).broadcast(places.shape)), axis)
     is_written = places.full(1).scatter(places, base.shape[-1]) > 0
     if src is None:
         return from_last(is_written.where(_counted(site.value_of(value)), base), axis)
