@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from anyorder.bench import _session
+from anyorder.bench._chart import draw_charts
 from anyorder.bench._command import main
 from anyorder.bench._layers import OVER_FASTEST, OVER_STOCK, layers
 from anyorder.bench._memory import peak_megabytes
 from anyorder.bench._problems import Problem, Shape
+from anyorder.bench._recurrences import OVER_JAX, OVER_LOOP
 from anyorder.bench._sections import DEFAULT_SECTIONS
 from anyorder.bench._session import OURS, Session
 from anyorder.bench._tables import Table, column
@@ -52,6 +54,7 @@ SELECTIONS = {
     "first-call": ["--cells", "RNN"],
     "memory": ["--cells", "RNN"],
     "growth": ["--cells", "RNN"],
+    "scan-cost": [],
     "orders": ["--jobs", "order 1"],
     "cumprod": ["--jobs", "order 1"],
     "models": ["--cells", "CfC", "--jobs", "infer"],
@@ -96,6 +99,13 @@ def test_the_command_prints_and_saves_its_tables_and_draws_the_chart(run, tmp_pa
     assert printed.count("| Cell | T, B, H | anyorder | torch | × fastest peer | × stock |") == 3
     assert (tmp_path / "results.md").read_text(encoding="utf-8").strip() == printed.strip()
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_of_recurrences_needs_both_peers(tmp_path):
+    alone = {"Model": "crf", OVER_LOOP: 9.0}
+    assert not list(draw_charts([Table("Recurrences: train", "", [alone])], "", tmp_path))
+    (path,) = draw_charts([Table("Recurrences: train", "", [{**alone, OVER_JAX: 20.0}])], "", tmp_path)
+    assert path.name == "recurrences.png" and path.read_bytes().startswith(b"\x89PNG")
 
 
 def test_ratios_and_their_geometric_means(monkeypatch):

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
-from anyorder.bench._chart import draw_chart
+from anyorder.bench._chart import draw_charts
 from anyorder.bench._examples import EXAMPLES
 from anyorder.bench._losses import CASES
 from anyorder.bench._machine import processor, versions
@@ -53,10 +53,10 @@ def main(arguments: Sequence[str]) -> int:
         (options.output / "results.md").write_text("\n".join([*pages, *_notes(session)]), encoding="utf-8")
 
     try:
-        if draw_chart(tables, processor(), options.output / "chart.png"):
-            print(f"Drew {options.output / 'chart.png'}", file=sys.stderr)
+        for path in draw_charts(tables, processor(), options.output):
+            print(f"Drew {path}", file=sys.stderr)
     except ImportError as error:
-        session.skip(f"the chart: {error}")
+        session.skip(f"the charts: {error}")
     print("\n".join(_notes(session)))
     print(f"Saved results.md and results.json in {options.output}", file=sys.stderr)
     if not tables and not session.skipped:

@@ -73,6 +73,20 @@ def own_cell(session: Session) -> Iterator[Table]:
     yield from against_peers(session, "Layer-norm LSTM", problems)
 
 
+def scan_cost(session: Session) -> Iterator[Table]:
+    """What a warm anyorder.scan costs beyond its kernel, in plain steps of a layer-norm LSTM."""
+    rows: list[Row] = []
+    for problem in session.problems(shapes("1,4,16"), ["infer"], ["LayerNormLSTM"]):
+        ways = ("scan", "plain step")
+        times = session.race(
+            problem, {name: Contender(OURS, partial(_one_step, problem, name == "scan")) for name in ways}
+        )
+        rows.append(
+            {**problem.labels(), **times, "× time": ratio(times.get("scan"), times.get("plain step"))}
+        )
+    yield Table("The cost of a scan", "Milliseconds for one step, whose kernel takes next to no time.", rows)
+
+
 def orders(session: Session) -> Iterator[Table]:
     """The cost of an LSTM's derivatives of orders 1 to 6."""
     rows: list[Row] = []
@@ -115,6 +129,21 @@ def _cell_step(problem: Problem, ours: bool) -> Step:
     h, c = torch.randn(2, batch, hidden)
     forward = (lambda x: cell(x, (h, c))[0]) if problem.cell == "LSTM" else (lambda x: cell(x, h))
     return job_step(problem.job, cell, problem.input()[0], forward)
+
+
+def _one_step(problem: Problem, scanned: bool) -> Step:
+    layer, zero = problem.layer(), torch.zeros(problem.shape.batch, problem.shape.hidden)
+    cell = layer.get_submodule("cells.0")
+
+    def step(state: State, x: Tensor) -> tuple[State, Tensor]:
+        h, c = cell(x, state)
+        return (h, c), h
+
+    def forward(x: Tensor) -> Tensor:
+        final: State = (anyorder.scan(step, (zero, zero), x) if scanned else step((zero, zero), x[0]))[0]
+        return final[0]
+
+    return job_step(problem.job, layer, problem.input(), forward)
 
 
 def _own_lstm_step(problem: Problem) -> Step:

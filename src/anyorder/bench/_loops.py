@@ -30,8 +30,8 @@ def models(session: Session) -> Iterator[Table]:
             {**problem.labels(), **times, "× faster": ratio(times.get(TORCH.name), times.get(OURS.name))}
         )
     caption = (
-        "Milliseconds for the whole model, with random weights: two layers from `transformers`, its gated delta "
-        "rule between projections, a layer from `ncps`, or two layers of `snntorch` neurons."
+        "Milliseconds for the whole model, with random weights: two layers from `transformers`, its gated "
+        "delta rule between projections, a layer from `ncps`, or two layers of `snntorch` neurons."
     )
     yield Table("Models as written", caption, rows)
 

@@ -11,8 +11,10 @@ from anyorder.bench._session import OURS, Contender, Session
 from anyorder.bench._tables import Row, Table, geometric_mean, ratio
 from anyorder.bench._torch_jobs import job_step
 
+OVER_LOOP, OVER_JAX = "× the loop", "× jax"
+
 _JOBS = ("infer", "train", "hvp")
-_RATIOS = {"× the loop": [TORCH.name], "× jax": [JAX.name], "× the faster": [TORCH.name, JAX.name]}
+_RATIOS = {OVER_LOOP: [TORCH.name], OVER_JAX: [JAX.name], "× the faster": [TORCH.name, JAX.name]}
 
 
 def recurrences(session: Session) -> Iterator[Table]:

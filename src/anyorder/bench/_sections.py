@@ -40,6 +40,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "packed": _features.packed,
     "cell-calls": _features.cell_calls,
     "own-cell": _features.own_cell,
+    "scan-cost": _features.scan_cost,
     "orders": _features.orders,
     "models": _loops.models,
     "fuse-cost": _loops.fuse_cost,
