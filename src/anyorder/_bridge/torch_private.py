@@ -314,7 +314,7 @@ def is_third_party(definition: Any) -> bool:
 
 
 def share_memory(x: Tensor, y: Tensor) -> bool:
-    return x is y or (x.layout is y.layout is torch.strided and torch._C._is_alias_of(x, y))
+    return x is y or (x.layout is y.layout is torch.strided and torch._C._is_alias_of(x, y))  # type: ignore[attr-defined]
 
 
 def _has_dispatch_modes() -> bool:

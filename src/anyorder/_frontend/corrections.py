@@ -102,8 +102,12 @@ def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     return torch.cholesky_solve(identity, input, upper)
 
 
+def _spelled(definition: Callable[..., Any], *spellings: Any) -> dict[Any, Callable[..., Any]]:
+    return dict.fromkeys(spellings, definition)
+
+
 _DEFINITIONS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((F.layer_norm, torch.layer_norm), _layer_norm),
+    **_spelled(_layer_norm, F.layer_norm, torch.layer_norm),
     F.batch_norm: _batch_norm,
     torch.batch_norm: _weights_first(_batch_norm),
     F.instance_norm: _instance_norm,
@@ -112,10 +116,10 @@ _DEFINITIONS: dict[Any, Callable[..., Any]] = {
 }
 # These are right as long as all derivatives are taken in reverse mode.
 _IN_FORWARD_MODE: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((torch.linalg.det, torch.det, Tensor.det), _det),
-    **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
-    **dict.fromkeys((torch.linalg.slogdet, torch.slogdet, Tensor.slogdet), _slogdet),
-    **dict.fromkeys((torch.cholesky_inverse, Tensor.cholesky_inverse), _cholesky_inverse),
+    **_spelled(_det, torch.linalg.det, torch.det, Tensor.det),
+    **_spelled(_logdet, torch.logdet, Tensor.logdet),
+    **_spelled(_slogdet, torch.linalg.slogdet, torch.slogdet, Tensor.slogdet),
+    **_spelled(_cholesky_inverse, torch.cholesky_inverse, Tensor.cholesky_inverse),
     torch.linalg.solve: _solve,
 }
 _SUSPECTS = {*_DEFINITIONS, *_IN_FORWARD_MODE}

@@ -131,7 +131,7 @@ def _fused_class(cls: type) -> type[torch.nn.Module]:
     members = {name: inherited(name, method) for name, method in _own_methods(cls).items()}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     bases = (cls,) if cls is torch.nn.Module else (_Unannounced, cls)
-    fused: Any = type(cls)(  # type: ignore[misc]
+    fused: Any = type(cls)(
         cls.__name__, bases, members | names | {"__reduce_ex__": __reduce_ex__, "_unfused_class": cls}
     )
     return cast(type[torch.nn.Module], fused)

@@ -1,12 +1,14 @@
 """What depends on what, within a step and across steps."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Scan
 from anyorder._ir.signatures import differentiable_positions
 
 Edges = Callable[[Node], Sequence[int]]
+Vertex = TypeVar("Vertex")
 
 
 def reads(node: Node) -> Sequence[int]:
@@ -23,7 +25,7 @@ def unguarded_reads(node: Node) -> Sequence[int]:
     return () if node.op is Op.GUARD else differentiable_reads(node)
 
 
-def closure(seeds: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+def closure(seeds: Iterable[Vertex], neighbours: Callable[[Vertex], Iterable[Vertex]]) -> set[Vertex]:
     found = set(seeds)
     pending = list(found)
     while pending:

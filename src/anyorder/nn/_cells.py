@@ -1,5 +1,6 @@
 """RNNCell, GRUCell and LSTMCell. They inherit their constructors from torch.nn's."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -91,7 +92,7 @@ def _advance(
     }
     shapes = ((hidden_size,),) * len(names)
     opacus = cell._active_opacus()
-    apply = apply_equations if opacus is None else opacus.apply_equations
+    apply: Callable[..., Tensors] = apply_equations if opacus is None else opacus.apply_equations
     dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
     if exporting_to_onnx() or not (input_size and hidden_size):
         apply = apply_plainly

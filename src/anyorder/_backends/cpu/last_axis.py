@@ -50,7 +50,7 @@ def overwrite(
 def _for_each_index(
     function: Function, indices: Array, size: int, move: Emit, in_run: Emit | None = None
 ) -> None:
-    """Calls `move(position, index)` in order. `in_run(start, indices)` may take a run that is all in range."""
+    """Calls `move(position, index)` in order. `in_run(start, indices)` may take a run that is in range."""
 
     def clamping(start: Operand, stop: Operand) -> None:
         with function.loop(start, stop) as position:

@@ -324,7 +324,7 @@ class _Lowering:
 
     def _add_prefetches(self) -> None:
         """A sequence of large matrices is fetched a step ahead, by the sweeps that do the most arithmetic."""
-        roles = [port.role for port in (*self.scan.inputs, *self.scan.results)]
+        roles = [port.role for port in self.scan.inputs] + [result.role for result in self.scan.results]
         sweeps = [loop for loop in self.loops.values() if loop.is_sweep]
         streams = {
             view.buffer.start: view

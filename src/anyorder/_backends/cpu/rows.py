@@ -61,7 +61,8 @@ class _Block:
         with function.loop(0, chunk.rows) as row:
             for buffer in task.program.carries.values():
                 if buffer.space is Space.BLOCK:
-                    task.copy(*(chunk.in_workspace(buffer, step, row) for step in (0, self.steps)), buffer)
+                    first, last = (chunk.in_workspace(buffer, step, row) for step in (0, self.steps))
+                    task.copy(first, last, buffer)
         for total in task.program.totals:
             if total.recent and total.earlier:
                 earlier, recent = (task.total(part, chunk.row_task) for part in (total.earlier, total.recent))

@@ -107,7 +107,7 @@ def _by_digits(
 
 
 def _by_insertion(function: Function, tile: Tile, x: Array, out: Array, keys: Array) -> None:
-    """Keeps the best so far in order, and looks only at the lanes of each vector that hold something better."""
+    """Keeps the best so far in order, and looks only at the lanes that hold something better."""
     (size,), (kept,), is_far_end = x.shape, out.shape, out.view.offset > 0
 
     def mirrored(position: Operand, length: int) -> Register:
@@ -128,17 +128,21 @@ def _by_insertion(function: Function, tile: Tile, x: Array, out: Array, keys: Ar
             keys.set(own, place.get())
             out.set(index, mirrored(place.get(), kept))
 
-    for first, count in function.runs(size, tile.lanes):
-        candidates = key(x.read(size - count - first if is_far_end else first, count))
-        worst = _resized(keys.get(kept - 1), candidates.type.times(1)).splat(candidates.type.lanes)
-        better = (first < kept).select((1 << count) - 1, _as_bits(candidates < worst) & (1 << count) - 1)
-        left = Variable(better)
+    def insert_lanes(first: Register, count: int, left: Variable) -> None:
         with function.repeat(lambda: left.get().differs(0)):
             zeros = "ctlz" if is_far_end else "cttz"
             skipped = function.call(f"llvm.{zeros}.i64", [left.get(), function.const(1, BOOL)], INT)
             lane = 63 - skipped if is_far_end else skipped
             left.set(left.get() ^ (function.const(1) << lane))
             insert(first + (count - 1 - lane if is_far_end else lane))
+
+    for first, count in function.runs(size, tile.lanes):
+        candidates = key(x.read(size - count - first if is_far_end else first, count))
+        worst = _resized(keys.get(kept - 1), candidates.type.times(1)).splat(candidates.type.lanes)
+        every = (1 << count) - 1
+        insert_lanes(
+            first, count, Variable((first < kept).select(every, _as_bits(candidates < worst) & every))
+        )
 
 
 def _as_bits(flags: Register) -> Register:

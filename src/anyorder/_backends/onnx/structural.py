@@ -82,6 +82,11 @@ def _overwrite(node: Node, x: Array, index: Array, values: Array) -> Array:
     return last.equals(-1).where(x, values.gather(last.clamp(0, index.shape[-1] - 1), -1))
 
 
+def _solve(node: Node, a: Array, b: Array) -> Array:
+    a, b = _aligned(a, b)
+    return linear_algebra.solve(a, b, node.attrs[0])
+
+
 def _argsort(node: Node, x: Array) -> Array:
     """TopK is stable, but has no place for NaN. So that is sorted as infinity, and then moved past it."""
     if not x.dtype.is_float:
@@ -125,7 +130,7 @@ RULES: dict[Op, Callable[..., Array]] = {
     Op.OVERWRITE: _overwrite,
     Op.RECUR: _recur,
     Op.BMM: lambda node, a, b: a @ b,
-    Op.SOLVE: lambda node, a, b: linear_algebra.solve(*_aligned(a, b), node.attrs[0]),
+    Op.SOLVE: _solve,
     Op.CHOLESKY: lambda node, a: linear_algebra.cholesky(a),
     Op.LOGDET: lambda node, a: linear_algebra.log_determinant(a),
     Op.DETSIGN: lambda node, a: linear_algebra.determinant_sign(a),

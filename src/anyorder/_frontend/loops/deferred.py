@@ -109,7 +109,7 @@ class Deferred:
         low, high = min(ages[0], ages[-1]), max(ages[0], ages[-1]) + 1
         older = items[:: -1 if self._at_front else 1][low:high]
         rows = column.order[max(low - len(items), 0) : max(high - len(items), 0)][:: ages.step]
-        parts = [item[None] for item in older[:: ages.step]]
+        parts: list[Tensor] = [item[None] for item in older[:: ages.step]]
         parts.insert(len(parts) if ages.step > 0 else 0, along(stacked, rows))
         axis %= len(shape) + is_stack
         if len(parts) == 1 and is_stack and not axis and self._is_used_once and not stacked.requires_grad:

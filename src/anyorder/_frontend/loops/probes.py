@@ -27,4 +27,4 @@ def watch_for_probes(outputs: Sequence[Tensor], stacked: Tensor, place: Place) -
                 stacklevel=1,
             )
 
-    outputs[0].register_hook(unserializable_hook(check))  # type: ignore[no-untyped-call]
+    outputs[0].register_hook(unserializable_hook(check))

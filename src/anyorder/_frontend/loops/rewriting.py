@@ -165,7 +165,9 @@ class _Rewriter(ast.NodeTransformer):
         number, selected = len(self.sites), selected_by(counters_of(loop), loop)
         self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
         scope = _scope([node.id for node in (*selected, head) if isinstance(node, ast.Name)], head)
-        notice = ast.Expr(_ask("pass_over", head, *map(ast.Constant, (number, reason, remedy)), scope))
+        notice = ast.Expr(
+            _ask("pass_over", head, ast.Constant(number), *map(ast.Constant, (reason, remedy)), scope)
+        )
         self.generic_visit(loop)
         return [ast.copy_location(notice, head), loop]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, ModuleType
@@ -99,7 +100,7 @@ def _device_of(tensors: list[Tensor], variables: dict[str, CellType]) -> torch.d
         if type(value) in (list, tuple):
             tensors = [*tensors, *[item for item in value[:1] if isinstance(item, Tensor)]]
         elif not tensors and isinstance(value, torch.nn.Module):
-            tensors = [*value.parameters()][:1]
+            tensors = [*itertools.islice(value.parameters(), 1)]
     return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
 
 

@@ -88,8 +88,8 @@ def _getitem(x: Tensor, index: Any) -> Any:
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
             picked = handle_torch_function(possible_view, [picked], picked, x)
             return picked[(*index[:position], 0, *index[position + 1 :])]
-    if _counts_rows(x, index[0] if index else None) and (picked := _from_each_row(x, index[1:])) is not None:
-        return picked
+    if _counts_rows(x, index[0] if index else None) and (own := _from_each_row(x, index[1:])) is not None:
+        return own
     if len(lists) == 1 and len(index) > 1 and not any(isinstance(item, (Tensor, int)) for item in index):
         places, axis = index[lists[0]], _axis_of(x, index, lists[0])
         if 0 < len(places) <= _MOST_SLICES and all(type(place) is int for place in places):
