@@ -117,10 +117,11 @@ class LoopEmitter:
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
         rows, turned = None, list[int]()  # The outer axis that is worked together with the inner one.
-        if self.loop.is_sweep:
-            rows = outer_axes[-1] if outer_axes else _Axis(1, (1,) * len(views))
-        else:
+        gains_by_sweeping = self.loop.prefetches or any(store.combine for store in self.loop.stores)
+        if not (self.loop.is_sweep and gains_by_sweeping):
             rows, turned = _crossing(self.loop, outer_axes, inner, self.lanes, self.target)
+        if self.loop.is_sweep and not turned:
+            rows = outer_axes[-1] if outer_axes else _Axis(1, (1,) * len(views))
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
                 if axis is not rows:
