@@ -83,5 +83,5 @@ def test_a_filter_set_after_the_first_warning_is_honoured(slow_path, every_step_
 
 
 def test_an_unknown_backend():
-    with pytest.raises(ValueError, match="'eager', 'cpu', 'triton', got 'gpu'"):
+    with pytest.raises(ValueError, match="'eager', 'cpu', 'triton', 'native', got 'gpu'"):
         anyorder.backend("gpu")

@@ -84,7 +84,8 @@ def as_on_windows():
 def run_kernels():
     torch.set_num_threads(1)
     with as_on_windows() as texts:
-        with cpu_settings(512, threads=2, split_axis="rows"):
+        # PyTorch's own pool would hang in this forked process, so only the kernels hear of two threads.
+        with cpu_settings(512, threads=1, split_axis="rows"), mock.patch("torch.get_num_threads", lambda: 2):
             check_lstm()
         for make in (addressed, counted, solving):
             assert_matches_loop(make(), "cpu", torch.float32, order=1)

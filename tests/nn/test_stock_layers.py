@@ -120,7 +120,9 @@ def test_is_the_stock_module_in_all_but_forward(kind):
     ours, stock = modules
     assert isinstance(ours, type(stock))
     assert repr(ours) == repr(stock)
-    assert inspect.signature(type(ours).__init__) == inspect.signature(type(stock).__init__)
+    own, stocks = (inspect.signature(type(module).__init__).parameters for module in modules)
+    # `skip_init` needs `device` named, which the stock layers leave in `**kwargs`.
+    assert [p for p in own.values() if p.name in stocks or p.name != "device"] == list(stocks.values())
     assert all(hasattr(ours, name) for name in vars(stock))
     assert list(ours.state_dict()) == list(stock.state_dict())
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)

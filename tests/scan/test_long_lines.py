@@ -25,7 +25,7 @@ def test_the_last_of_several_writes_stays(backend, dtype):
     places = torch.randint(WIDTH, (BATCH, WIDTH - 5))
 
     def step(h, x):
-        h = h.scatter(1, places, (h * x).sin()).flip(1)
+        h = h.scatter(1, places, (h * x)[:, 5:].sin()).flip(1)
         return h, h.scatter(1, places[:, :3], 0.5) + (x > 0).scatter(1, places, h > 0)
 
     def results(scan):

@@ -10,8 +10,9 @@ import torch
 
 from anyorder._backends import cpu
 from anyorder._backends.cpu import product_calls, split, variants
-from anyorder._bridge import chained, derivatives
+from anyorder._bridge import chained, derivatives, warm
 from anyorder._bridge.choice import choose
+from anyorder.nn import _repeats
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
 FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
@@ -28,13 +29,18 @@ def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
     caches = (choose, cpu._compile, derivatives.with_saved, derivatives.vjp, derivatives.jvp)
     caches += (chained._chain_of,)
-    try:
+
+    def forget():
         for cache in caches:
             cache.cache_clear()
+        warm.known.clear()
+        _repeats._known.clear()
+
+    try:
+        forget()
         yield
     finally:
-        for cache in caches:
-            cache.cache_clear()
+        forget()
 
 
 @contextlib.contextmanager
