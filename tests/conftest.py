@@ -18,6 +18,12 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def validating_distributions():
+    """`torch.compile` switches this off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def verified_passes():
     """Every pass ends in `Graph.finish`."""

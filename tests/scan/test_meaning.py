@@ -306,11 +306,14 @@ def test_a_write_through_a_view_that_its_op_does_not_declare(view):
         assert scan(step, torch.zeros(2), steps=3)[0].tolist() == [6, 6]
 
 
+# It must outlive the test. Once an operator is removed, torch 2.10 can no longer import its compiler.
+LIBRARY = torch.library.Library("meaning", "FRAGMENT")
+
+
 @pytest.mark.parametrize("lengths", [None, [3, 3]])
 def test_an_operator_that_is_written_in_python_runs_once_a_step(lengths):
-    calls, library = [], torch.library.Library("meaning", "FRAGMENT")
-    name = library.define(f"counted_{lengths is None}(Tensor x) -> Tensor")
-    library.impl(name, lambda x: calls.append(0) or x * len(calls), "CompositeImplicitAutograd")
+    calls, name = [], LIBRARY.define(f"counted_{lengths is None}(Tensor x) -> Tensor")
+    LIBRARY.impl(name, lambda x: calls.append(0) or x * len(calls), "CompositeImplicitAutograd")
     operator = getattr(torch.ops.meaning, name)
     with falling_back("the operator meaning"):
         h, _ = scan(lambda h, _: (operator(h), None), torch.ones(2), steps=3, lengths=lengths)

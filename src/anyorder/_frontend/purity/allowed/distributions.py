@@ -1,15 +1,17 @@
-"""`torch.distributions` is interpreted like any other code, but for three functions."""
+"""`torch.distributions` is interpreted like any other code, but for a few functions."""
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.distributions import constraints
+from torch.distributions import Transform, constraints
 
 from anyorder._frontend.purity.calls import apply, program_of
 from anyorder._frontend.purity.frames import interpret
-from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs, computing
+from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs, allow, computing, unchecked
+from anyorder._frontend.refusal import HasEffect
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -35,6 +37,14 @@ def _is_positive_definite(watcher: Watcher, method: Any, args: Args, kwargs: Kwa
     return interpret(watcher, method, program_of(method), args, kwargs)
 
 
+def _weak_reference(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    """In older versions of PyTorch, that is how a transform holds its inverse."""
+    if len(args) != 1 or kwargs or not issubclass(type(args[0]), Transform):
+        raise HasEffect("makes a weak reference", "make it before the loop")
+    return unchecked(watcher, cls, args, kwargs)
+
+
+allow(_weak_reference, weakref.ref)
 PYTHON_FUNCTIONS["torch.distributions.kl", "kl_divergence"] = _kl_divergence
 PYTHON_FUNCTIONS[constraints.__name__, "_PositiveDefinite.check"] = _is_positive_definite
 # Of symbolic sizes, it would lead into the exporter's own code.
