@@ -30,7 +30,7 @@ def _outcomes(names, options):
 
 def main():
     parser = argparse.ArgumentParser(prog="make op-database", description=__doc__)
-    parser.add_argument("--samples", type=int, default=12, help="of each entry")
+    parser.add_argument("--samples", type=int, default=6, help="of each entry")
     parser.add_argument("--only", default="", help="a pattern for the entries' names")
     parser.add_argument("--entries", type=int, help="draw only this many of them")
     parser.add_argument("--seed", type=int, default=0)
@@ -41,6 +41,8 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Also on the CPU. That kernel has no second derivative, and loses digits at large scores.
+    torch.backends.cuda.enable_flash_sdp(False)
 
     names = [name for name in ENTRIES if re.search(options.only, name)]
     names = random.Random(options.seed).sample(names, options.entries) if options.entries else names

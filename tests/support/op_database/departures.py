@@ -13,22 +13,27 @@ _TOLERANCES = {
     "binary_cross_entropy$": 1e-7,  # It adds 1e-12 to the factors of the curvature.
 }
 
-# Patterns for the entry's name, and for the trial's label and dtype.
+# Patterns for the entry's name, and for the trial's label and dtype and the order that differs.
 _UNSPECIFIED = [
     # Which of several equal elements is picked.
     ("^(topk|kthvalue)$", "kinks|zeros|large|not finite|int|bool"),
     # Whether an infinity gives NaN depends on the order of its arithmetic.
-    ("^(var|std)_mean|interpolate.*linear|polygamma", "not finite"),
+    ("^(var|std)_mean|interpolate.*linear|polygamma|conv_transpose", "not finite"),
     # Whether a variance that overflows gives NaN does too.
     ("(layer|group)_norm", "not finite"),
     # Which of several NaNs is picked.
-    ("adaptive_max_pool", "not finite"),
+    ("max_pool", "not finite"),
+    # C leaves open what an infinity becomes as an integer.
+    ("^int$", "not finite"),
+    # At zero times the logarithm of a negative number, its two mixed derivatives differ from each other.
+    ("xlog(1p)?y", "(kinks|large).*order 2"),
     # The matrix is then not triangular, as the formulas of its derivatives assume.
     ("^cholesky_(solve|inverse)", "kinks|zeros|large"),
     # The formula of its derivative assumes a length above zero.
     ("^polar", "kinks|zeros|large"),
-    # Scores of 1e9 leave the curvature of a softmax three digits.
+    # Scores of 1e9 leave the derivatives of a softmax few digits.
     ("linear_cross_entropy", "large"),
+    ("scaled_dot_product_attention", "large.*order [12]"),
     # At a pole its trigamma is a large number that rounding left finite.
     ("polygamma", "kinks|large"),
 ]

@@ -94,7 +94,9 @@ def _judge(name, trial, backend):
     # Far from zero, the formulas of derivatives lose digits, each in its own way.
     verdict = judge(trial, backend, max(tolerance_for(name), 1e-4 if trial.label == "large" else 0))
     is_a_value = verdict.kind == WRONG and verdict.detail.startswith("order")
-    is_excused = is_a_value and is_unspecified(name, f"{trial.label}, {trial.tensors[0].dtype}")
+    is_excused = is_a_value and is_unspecified(
+        name, f"{trial.label}, {trial.tensors[0].dtype}, {verdict.detail[:7]}"
+    )
     return Verdict("unspecified") if is_excused else verdict
 
 

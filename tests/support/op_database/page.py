@@ -37,9 +37,10 @@ Results may differ from PyTorch's in these ways:
 
 - Where PyTorch's value or derivative is not finite, the derivatives that follow from it may be other ones.
 - `topk` and `kthvalue` order equal elements as a stable sort does. PyTorch leaves that order open.
-- `var_mean`, `std_mean`, layer and group norm, `interpolate` and `polygamma` may treat an infinity otherwise,
-  giving NaN or not.
-- Of several NaNs in a window, adaptive max pooling names the first.
+- `var_mean`, `std_mean`, layer and group norm, `interpolate`, `polygamma`, transposed convolution and
+  attention may treat an infinity otherwise, giving NaN or not. As an integer, it may become another number.
+- Of several NaNs in a window, max pooling may name another.
+- At zero times the logarithm of a negative number, every derivative of `xlogy` and `xlog1py` is zero.
 - `cholesky_solve` and `cholesky_inverse` differentiate only through the triangle that they read.
 - `polar` has its true derivative at a length of zero or less, where PyTorch's formula does not hold.
 - No NaN counts as negative in `signbit` and `copysign`.
