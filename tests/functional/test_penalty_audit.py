@@ -206,6 +206,60 @@ def test_in_narrow_types(dtype):
         weight_gradients(Critic(WRONG["detached input"], "middle", dtype))
 
 
+class KeepsANumber(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.total, ctx.shape = x.sum().item(), x.shape
+        return x.sum().square()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        return (2 * ctx.total * grad).expand(ctx.shape)
+
+
+class SineInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = x.cos()
+        ctx.mark_dirty(x)
+        return x.sin_()
+
+    backward = staticmethod(once_differentiable(lambda ctx, grad: grad * ctx.slope))
+
+
+def on_a_view(change):
+    return lambda x: (change(x[:, :2]), x)[1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        KeepsANumber.apply,
+        on_a_view(SineInPlace.apply),
+        lambda x: torch.distributions.Dirichlet(x.exp()).rsample()[:, 0],
+    ],
+    ids=["keeps a number", "writes into a view", "PyTorch's own"],
+)
+def test_a_last_op_that_is_hard_to_see_is_refused(f):
+    with pytest.raises(RuntimeError, match="cannot be differentiated"):
+        weight_gradients(Critic(f, lambda f, net, x: f(net.body(x))))
+
+
+def test_an_ordinary_write_into_a_view_is_accepted():
+    ops = on_a_view(torch.sin_), lambda x: torch.cat([x[:, :2].sin(), x[:, 2:]], 1)
+    torch.testing.assert_close(*(weight_gradients(Critic(f, "before a mean")) for f in ops))
+
+
+def test_a_detached_value_that_starts_at_zero_is_refused():
+    square = op(lambda grad, x: 2 * grad * x.detach(), torch.square)
+    critic = Critic(square, "side branch")
+    for weight in critic.body.parameters():
+        nn.init.zeros_(weight)
+    with pytest.raises(RuntimeError, match="outside autograd"):
+        weight_gradients(critic)
+
+
 @pytest.mark.parametrize("head", [0.0, 1.0])
 def test_a_detached_cotangent_is_refused(head):
     critic = Critic(op(lambda grad, x: cosine(grad.detach(), x)), "middle")

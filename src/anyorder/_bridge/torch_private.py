@@ -100,11 +100,6 @@ def function_of(node: Any) -> Any:
     return node._forward_cls
 
 
-def has_saved_tensors(node: Any) -> bool:
-    """Without unpacking them, which a checkpoint allows only once in a backward."""
-    return bool(getattr(node, "_raw_saved_tensors", True))
-
-
 def zero_cotangent(node: Any, position: int, device: torch.device) -> Tensor | None:
     """What a Function's backward gets for an output that went unused. None if it is not differentiable."""
     try:

@@ -36,9 +36,9 @@ _DEAD_ENDS = {
         f"the critic calls an autograd.Function whose backward is marked once_differentiable. {_REMEDY}"
     ),
 }
-# Our own Functions are differentiable to any order. PyTorch's carry hooks, which must not run twice.
-_TRUSTED, _WRAPS_CUSTOM_OPS = ("anyorder.", "torch."), "torch._library"
-_SETTINGS = (type(None), int, float, str, torch.Size, torch.dtype, torch.device)
+# Our own Functions are differentiable to any order. Most of PyTorch's carry hooks, which must not run twice.
+_TRUSTED = ("anyorder.", "torch.")
+_UNTRUSTED = ("torch._library", "torch.distributions", "torch.cuda.graphs", "torch.xpu.graphs")
 
 
 def audited_gradients(score: Tensor, points: Sequence[Tensor], sees_weights: bool) -> Gradients:
@@ -73,9 +73,9 @@ class _Watch:
     def before(self, cotangents: Gradients) -> Gradients | None:
         """After a mean the cotangents are constants, and even a sound backward may record nothing.
 
-        So they are given a graph, unless the op is linear or follows no weight.
+        So they are given a graph, unless the op follows no weight.
         """
-        if _nodes_of(cotangents) or not (self._keeps_values() and self._has_weights([self.node])):
+        if _nodes_of(cotangents) or not self._has_weights([self.node]):
             return None
         zero = self._points[0].flatten()[:0].sum()  # `torch.func` allows no new leaf.
         return tuple(g if g is None else g + zero.to(g) for g in cotangents)
@@ -98,11 +98,6 @@ class _Watch:
         if self._is_python and name != _COMPILED_NAME and self._drops_a_tensor():
             _refuse(f"the critic calls {name}, whose backward {_PARTLY_OPAQUE}")
 
-    def _keeps_values(self) -> bool:
-        if not self._is_python or torch_private.has_saved_tensors(self.node):
-            return True
-        return not all(isinstance(value, _SETTINGS) for value in self._attributes.values())
-
     def _may_depend_on_weights(self) -> bool:
         live = _nodes_of(self._cotangents)
         return bool(live) and self._has_weights([*live, self.node])
@@ -113,7 +108,7 @@ class _Watch:
 
     def _drops_a_tensor(self) -> bool:
         """Whether the results vary smoothly with a tensor that their graph lacks. A mask varies by jumps."""
-        given = [*self._cotangents, *self._attributes.values(), *self.node.saved_tensors]
+        given: list[Any] = [*self._cotangents, *self._attributes.values(), *self.node.saved_tensors]
         reached = set(nodes_from(_nodes_of(self._results.values()), ends=set(_nodes_of(given))))
         missing = [
             i
@@ -126,8 +121,8 @@ class _Watch:
         for i, g in enumerate(self._cotangents):
             if g is None:
                 given[i] = torch_private.zero_cotangent(self.node, i, device)
-            elif i in missing:  # Zeros, as from a head that starts at zero, could not be nudged.
-                given[i] = g + (g == 0)
+        for i in missing:  # Zeros, as from a weight that starts at zero, could not be nudged.
+            given[i] = given[i] + (given[i] == 0)
         try:
             start, middle, end = (
                 self._again([_nudged(x, steps) if i in missing else _copy(x) for i, x in enumerate(given)])
@@ -169,10 +164,10 @@ class _Context:
 def _is_foreign(node: Any) -> bool:
     name: str = node.name()
     if not isinstance(node, BackwardCFunction):
-        return "CppNode" in name
+        return "CppNode" in name or name.endswith("CopySlices")  # It hides whichever op wrote into a view.
     module = torch_private.module_of(torch_private.function_of(node))
-    is_wrapper = module.startswith(_WRAPS_CUSTOM_OPS) or name == f"{_COMPILED_NAME}Backward"
-    return is_wrapper or not module.startswith(_TRUSTED)
+    is_compiled = name == f"{_COMPILED_NAME}Backward"
+    return is_compiled or module.startswith(_UNTRUSTED) or not module.startswith(_TRUSTED)
 
 
 def _is_cut(result: Tensor) -> bool:
