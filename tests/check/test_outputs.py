@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -53,6 +54,8 @@ NAMED = {
     "function": lambda y: lambda: y,
     "generator": lambda y: (row for row in y),
     "set": lambda y: {y},
+    "partial": lambda y: functools.partial(torch.add, y),
+    "ValueError": ValueError,
     "Tanh": lambda y: nn.Tanh(),
 }
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Set
 from enum import Enum
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from anyorder._check.tree import named_items
 
 _DISCRETE = (type(None), Integral, str, bytes, range, slice, Enum, torch.dtype, torch.device)
+_TRANSPARENT = (Mapping, tuple, list, deque, SimpleNamespace)
 _DEEPEST = 12  # Beyond this an object has led out of the result and into the rest of the program.
 
 
@@ -53,15 +55,17 @@ def _is_discrete(value: Any) -> bool:
     )
 
 
+def _is_written_in_c(kind: type) -> bool:
+    return inspect.isbuiltin(vars(kind).get("__new__"))
+
+
 def _parts(value: Any, name: str) -> dict[str, Any] | None:
     """None for what keeps its numbers elsewhere than in attributes, or works them out when it is asked."""
-    if (
-        isinstance(value, nn.Module | type | Set | float)
-        or inspect.isroutine(value)
-        or inspect.ismodule(value)
-    ):
+    if isinstance(value, nn.Module | Set) or inspect.isroutine(value):
         return None
     if hasattr(type(value), "__array__") or hasattr(type(value), "__next__"):
+        return None
+    if not isinstance(value, _TRANSPARENT) and any(map(_is_written_in_c, type(value).__mro__[:-1])):
         return None
     items = named_items(list(value) if isinstance(value, deque) else value, name)
     slots = [
