@@ -87,6 +87,41 @@ def test_a_changed_weight_is_seen(name, weight, change):
         assert_same(ours, stock, x, state)
 
 
+def halved_in_training(module):
+    weight = module._parameters["weight_hh"]
+    return weight / 2 if module.training else weight
+
+
+class ByGetattr(torch.nn.GRUCell):
+    def __getattr__(self, name):
+        found = super().__getattr__(name)
+        return halved_in_training(self) if name == "weight_hh" else found
+
+
+def by_property():
+    cell = torch.nn.GRUCell(4, 5)
+    cell.__class__ = type("ByProperty", (torch.nn.GRUCell,), {"weight_hh": property(halved_in_training)})
+    return cell
+
+
+def by_patch():
+    def patch(module, _):
+        vars(module).update({"weight_hh": halved_in_training(module)} if module.training else {})
+
+    cell = torch.nn.GRUCell(4, 5)
+    cell.register_forward_pre_hook(patch)
+    return cell
+
+
+@pytest.mark.parametrize("make", [lambda: ByGetattr(4, 5), by_property, by_patch])
+def test_a_weight_that_is_the_parameter_only_in_eval_mode(make):
+    stock, x, state = make(), torch.randn(2, 4), torch.randn(2, 5)
+    ours = anyorder.convert(copy.deepcopy(stock))
+    assert isinstance(ours, anyorder.nn.GRUCell)
+    for training in (False, True):
+        assert_same(ours.train(training), stock.train(training), x, state)
+
+
 def test_changed_settings_are_seen():
     ours, stock, x, state = warm("RNNCell")
     ours.nonlinearity = stock.nonlinearity = "relu"

@@ -31,9 +31,10 @@ class Look:
     __slots__ = ("_form", "_module", "_tensors")
 
     def __init__(self, module: nn.Module, settings: object, arguments: Sequence[Any]) -> None:
-        weights = module._parameters.values()
+        own = module._parameters
+        weights, is_unshadowed = own.values(), not module.__dict__.keys() & own.keys()
         self._module, self._tensors = module, [*arguments, *[w for w in weights if w is not None]]
-        self._form = (settings, len(arguments), *module._parameters, *map(type, weights))
+        self._form = (type(module), is_unshadowed, settings, len(arguments), *own, *map(type, weights))
 
     def recall(self) -> Units | None:
         for form, is_alike, units in _known.get(id(self._module), ()):
@@ -48,11 +49,20 @@ class Look:
             return
         if any(name not in own or own[name] is not w for unit in weights for name, w in unit.items()):
             return
+        if not _reads_its_parameters(self._module):
+            return
         if len(_known) >= _MOST_MODULES:
             _known.clear()
         names = [[name for name, weight in unit.items() if weight is not None] for unit in weights]
         entry = self._form, likeness_test(self._tensors), list(zip(launches, names, strict=True))
         _known[id(self._module)] = [entry, *_known.get(id(self._module), [])[: _MOST_LOOKS - 1]]
+
+
+def _reads_its_parameters(module: nn.Module) -> bool:
+    """A property or a patch may give the parameter itself in one call only, as dropout does in eval mode."""
+    cls: Any = type(module)
+    is_usual = cls.__getattr__ is nn.Module.__getattr__ and cls.__getattribute__ is object.__getattribute__
+    return is_usual and not any(name in vars(module) or hasattr(cls, name) for name in module._parameters)
 
 
 def may_repeat(module: OpacusAware) -> bool:
