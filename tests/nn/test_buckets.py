@@ -61,6 +61,22 @@ def each_alone(layer, x, state, lengths, reset=None, reset_state=None):
 
 @pytest.mark.usefixtures("cheap_launches")
 class TestResults:
+    @pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+    def test_a_converted_cell_that_mixes_rows_still_sees_them_all(self):
+        class Centred(torch.nn.GRUCell):
+            def forward(self, x, h=None):
+                return super().forward(x - x.mean(0), h)
+
+        layer, x = anyorder.nn.Recurrent(Centred, INPUT, 4).double(), randn(STEPS, BATCH, INPUT)
+        expected = layer(x, lengths=LENGTHS)
+        assert_close(anyorder.convert(layer)(x, lengths=LENGTHS), expected)
+
+    def test_lengths_stay_on_the_host_whatever_the_default_device(self):
+        layer, x = anyorder.nn.GRU(INPUT, 4).double(), randn(STEPS, BATCH, INPUT)
+        with torch.device("meta"):
+            found = layer(x, lengths=LENGTHS)
+        assert_close(found, layer(x, lengths=LENGTHS))
+
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
     @pytest.mark.parametrize("is_sorted", [False, True])
     def test_packed_input_against_torch(self, is_sorted, dtype):

@@ -47,4 +47,5 @@ def lengths_as_tensor(lengths: Any) -> Tensor:
             lengths = lengths.tolist()
         if isinstance(lengths, (list, tuple)):
             lengths = [from_numpy(length) for length in lengths]
-    return torch.as_tensor(lengths)
+    # A default device would move them to where they cannot be read.
+    return lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths, device="cpu")

@@ -128,7 +128,9 @@ def _fused_subclass(subclass: type, ours: type) -> type:
         # Pickle finds classes by name, and this one is in no module.
         return _blank_fused_subclass, (subclass, ours), module.__getstate__()
 
-    members = {"__reduce_ex__": reduce, "_unconverted_class": subclass}
+    # It still runs the user's code, which is trusted less than ours, and known by its module.
+    members = {name: getattr(subclass, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__reduce_ex__": reduce, "_unconverted_class": subclass}
     try:
         return type(subclass.__name__, (subclass, ours), members)
     except Exception as error:  # From its metaclass or `__init_subclass__`, which may raise anything.
