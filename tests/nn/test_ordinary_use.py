@@ -190,6 +190,14 @@ def test_autocast_gives_the_dtypes_of_torch_nn(kind, projection, form):
         assert ours == stock, (dtype, of_state)
 
 
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_autocast_of_a_layer_in_the_other_half_precision(kind):
+    stock, x = getattr(torch.nn, kind)(WIDTH, WIDTH, dtype=torch.float16), sequences().half()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = stock(x)
+        assert_close(anyorder.convert(stock)(x), expected, atol=0.03, rtol=0.03)
+
+
 @pytest.mark.parametrize("name", [*KINDS, *FUNCTIONS])
 def test_functionalize(name):
     run, x = runner(name), sequences()

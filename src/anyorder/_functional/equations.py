@@ -188,9 +188,11 @@ def _specialised(value: Any) -> Any:
 
 def _common(x: Tensor, tensors: list[Any]) -> tuple[torch.dtype, list[Any]]:
     """The results' dtype. Autocast lets dtypes mix. A backend that gains by it narrows the weights itself."""
-    if autocast_dtype(x) is None:
+    narrow = autocast_dtype(x)
+    if narrow is None:
         return x.dtype, tensors
-    dtype = reduce(common_dtype, [tensor.dtype for tensor in tensors if tensor is not None])
+    # Autocast refuses to join results of the other half precision.
+    dtype = reduce(common_dtype, [tensor.dtype for tensor in tensors if tensor is not None], narrow)
     return dtype, tensors if _wide(dtype) is torch.float32 else [
         t if t is None else t.to(dtype) for t in tensors
     ]
