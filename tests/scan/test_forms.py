@@ -1,5 +1,6 @@
 """States and inputs in the forms that people have them in."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -60,6 +61,46 @@ def test_python_numbers_take_the_form_that_the_first_step_gives(steps, reverse):
     assert (count.item(), count.dtype) == (steps, torch.int64)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("shape", [(1, 3), (2, 3), (5, 3), (5,)])
+def test_numbers_pass_down_a_delay_line(shape, reverse):
+    def step(state, x):
+        x1, x2, y1, y2 = state
+        y = x + 0.5 * x1 - 0.2 * x2 + (0.3 * y1 - 0.1 * y2) * x.sin()
+        return (x, x1, y, y1), y
+
+    xs = randn(*shape)
+    with anyorder.backend("eager"):
+        final, ys = anyorder.scan(step, (0, 0, 0, 0), xs, reverse=reverse)
+    expected, expected_ys = loop(step, (0, 0, 0, 0), xs, reverse=reverse)
+    assert_same_derivatives((final[::2], ys), (expected[::2], expected_ys), [xs])
+
+
+@pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_number_that_stays_one_has_a_numbers_operators(is_fused):
+    def step(state, x):
+        total, count, now, is_first = state
+        before = count
+        count += 1
+        now += 0.25
+        total += x / (1 - 0.9999**count) + (now - 1.7e9) * before + is_first * 7
+        if not is_fused:
+            float(now)
+        return (total * 0.5, count, now, False), total + (count % 2 == 0)
+
+    xs, init = randn(6, 3, dtype=torch.float32), (0, 0, 1.7e9, True)
+
+    def on_a_copy(state, x):  # The total becomes a tensor, which a fused step may not change.
+        return step((state[0] + 0, *state[1:]), x)
+
+    with anyorder.backend("eager") if is_fused else contextlib.nullcontext():
+        (total, count, _, is_first), ys = anyorder.scan(on_a_copy, init, xs)
+    (expected, *_), expected_ys = loop(on_a_copy, init, xs)
+    torch.testing.assert_close((total, ys), (expected, expected_ys))
+    assert (count.item(), is_first.item(), type(count)) == (6, False, torch.Tensor)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_clock_and_step_sizes_that_all_rows_share(dtype):
     def step(state, x):
@@ -95,6 +136,18 @@ def test_lengths_and_resets_follow_a_batch_that_is_not_the_first_axis():
             lambda h, x: ((h.flip(1) + x[:, None]).sin(), h[:, 0]), init.transpose(0, 1), xs, **options
         )
     assert_same_derivatives((final.transpose(0, 1), ys), expected, [init, xs])
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (5, 1, 7)])
+def test_inputs_of_several_axes_that_all_rows_share(shape):
+    weight = randn(7, 4)
+
+    def step(h, u):
+        return (h + u @ weight).tanh(), h
+
+    init, xs = randn(3, 4), randn(*shape)
+    assert_matches_loop(step, init, xs, [weight], backend="eager")
+    assert rows_launched(step, init, xs) == 3
 
 
 def test_batch_first():

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from anyorder._bridge.capture import refuse_torchscript, unscriptable
 from anyorder._bridge.torch_private import never_compile_alone
-from anyorder._frontend.loop import Loop, directly
-from anyorder._frontend.running import first_line_of, joined, run_loop
+from anyorder._frontend.loop import Loop
+from anyorder._frontend.running import first_line_of, run_loop
 from anyorder._frontend.trees import flatten
 from anyorder._functional.lengths import Lengths
-from anyorder._functional.scan_arguments import Stepping, after_first_step, check_arguments
+from anyorder._functional.scan_arguments import Stepping, check_arguments, first_steps
 
 Carry = TypeVar("Carry")
 
@@ -43,7 +43,7 @@ def scan(
     Args:
         step: Pure PyTorch code. The carry must keep its shapes and dtypes. `y` may be None.
         init: The first carry, of (B, ...) tensors. The batch may also lie on a later axis, or on none.
-            A Python number takes the shape and dtype that the first step gives it.
+            A Python number takes the shape and dtype that the first steps give it.
         xs: (T, B, ...) tensors, (T,) ones that all rows share, or None to pass None as each `x`.
         steps: T, where there are no `xs`.
         batched: If False there is one row, and nothing has a batch axis.
@@ -63,7 +63,7 @@ def scan(
         refuse_torchscript("scan")
     options = (steps, batched, batch_first, reverse, lengths, reset, reset_state)
     loop, structure = check_arguments(step, init, xs, *options)
-    if isinstance(loop.step, Stepping) and loop.step.unsettled and loop.steps:
+    if isinstance(loop.step, Stepping) and loop.step.unsettled:
         finals, ys = _run_from_numbers(loop, step, batched)
     else:
         finals, ys = _run(loop, step)
@@ -74,14 +74,16 @@ def scan(
 
 
 def _run_from_numbers(loop: Loop, step: Any, batched: bool) -> tuple[list[Tensor], Any]:
-    """The first step runs as written, and shows the shape and dtype that each number takes."""
-    carries, y = loop.step(directly, loop.carries, [x[-1 if loop.reverse else 0] for x in loop.inputs])
-    outputs, tree = flatten(y, "y")
-    first = list(carries), [torch.stack([output]) for output in outputs], tree
-    if loop.steps == 1:
-        return first[0], tree.build(first[1])
-    finals, ys = _run(after_first_step(loop, carries, batched), step)
-    return finals, tree.build(joined(first, (finals, *flatten(ys, "y")), loop.reverse)[1])
+    """The first steps run as written, and show the shape and dtype that each number takes."""
+    parts, rest = first_steps(loop, batched) if loop.steps else ([], loop)
+    finals = list(rest.carries)
+    if rest.steps or not parts:
+        finals, ys = _run(rest, step)
+        parts.append(ys)
+    assert isinstance(rest.step, Stepping)
+    tree = flatten(parts[0], "y")[1]
+    columns = zip(*[tree.leaves_of(y, "y") for y in (parts[::-1] if loop.reverse else parts)], strict=True)
+    return rest.step.finals(finals), tree.build([torch.cat(column) for column in columns])
 
 
 @never_compile_alone

@@ -1,16 +1,20 @@
 """Checks the arguments of `scan`, and what its step returns, and makes a `Loop` of them."""
 
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyorder._bridge.promotion import common_dtype
+from anyorder._bridge.torch_private import is_recording
+from anyorder._frontend import numbers
 from anyorder._frontend.devices import on_device
-from anyorder._frontend.loop import Axes, Invoke, Loop, resetting
+from anyorder._frontend.host import Host
+from anyorder._frontend.loop import Axes, Invoke, Loop, directly, resetting
 from anyorder._frontend.running import with_rows_found
 from anyorder._frontend.trees import Structure, describe, flatten
 from anyorder._functional.lengths import Lengths, live_steps
@@ -27,20 +31,57 @@ class Stepping:
     step: Callable[[Any, Any], Any]
     carries: Structure
     inputs: Structure
-    unsettled: Container[int] = ()  # The carries that start as Python numbers, and may yet take any form.
+    unsettled: Sequence[int] = ()  # The carries that start as Python numbers, and may yet take any form.
+    numbers: Sequence[int] = ()  # Those that the plain loop would still hold as numbers.
+    precision: torch.dtype | None = (
+        None  # In which a step sees them. None where a tracer allows only tensors.
+    )
+    mismatch: str | None = None  # If no input has the batch, what to say of a step whose shapes then clash.
 
     def __call__(
         self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> tuple[list[Tensor], Any]:
-        result = invoke(self.step, self.carries.build(carries), self.inputs.build(inputs))
-        carry, y = _as_pair(result)
-        return self._leaving(carries, carry), y
+        carry, y = self.returned(invoke, carries, inputs)
+        return self.leaving(carries, carry), y
+
+    def returned(self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
+        if self.numbers:
+            carries = [self._as_number(x) if at in self.numbers else x for at, x in enumerate(carries)]
+        arguments = self.carries.build(carries), self.inputs.build(inputs)
+        if self.mismatch is None:
+            return _as_pair(invoke(self.step, *arguments))
+        try:
+            return _as_pair(invoke(self.step, *arguments))
+        except RuntimeError as error:
+            if type(error) is RuntimeError and re.search("size|shape", str(error), re.IGNORECASE):
+                raise ValueError(self.mismatch) from error
+            raise
+
+    def _as_number(self, carry: Tensor) -> Tensor:
+        if self.precision is None:
+            return carry.clone()  # So `t += 1` leaves the outputs of earlier steps alone.
+        host = Host.current()
+        if host is not None:
+            host.watcher.on_numbers = numbers.operate
+        return numbers.as_number(carry, self.precision)
+
+    def finals(self, carries: list[Tensor]) -> list[Tensor]:
+        if self.precision is None:
+            return carries
+        return [
+            numbers.narrowed(x, self.precision) if at in self.numbers else x for at, x in enumerate(carries)
+        ]
 
     def in_a_row(
         self, invoke: Invoke, carries: Sequence[Tensor], inputs: Iterable[Sequence[Tensor]]
     ) -> tuple[list[Tensor], list[Any]]:
         """Many steps at the pace of a bare loop: the carry is taken apart and checked only at the end."""
         step, carry, ys = self.step, self.carries.build(carries), []
+        if self.numbers:
+            for each in inputs:
+                carries, y = self(invoke, carries, each)
+                ys.append(y)
+            return list(carries), ys
         kind, is_nested = type(carry), any(member.members for member in self.carries.members)
 
         def run(carry: Any) -> Any:
@@ -52,10 +93,14 @@ class Stepping:
                 ys.append(y)
             return carry
 
-        return self._leaving(carries, invoke(run, carry)), ys
+        return self.leaving(carries, invoke(run, carry)), ys
 
-    def _leaving(self, carries: Sequence[Tensor], carry: Any) -> list[Tensor]:
-        leaving = self.carries.leaves_of(carry, _RETURNED)
+    def leaving(self, carries: Sequence[Tensor], carry: Any) -> list[Tensor]:
+        leaving = self.carries.leaves_of(carry, _RETURNED, bool(self.numbers))
+        if self.numbers:
+            leaving = [
+                self._as_tensor(at, *pair) for at, pair in enumerate(zip(carries, leaving, strict=True))
+            ]
         for position, (old, new) in enumerate(zip(carries, leaving, strict=True)):
             is_other = new.dtype != old.dtype
             if is_other and new.is_floating_point() and old.is_floating_point() and autocast_dtype(old):
@@ -65,8 +110,26 @@ class Stepping:
                 raise ValueError(
                     f"{name} enters the step as {describe(old)} but leaves it as {describe(new)}. "
                     "A carry keeps its shape and dtype throughout: change the step, or start init that way."
+                    + (f" {self.mismatch}" if self.mismatch else "")
                 )
         return leaving
+
+    def _as_tensor(self, position: int, old: Tensor, new: Any) -> Tensor:
+        is_unsettled = position in self.unsettled
+        if not is_unsettled and position not in self.numbers:
+            if not isinstance(new, Tensor):
+                name = self.carries.names(_RETURNED)[position]
+                raise TypeError(f"{name}: expected a tensor, got {describe(new)}")
+            return new.as_subclass(Tensor) if type(new) is numbers.Number else new
+        if not isinstance(new, Tensor):
+            dtype = numbers.exact_dtype(new) if self.precision else _dtype_beside(new, [old])
+            new = torch.tensor(new, dtype=dtype, device=old.device)
+        elif self.precision is not None and numbers.exact_of(new) is not None:
+            new = numbers.exact_of(new)
+        new = new.as_subclass(Tensor) if type(new) is numbers.Number else new
+        is_narrower = not is_unsettled and new.is_floating_point() and old.is_floating_point()
+        tensor: Tensor = new.to(old.dtype) if is_narrower else new
+        return tensor
 
 
 def _as_pair(result: Any) -> Sequence[Any]:
@@ -94,7 +157,10 @@ def check_arguments(
         raise ValueError("batch_first: expected False, since batched is False")
     starts, carry_structure = flatten(init, "init", numbers=True)
     inputs, input_structure = flatten(xs, "xs")
-    carries = _as_tensors(starts, inputs)
+    carries, born, precision = starts, [at for at, x in enumerate(starts) if not isinstance(x, Tensor)], None
+    is_plain = lengths is None and reset is None
+    if born:
+        carries, precision = _as_tensors(starts, inputs, is_plain)
     carry_names, input_names = carry_structure.names("init"), input_structure.names("xs")
     named = list(zip(carry_names + input_names, carries + inputs, strict=True))
     if not named:
@@ -109,7 +175,9 @@ def check_arguments(
     )
     if batch_first:
         inputs = [x.transpose(0, 1) if x.ndim > 1 else x for x in inputs]
-    batch = _batch_size(carries, inputs, carry_names, input_names, batch_first) if batched else None
+    batch, mismatch = None, None
+    if batched:
+        batch, mismatch = _batch_size(carries, inputs, carry_names, input_names, batch_first)
     carry_axes = tuple([_axis_of_size(carry, batch) for carry in carries])
     input_axes = tuple(
         [0 if x.ndim > 1 and batch is not None and x.shape[1] == batch else None for x in inputs]
@@ -121,9 +189,8 @@ def check_arguments(
     if lengths is not None:
         live = live_steps(lengths, steps, batch, device)
         live = live if batch is not None else live[:, 0]
-    is_plain = lengths is None and reset is None
-    numbers = [at for at, start in enumerate(starts) if not isinstance(start, Tensor) and is_plain]
-    stepping = Stepping(step, carry_structure, input_structure, numbers)
+    born = born if is_plain else []
+    stepping = Stepping(step, carry_structure, input_structure, born, born, precision, mismatch)
     loop = Loop(stepping, carries, inputs, carry_axes, input_axes, steps, batch, bool(reverse), live)
     if not is_plain and not torch.compiler.is_dynamo_compiling():
         loop = with_rows_found(loop)
@@ -140,32 +207,71 @@ def check_arguments(
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
-def _as_tensors(starts: list[Any], inputs: list[Tensor]) -> list[Tensor]:
-    """A number becomes a tensor with no axes, and a float takes the dtype of the first tensor of floats."""
-    tensors = [x for x in (*starts, *inputs) if isinstance(x, Tensor)]
+def _dtype_beside(number: Any, tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """A float takes the dtype of the first tensor of floats."""
     floats = [_REAL.get(x.dtype, x.dtype) for x in tensors if x.is_floating_point() or x.is_complex()]
-    device = tensors[0].device if tensors else None
-
-    def dtype_of(number: Any) -> torch.dtype | None:
-        if not floats or isinstance(number, int):
-            return None
-        return common_dtype(floats[0], torch.complex64) if isinstance(number, complex) else floats[0]
-
-    return [x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype_of(x), device=device) for x in starts]
+    if not floats or isinstance(number, int):
+        return None
+    return common_dtype(floats[0], torch.complex64) if isinstance(number, complex) else floats[0]
 
 
-def after_first_step(loop: Loop, carries: Sequence[Tensor], batched: bool) -> Loop:
-    """The rest of a loop whose carries have only now taken their form."""
-    assert isinstance(loop.step, Stepping)
+def _as_tensors(
+    starts: list[Any], inputs: list[Tensor], is_plain: bool
+) -> tuple[list[Tensor], torch.dtype | None]:
+    """A number becomes a tensor with no axes. Also gives `Stepping.precision`."""
+    tensors = [x for x in (*starts, *inputs) if isinstance(x, Tensor)]
+    device, precision = tensors[0].device if tensors else None, None
+    is_traced = torch.compiler.is_dynamo_compiling() or is_recording() or Host.current() is not None
+    if (
+        is_plain and not is_traced and (device is None or device.type in ("cpu", "cuda"))
+    ):  # These have float64.
+        precision = common_dtype(_dtype_beside(1.0, tensors) or torch.get_default_dtype(), torch.float32)
+
+    def as_tensor(number: Any) -> Tensor:
+        dtype = numbers.exact_dtype(number) if precision else _dtype_beside(number, tensors)
+        return torch.tensor(number, dtype=dtype, device=device)
+
+    return [x if isinstance(x, Tensor) else as_tensor(x) for x in starts], precision
+
+
+def first_steps(loop: Loop, batched: bool) -> tuple[list[Any], Loop]:
+    """Runs steps as written until each number has its form. Gives their outputs, and the rest of the loop.
+
+    One that passes down a delay line takes a step for each place.
+    """
+    stepping, carries, ys, host = loop.step, loop.carries, [], Host.current()
+    assert isinstance(stepping, Stepping)
+    for t in range(len(stepping.unsettled)):
+        inputs = [x[-1 - t if loop.reverse else t] for x in loop.inputs]
+        carry, y = stepping.returned(directly if host is None else host.invoke, carries, inputs)
+        leaves, before = stepping.carries.leaves_of(carry, _RETURNED, True), _forms(stepping, carries)
+        kept = [at for at in stepping.unsettled if _is_number(leaves[at], stepping.precision)]
+        carries = replace(stepping, numbers=stepping.unsettled).leaving(carries, carry)
+        stepping = replace(stepping, numbers=kept)
+        outputs, tree = flatten(y, "y")
+        ys.append(tree.build([torch.stack([output]) for output in outputs]))
+        have_axes = all([carries[at].ndim for at in stepping.unsettled])  # noqa: C419
+        if have_axes or _forms(stepping, carries) == before or t + 1 == loop.steps:
+            break
     batch = loop.batch
     if batch is None and batched:
         batch = next((carry.shape[0] for carry in carries if carry.ndim), None)
-    return loop.during(1, loop.steps)._replace(
-        step=Stepping(loop.step.step, loop.step.carries, loop.step.inputs),
+    return ys, loop.during(len(ys), loop.steps)._replace(
+        step=replace(stepping, unsettled=()),
         carries=carries,
         carry_axes=tuple([_axis_of_size(carry, batch) for carry in carries]),
         batch=batch,
     )
+
+
+def _is_number(leaf: Any, precision: torch.dtype | None) -> bool:
+    if not isinstance(leaf, Tensor):
+        return True
+    return not leaf.ndim if precision is None else numbers.exact_of(leaf) is not None
+
+
+def _forms(stepping: Stepping, carries: Sequence[Tensor]) -> list[Any]:
+    return [(carries[at].ndim, carries[at].dtype, at in stepping.numbers) for at in stepping.unsettled]
 
 
 def _batch_size(
@@ -174,18 +280,22 @@ def _batch_size(
     carry_names: list[str],
     input_names: list[str],
     batch_first: bool,
-) -> int | None:
-    """The size that the carries and the inputs share. A tensor that lacks it is the same for all rows."""
+) -> tuple[int | None, str | None]:
+    """The size that the carries and the inputs share, and `Stepping.mismatch`.
+
+    A tensor that lacks it is the same for all rows.
+    """
     with_axes = [(name, carry) for name, carry in zip(carry_names, carries, strict=True) if carry.ndim]
     with_rows = [(name, x) for name, x in zip(input_names, inputs, strict=True) if x.ndim > 1]
     if not with_axes or not with_rows:
-        return with_axes[0][1].shape[0] if with_axes else with_rows[0][1].shape[1] if with_rows else None
+        size = with_axes[0][1].shape[0] if with_axes else with_rows[0][1].shape[1] if with_rows else None
+        return size, None
     for axis in range(max([carry.ndim for _, carry in with_axes])):
         for _, x in with_rows:
             if any([carry.ndim > axis and carry.shape[axis] == x.shape[1] for _, carry in with_axes]):  # noqa: C419
-                return x.shape[1]
+                return x.shape[1], None
     (first_name, first), (name, x) = with_axes[0], with_rows[0]
-    raise ValueError(
+    return first.shape[0], (
         f"{name}: expected size {first.shape[0]} on its batch axis, {int(not batch_first)}, "
         f"as {first_name} has, got {x.shape[1]}.{_NO_BATCH * (first.ndim < 2)}"
     )

@@ -54,6 +54,7 @@ OPERATORS = _operators()
 _SEQUENCES = (list, tuple, str, bytes, deque)
 _JOINING = {"__add__", "__iadd__", "__mul__", "__imul__", "__rmul__"}
 _SIZED = frozenset({tuple, list, dict, set, torch.Size})
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _OPERANDS = (torch.Tensor, np.ndarray, np.generic, int, float, complex, torch.SymInt, torch.SymFloat)
 
 
@@ -61,6 +62,10 @@ def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:
     cls, other = type(left), type(right)
     if cls in ATOMS and other in ATOMS:
         return natively(op.function, left, right)
+    if watcher.on_numbers is not None:
+        result = on_numbers(watcher.on_numbers, op, left, right)
+        if result is not NotImplemented:
+            return result
     members = watcher.classes[cls]
     if other is cls and not op.compares and op.in_place is None and members[op.method] is not MISSING:
         result = call_member(watcher, members[op.method], left, (right,))
@@ -83,6 +88,14 @@ def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:
     if op.symbol in ("==", "!="):
         return (left is right) == (op.symbol == "==")
     _unsupported(op, cls, other)
+
+
+def on_numbers(operate: Callable[..., Any], op: Operator, left: Any, right: Any) -> Any:
+    """An operand of another class may have methods of its own, which must be watched."""
+    is_stock = all(
+        type(x) in ATOMS or type(x) in _TENSORS or is_ours(type(x).__module__) for x in (left, right)
+    )
+    return natively(operate, op.method, left, right, op.in_place is not None) if is_stock else NotImplemented
 
 
 def _unsupported(op: Operator, cls: type, other: type) -> NoReturn:

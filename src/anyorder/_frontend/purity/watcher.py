@@ -45,6 +45,8 @@ class Watcher(Ownership):
         # By the address of a list that is another at each step, the object that answers for it.
         self.stand_ins: dict[int, Any] = {}
         self.starts: Mapping[int, Any] = {}  # The real values that traced ones are, at the first step.
+        # Set if some traced values stand for Python numbers. It gets the first try at each operator.
+        self.on_numbers: Callable[..., Any] | None = None
         self.frame: Frame | None = None
         self.depth = 0
         self.generators: list[Frame] = []

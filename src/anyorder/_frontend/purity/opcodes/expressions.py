@@ -9,7 +9,15 @@ from anyorder._frontend.purity.calls import apply, call_special
 from anyorder._frontend.purity.classes import MISSING
 from anyorder._frontend.purity.decoding import VERSION, Program, always, by_number, opcode, unsupported
 from anyorder._frontend.purity.frames import Frame
-from anyorder._frontend.purity.operators import OPERATORS, Operator, binary, contains, get_item, truth
+from anyorder._frontend.purity.operators import (
+    OPERATORS,
+    Operator,
+    binary,
+    contains,
+    get_item,
+    on_numbers,
+    truth,
+)
 from anyorder._frontend.refusal import Unfusable
 
 _CONVERSIONS = (None, str, repr, ascii)
@@ -66,7 +74,11 @@ def negate(frame: Frame, _: None) -> None:
 @opcode("UNARY_POSITIVE", always("__pos__"))
 @opcode("UNARY_INVERT", always("__invert__"))
 def unary(frame: Frame, method: str) -> None:
-    frame.stack[-1] = call_special(frame.watcher, frame.stack[-1], method)
+    watcher, value = frame.watcher, frame.stack[-1]
+    result = NotImplemented
+    if method == "__neg__" and watcher.on_numbers is not None:
+        result = on_numbers(watcher.on_numbers, OPERATORS["*"], value, -1)
+    frame.stack[-1] = call_special(watcher, value, method) if result is NotImplemented else result
 
 
 @opcode("CALL_INTRINSIC_1", lambda instruction, _: instruction.argrepr)
