@@ -1,5 +1,6 @@
 """Steps that cannot be fused are still right, and say why once. Mistakes are errors that name their cause."""
 
+import math
 import random
 import warnings
 from types import ModuleType
@@ -33,6 +34,7 @@ def reusing_a_buffer(h):
     return first * scale.add_(1)
 
 
+SPARSE = torch.eye(4, dtype=torch.float64).to_sparse()
 UNFUSABLE = {
     "after using it": reusing_a_buffer,
     "uses special.bessel_j0": swallowing,
@@ -45,6 +47,11 @@ UNFUSABLE = {
     "decide a shape": lambda h: h * h[h > 0].sum(),
     "may be a view": through_a_possible_view,
     "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
+    "write torch.sin for math.sin": lambda h: h * math.sin(h[0, 0].detach()),
+    "uses a sparse": lambda h: torch.sparse.mm(SPARSE, h),
+    "without asking": lambda h: h * (h.requires_grad or 1),
+    "calls torch.random.manual_seed": lambda h: (torch.manual_seed(0), h)[1],
+    "registers a hook": lambda h: (h.register_hook(lambda g: g) if torch.is_grad_enabled() else None, h)[1],
     "into text": lambda h: h * len(str(h)),
 }
 
@@ -62,9 +69,22 @@ def test_an_unfusable_step_is_right_and_warns_once(cause):
         (launch,) = anyorder.explain(anyorder.scan, step, init, xs).launches
     assert [cause in str(warning.message) for warning in caught] == [True]
     assert __file__ in str(caught[0].message)
+    assert "to fuse it" in str(caught[0].message)
     assert launch.backend == "loop"
     with anyorder.backend("cpu"), pytest.raises(RuntimeError, match=cause):
         anyorder.scan(step, init, xs)
+
+
+def test_a_lazy_module_and_numpy_constants_are_fused():
+    layer = nn.LazyLinear(4, dtype=torch.float64)
+
+    def step(h, x):
+        return layer(h + x) @ torch.tensor(np.eye(4) + np.ones(4)), h
+
+    init, xs = randn(2, 4), randn(3, 2, 4)
+    with anyorder.backend("eager"):
+        found = anyorder.scan(step, init, xs)
+    torch.testing.assert_close(found, loop(step, init, xs))
 
 
 def test_the_warning_names_every_obstacle_with_its_line_and_a_remedy():
@@ -333,7 +353,7 @@ def test_a_carry_that_changes_is_named(fusable, change, words):
         ({"init": (torch.ones(3, 4), "0")}, TypeError, r"init\[1\]: expected a tensor, got str"),
         ({"init": torch.ones(()), "lengths": [1, 2, 3]}, ValueError, "init: expected an axis of the batch"),
         ({"batched": False, "batch_first": True}, ValueError, "batch_first: expected False"),
-        ({"init": torch.ones(2, 4)}, ValueError, "xs: expected size 2 on its batch axis"),
+        ({"init": torch.ones(2, 4), "step": lambda h, x: (h + x, x)}, ValueError, "xs: expected size 2 on"),
         ({"init": torch.ones(3, 4, device="meta")}, ValueError, "xs: expected device meta"),
         ({"xs": [torch.ones(5, 3), torch.ones(4, 3)]}, ValueError, r"xs\[1\]: expected size 5 on its time"),
         ({"xs": None}, ValueError, "steps: expected the number of steps"),

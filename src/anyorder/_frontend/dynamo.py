@@ -88,7 +88,10 @@ def _as_scan(module: fx.GraphModule) -> Callable[..., Any]:
 
         def step(invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
             if Host.current() is not None and graph.differentiates:
-                raise Unfusable("takes a gradient, or uses torch.func, in compiled code")
+                raise Unfusable(
+                    "takes a gradient, or uses torch.func, in compiled code",
+                    "call the scan under torch.compiler.disable",
+                )
             _, leaving, outputs, _ = graph.exit_args((list(carries), list(inputs), None))
             return list(leaving), list(outputs)
 

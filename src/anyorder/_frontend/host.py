@@ -49,7 +49,10 @@ class Host:
                 yield
             self.recorder.check_kept(self.watcher.stores.deferred_values())
             if torch.is_grad_enabled() != had_gradients:
-                raise Unfusable("switches gradients off or on, and does not switch them back")
+                raise Unfusable(
+                    "switches gradients off or on, and does not switch them back",
+                    "switch them in a with block",
+                )
         finally:
             torch.set_grad_enabled(had_gradients)  # A refusal skips the step's `with` blocks.
             _local.host, self.recorder.is_open = None, False

@@ -131,7 +131,7 @@ def _attempt(
     def argument(tensor: Tensor, shape: Sequence[Any], kind: Kind, axis: int | None) -> Tensor:
         check_plain_class(tensor)
         if tensor.layout is not torch.strided:
-            raise Unfusable("is given a sparse or nested tensor")
+            raise Unfusable("is given a sparse or nested tensor", "make it dense before the loop")
         sizes = tuple([batch if at == axis and batch else int(size) for at, size in enumerate(shape)])
         recorder.starts[recorder.slots] = tensor
         return recorder.argument(Leaf(Spec(sizes, tensor.dtype), kind, axis))

@@ -68,7 +68,7 @@ def apply_function(host: Host, function: Any, /, *args: Any, **kwargs: Any) -> A
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     if kwargs:
-        raise Unfusable(f"passes keywords to {function.__name__}.apply")
+        raise Unfusable(f"passes keywords to {function.__name__}.apply", "pass them by position")
     recorder = host.recorder
     recorder.note_grad_mode()
     args = tuple(recorder.current(args))
@@ -84,7 +84,10 @@ def apply_function(host: Host, function: Any, /, *args: Any, **kwargs: Any) -> A
         outputs = [y.detach() if _is_continuous(y) else y for y in outputs]
     if is_differentiated:
         if len(set(map(id, made))) < len(made) or (len(made) > 1 and not context.materialize_grads):
-            raise Unfusable(f"uses {function.__name__}, whose backward may tell which results were used")
+            raise Unfusable(
+                f"uses {function.__name__}, whose backward may tell which results were used",
+                "return distinct tensors, and leave set_materialize_grads on",
+            )
         backward = _Backward(
             recorder, function, context, args, needs, outputs, dict(zip(places, made, strict=True)), start
         )
@@ -101,7 +104,10 @@ def _check_modes(host: Host, function: Any) -> None:
     """Where PyTorch would use the Function's other rules, or would refuse it."""
     name = function.__name__
     if torch_private.forward_mode_active():
-        raise Unfusable(f"uses the autograd.Function {name} under forward mode")
+        raise Unfusable(
+            f"uses the autograd.Function {name} under forward mode",
+            "write it as y + (value - y).detach(), or use reverse mode",
+        )
     if host.recorder.samples is not None:
         raise Unfusable(f"uses the autograd.Function {name} within vmap", "apply it to the whole batch")
     outer = torch_private.running_transforms()
@@ -155,7 +161,10 @@ def _forward(host: Host, function: Any, args: Sequence[Any], needs: tuple[bool, 
     if asked:
         names, end = Names(recorder), Mark.of(recorder)
         if described(result, start) != described(*run(False)[1:]):
-            raise Unfusable(f"uses {function.__name__}, whose result depends on which inputs require grad")
+            raise Unfusable(
+                f"uses {function.__name__}, whose result depends on which inputs require grad",
+                "use one formula in both cases",
+            )
         recorder.rewind(*end)
     return context, result
 
@@ -220,7 +229,10 @@ class _Backward:
         recorder, start = self._recorder, Mark.of(self._recorder)
         shares = self._run(host)
         if recorder.draws_since(start.entries):
-            raise Unfusable(f"uses {self._function.__name__}, whose backward draws random numbers")
+            raise Unfusable(
+                f"uses {self._function.__name__}, whose backward draws random numbers",
+                "draw in the step, and pass the noise to apply",
+            )
         if not torch_private.is_recording():
             names = Names(recorder)
             host.autograd.before_backward.append(self._check(type(host), names, names.of(shares, start)))
@@ -240,7 +252,10 @@ class _Backward:
         backward = function.vjp if function.backward is _BASE.backward else function.backward
         seeds = [list(self._seeds)] if getattr(function, "boxed_grads_call", False) else self._seeds
         if state.backward_depth >= MOST_NESTED_BACKWARDS:
-            raise Unfusable(f"uses {function.__name__}, whose backward calls Functions without end")
+            raise Unfusable(
+                f"uses {function.__name__}, whose backward calls Functions without end",
+                "write its backward with ordinary ops",
+            )
         watcher = Watcher(host, _NoStores(host.watcher.stores))
         outer, host.watcher, state.backward_depth = host.watcher, watcher, state.backward_depth + 1
         try:
@@ -248,7 +263,7 @@ class _Backward:
                 found = watcher.call(backward, (self._context, *seeds))
         except HasEffect as effect:  # A first step would not get it done with, as it might a cache.
             reason = f"uses {function.__name__}, whose backward {effect.reason}"
-            raise Unfusable(reason, place=effect.place) from None
+            raise Unfusable(reason, "move that out of the backward", effect.place) from None
         finally:
             host.watcher, state.backward_depth = outer, state.backward_depth - 1
         shares = list(self._recorder.current(found if isinstance(found, tuple) else (found,)))
@@ -302,7 +317,10 @@ def _ask_grad_mode(watcher: Watcher, function: Any, args: Any, kwargs: Any) -> A
     if state is not None and state.backward_depth and asker != "torch.autograd.grad_mode":
         if asker == "torch.autograd.function":
             raise Unfusable("uses an autograd.Function that is once_differentiable", "remove that decorator")
-        raise Unfusable("uses an autograd.Function whose backward asks whether gradients are enabled")
+        raise Unfusable(
+            "uses an autograd.Function whose backward asks whether gradients are enabled",
+            "use one formula in both cases",
+        )
     return _ASK_GRAD_MODE(watcher, function, args, kwargs)
 
 

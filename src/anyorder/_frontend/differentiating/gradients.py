@@ -61,7 +61,10 @@ def requires_grad(host: Host, x: Proxy) -> Any:
         return state.answer(x)
     if x.slot in state.requiring:
         return True
-    raise Unfusable("asks whether a tensor requires grad, which may differ from step to step")
+    raise Unfusable(
+        "asks whether a tensor requires grad, which may differ from step to step",
+        "call requires_grad_() without asking, or use grad, vjp or jacrev of torch.func",
+    )
 
 
 def require_grad(host: Host, x: Proxy, requires_grad: bool = True) -> Proxy:
@@ -100,7 +103,9 @@ def autograd_grad(
     _refuse_transforms(host, "autograd.grad")
     is_odd = is_grads_batched or not only_inputs or (materialize_grads and allow_unused is False)
     if is_odd or isinstance(inputs, Mapping) or (torch_private.forward_mode_active() and not create_graph):
-        raise Unfusable("calls autograd.grad with options that are not fused")
+        raise Unfusable(
+            "calls autograd.grad with options that are not fused", "use grad, vjp or jacrev of torch.func"
+        )
     outputs, inputs = [host.recorder.current(_listed(given)) for given in (outputs, inputs)]
     given = [None] * len(outputs) if grad_outputs is None else _listed(grad_outputs)
     seeds = [_one_for(y) if seed is None else seed for y, seed in zip(outputs, given, strict=True)]
@@ -168,7 +173,10 @@ def _differentiated(
             for at in chosen:
                 tensors, structure = flatten(args[at], "the argument")
                 if not all(x.is_floating_point() for x in tensors):
-                    raise Unfusable("takes a gradient by a tensor that is not real")
+                    raise Unfusable(
+                        "takes a gradient by a tensor that is not real",
+                        "split it into its real and imaginary parts",
+                    )
                 sources.append(([_record(host, OWN, x) for x in tensors], structure))
                 args[at] = structure.build(sources[-1][0])
             result = host.watcher.call(function, args, kwargs)
@@ -221,7 +229,9 @@ def vjp(host: Host, function: Any, *primals: Any, has_aux: bool = False) -> Any:
     value, *aux = _with_aux(result, has_aux)
     outputs, structure = flatten(value, "the result")
     if not all(y.is_floating_point() for y in outputs):
-        raise Unfusable("takes the gradient of a tensor that is not real")
+        raise Unfusable(
+            "takes the gradient of a tensor that is not real", "split it into its real and imaginary parts"
+        )
 
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         with torch.set_grad_enabled(torch.is_grad_enabled() if create_graph is None else create_graph):

@@ -107,7 +107,7 @@ def vmap(
 ) -> Any:
     recorder, start = host.recorder, len(host.recorder.tape)
     if recorder.samples is not None:
-        raise Unfusable("calls vmap within vmap")
+        raise Unfusable("calls vmap within vmap", "flatten the mapped axes into one")
     trees = [
         None if dim is None else _moved(recorder, arg, dim, 0)
         for arg, dim in zip(args, _each(in_dims, args), strict=True)

@@ -83,7 +83,7 @@ def name_of(function: Any) -> str:
 def decompose(call: Call) -> Decomposed:
     name = name_of(call.function)
     if isinstance(call.function, torch_private.HigherOrderOperator):
-        raise Unfusable(f"uses {name}, which is not fused")
+        raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP)
     if "out" in call.keywords and call.values[call.keywords.index("out")] is not None:
         raise Unfusable(f"calls {name} with out=", "use the tensor that it returns")
     tracer = _Tracer(name, call.autocast)
@@ -197,9 +197,9 @@ class _Tracer(torch_private.QuickDispatchMode):
         if not all(member is None or isinstance(member, Tensor) for member in members):
             if self._name in ("numpy", "array"):
                 raise Unfusable("hands a tensor to NumPy", "compute that with torch")
-            raise Unfusable(f"uses {self._name}, which is not fused")
+            raise Unfusable(f"uses {self._name}, which is not fused", OUTSIDE_THE_STEP)
         if result is None and getattr(call.function, "__name__", "") == "__get__":  # Such as `grad_fn`.
-            raise Unfusable(f"uses {self._name}, which is not fused")
+            raise Unfusable(f"uses {self._name}, which is not fused", OUTSIDE_THE_STEP)
         # A call that changes nothing, such as `float`, gives back its argument, and so keeps its history.
         is_asked = is_detached and not self._written and call.function is not possible_view
         handed_back = dict(enumerate((is_asked and _run_by_pytorch(call)) or []))

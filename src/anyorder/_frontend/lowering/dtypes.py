@@ -21,7 +21,7 @@ def is_held(dtype: torch.dtype) -> bool:
 
 def held_as(dtype: torch.dtype) -> DType:
     if dtype not in _HELD_AS:
-        raise Unfusable(f"uses a tensor of {dtype}")
+        raise Unfusable(f"uses a tensor of {dtype}", "convert it to a common dtype before the loop")
     return _HELD_AS[dtype]
 
 

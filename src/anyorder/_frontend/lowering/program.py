@@ -17,7 +17,7 @@ from anyorder._frontend.lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._frontend.lowering.dtypes import HALF_NAMES
 from anyorder._frontend.lowering.operators import CUSTOM, GRADIENT, PART
 from anyorder._frontend.lowering.ports import Gathering, Outlet, Port
-from anyorder._frontend.lowering.rows import TOO_MANY_OPS, Rows
+from anyorder._frontend.lowering.rows import EMPTY, TOO_MANY_OPS, Rows
 from anyorder._frontend.lowering.sources import prepare_gradients
 from anyorder._frontend.lowering.table import RULES, entry_for
 from anyorder._frontend.lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
@@ -158,7 +158,7 @@ def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         if _lacks_rules(needed):
             return _obstacles(terms, needed)
         if any(0 in term.shape and not term.is_invariant for each in needed for term in each.results):
-            raise Unfusable("uses an empty tensor")
+            raise Unfusable(*EMPTY)
         with torch_private.undisturbed():
             try:
                 return _close(terms, needed, results, trace, looping, as_one_row=False)
@@ -255,12 +255,16 @@ def _close(
         elif rows.batch > 1:
             placement = rows.likely(term)
             if looping.padded and term not in rows.natural and term.shape.count(rows.batch) > 1:
-                raise Unfusable("has a y that no row enters, so it cannot tell which axis lengths cut")
+                raise Unfusable(
+                    "has a y that no row enters, so it cannot tell which axis lengths cut",
+                    "compute that y outside the loop",
+                )
         else:  # A batch of one then shares its kernel with any other.
             placement = Placement(0) if trace.batch == 1 and term.shape[:1] == (1,) else None
         if placement is None and looping.padded and rows.batch > 1:
             raise Unfusable(
-                f"has a {'carry' if is_carry else 'y'} with no batch axis, which lengths cannot cut"
+                f"has a {'carry' if is_carry else 'y'} with no batch axis, which lengths cannot cut",
+                "keep a value for each row, and reduce it after the loop",
             )
         value = rows.value(term, placement if rows.batch > 1 else None)
         if placement is not None and value.shape[placement.axis] == 1:
@@ -282,7 +286,7 @@ def _close(
         )
     )
     if len(scan.nodes) > MOST_TRACED_OPS:
-        raise Unfusable(TOO_MANY_OPS)
+        raise Unfusable(*TOO_MANY_OPS)
     if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):
         raise Unfusable("has a width that depends on the batch size")
     checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))

@@ -136,7 +136,7 @@ class Rows:
             if term in self.natural and placement != self.natural[term]:
                 raise MixesRows(term.application)
             if 0 in term.shape:
-                raise Unfusable("uses an empty tensor")
+                raise Unfusable(*EMPTY)
             self._lower(term, placement)
         return self._values[term, placement]
 
@@ -172,7 +172,7 @@ class Rows:
         try:
             rule = _rule_for(site)
             if any(0 in shape for shape in shapes):
-                raise Unfusable("uses an empty tensor")
+                raise Unfusable(*EMPTY)
             arguments = {
                 name: mapped(value, Term, lambda term: Operand(self, term, next(places)))
                 for name, value in application.arguments.items()
@@ -189,7 +189,7 @@ class Rows:
                 is_whole = math.prod(value.shape) == math.prod(shape)
                 self._values[term, place] = value.reshape(shape) if is_whole else value.broadcast(shape)
             if len(self.graph.nodes) > 4 * MOST_TRACED_OPS:  # Many of these are reshapes, which will cancel.
-                raise Unfusable(TOO_MANY_OPS)
+                raise Unfusable(*TOO_MANY_OPS)
         except Obstacle:
             raise
         except Unfusable as error:
@@ -209,7 +209,7 @@ class Rows:
         key = (port, role, shape, dtype or held_as(port.term.dtype))
         if key not in self._inputs:
             if 0 in shape:
-                raise Unfusable("uses an empty tensor")
+                raise Unfusable(*EMPTY)
             self.ports.append(port)
             self._inputs[key] = self.graph.input(*key[1:])
         return self._inputs[key]
@@ -271,7 +271,8 @@ class Rows:
 
 # Compiled in, these show that a norm's root is finite, which spares its derivatives the tracking of absence.
 _EPSILONS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
-TOO_MANY_OPS = f"has more than {MOST_TRACED_OPS:,} ops"
+TOO_MANY_OPS = f"has more than {MOST_TRACED_OPS:,} ops", "replace its Python loops by ops on whole tensors"
+EMPTY = "uses an empty tensor", "skip that work where a size is zero"
 
 
 def _rule_for(site: Site) -> Rule:

@@ -143,9 +143,9 @@ def _judge(function: FunctionType) -> tuple[CodeType, Program | Rule]:
     if is_ours(module):
         verdict = _call_ours
     elif module in _OVERRIDABLE and "handle_torch_function" in code.co_names:
-        verdict = call_torch
+        verdict = PYTHON_FUNCTIONS.get((module, function.__qualname__), call_torch)
     elif code.co_flags & _ASYNCHRONOUS:
-        raise Unfusable(f"calls the asynchronous function {code.co_name}")
+        raise Unfusable(f"calls the asynchronous function {code.co_name}", "make that call outside the loop")
     else:
         verdict = PYTHON_FUNCTIONS.get((module, function.__qualname__))
         verdict = verdict or PYTHON_FUNCTIONS.get((module, code.co_name)) or Program(code, module)

@@ -123,7 +123,10 @@ class Program:
 def unsupported(frame: Frame, name: str) -> None:
     if name == "LOAD_BUILD_CLASS":
         raise Unfusable("defines a class", "define it outside the step")
-    raise Unfusable(f"uses a part of Python that cannot be watched ({name})")
+    raise Unfusable(
+        f"uses a part of Python that cannot be watched ({name})",
+        "write that line another way, or move it out of the loop",
+    )
 
 
 Position = tuple[Program, int] | None

@@ -153,7 +153,7 @@ def _generate(frame: Frame) -> Generator[Any, Any, Any]:
                 raise
             thrown = error
         if thrown is not None and _is_delegating(frame):
-            raise Unfusable("interrupts a generator that is inside `yield from`")
+            raise Unfusable("interrupts a generator that is inside `yield from`", "run it to its end")
         value = frame.run(thrown)
     return value
 

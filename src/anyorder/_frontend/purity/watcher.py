@@ -125,11 +125,17 @@ class Watcher(Ownership):
     def _name_the_library_call(self, refusal: Unfusable) -> None:
         """The user wrote `random.uniform`, and does not know what that calls."""
         frame, entry = self.frame, None
-        while frame is not None and frame.program.module.partition(".")[0] in sys.stdlib_module_names:
-            entry, frame = frame.program, frame.caller
+        while frame is not None and frame.program.is_library:
+            code, package = frame.program.code, frame.program.module.partition(".")[0]
+            is_method = "self" in code.co_varnames[:1] + code.co_freevars
+            is_function = isinstance(refusal, HasEffect) and not is_method and package != "anyorder"
+            if code.co_name[0] not in "_<" and (is_function or package in sys.stdlib_module_names):
+                entry = frame.program
+            frame = frame.caller
         if entry is not None:
             name = getattr(entry.code, "co_qualname", entry.code.co_name)
-            refusal.reason = f"calls {entry.module}.{name}, and so {refusal.reason}"
+            module = entry.module.partition("._")[0]
+            refusal.reason = f"calls {module}.{name}, and so {refusal.reason}"
             refusal.args = (refusal.reason,)
 
     def _check_generators(self) -> None:

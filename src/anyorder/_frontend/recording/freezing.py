@@ -68,13 +68,16 @@ class Freezer:
         if not (self._is_on_cpu and tensor.is_cpu):
             self._check_device(tensor)
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Unfusable("uses a sparse, nested or quantized tensor")
+            raise Unfusable("uses a sparse, nested or quantized tensor", "make it dense before the loop")
         shape = tensor.shape if self._has_plain_sizes else map(self.fixed, tensor.shape)
         return tuple.__new__(Spec, (tuple(shape), tensor.dtype))
 
     def _check_device(self, tensor: Tensor) -> None:
         if tensor.device != self._device and (tensor.ndim or not tensor.is_cpu):
-            raise Unfusable(f"uses a tensor on {tensor.device} beside a state on {self._device}")
+            raise Unfusable(
+                f"uses a tensor on {tensor.device} beside a state on {self._device}",
+                "move it before the loop",
+            )
 
     def fixed(self, size: int | torch.SymInt) -> int:
         """A size as the tape has it. Taking a symbol's value makes the compiler specialise on that."""
@@ -131,11 +134,11 @@ class Freezer:
         if isinstance(item, torch.device) or (isinstance(item, str) and item.partition(":")[0] in _DEVICES):
             device = torch.device(item)
             if device.type != self._device.type or device.index not in (None, self._device.index):
-                raise Unfusable(f"moves a tensor to {device}")
+                raise Unfusable(f"moves a tensor to {device}", "move it before or after the loop")
             return _CPU  # Where stand-ins are.
         if type(item) is str or item in (bool, int, float):
             return item
-        raise Unfusable(f"passes a {type(item).__name__} to an op")
+        raise Unfusable(f"passes a {type(item).__name__} to an op", "convert it to a tensor or a number")
 
 
 _DEVICES = {"cpu", "cuda", "mps", "xpu", "meta"}

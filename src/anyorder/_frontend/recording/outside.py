@@ -56,7 +56,9 @@ class Outside(torch_private.QuickDispatchMode):
         if name in _QUERIES or function in _PROPERTIES:
             return function(*args, **kwargs)
         if name in _HAVE_EFFECTS or isinstance(function, torch_private.HigherOrderOperator):
-            raise HasEffect(f"calls {name_of(function)} on a tensor outside itself")
+            raise HasEffect(
+                f"calls {name_of(function)} on a tensor outside itself", "make that call outside the loop"
+            )
         # An exporter notes an op before any mode below it can stop that.
         if (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS:
             mapped(args[:1], Tensor, self.check_write)
@@ -89,7 +91,10 @@ class Outside(torch_private.QuickDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and torch_private.draws(op, args, kwargs):
             raise Draws
         if torch_private.is_third_party(op):
-            raise HasEffect(f"calls the operator {op}, which may have an effect")
+            raise HasEffect(
+                f"calls the operator {op}, which may have an effect",
+                "use plain tensors and PyTorch's own ops",
+            )
         changed = torch_private.changed_by(op, args, kwargs)
         for tensor in changed:
             self.check_write(tensor)

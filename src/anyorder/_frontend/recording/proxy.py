@@ -95,7 +95,7 @@ class Answers:
     def __repr__(self) -> str:
         """Its text could decide what the step does, and would not be the tensor's."""
         if self.recorder.is_open:
-            raise Unfusable("turns a tensor into text")
+            raise Unfusable("turns a tensor into text", "return it in y, and print it afterwards")
         return f"<traced {self.dtype} tensor of shape {self.spec.shape}>"
 
 
@@ -104,7 +104,9 @@ class Proxy(Answers, torch.Tensor):  # type: ignore[misc, override]
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Unfusable("hands a tensor to code that is not recorded")
+        raise Unfusable(
+            "hands a tensor to code that is not recorded", "use plain tensors and PyTorch's own ops"
+        )
 
 
 def holds_proxy(items: Any) -> bool:

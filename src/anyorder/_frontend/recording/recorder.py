@@ -16,7 +16,7 @@ from anyorder._frontend.recording.freezing import Freezer
 from anyorder._frontend.recording.outside import Draws, Outside
 from anyorder._frontend.recording.proxy import Proxy, holds_proxy
 from anyorder._frontend.recording.respelling import ANSWERS, RESPELLINGS
-from anyorder._frontend.refusal import Fault, Unfusable
+from anyorder._frontend.refusal import Fault, HasEffect, Unfusable
 from anyorder._ir.ops import Shape
 
 _NO_DATA = torch.empty((), device="meta")
@@ -93,7 +93,7 @@ class Recorder(TorchFunctionMode):
         operand = self._taken_over.get(id(operand), operand)
         if type(operand) is Proxy:
             if operand.recorder is not self:
-                raise Unfusable("uses a tensor that it kept from another step")
+                raise Unfusable("uses a tensor that it kept from another step", "pass it on in the carry")
             return operand.slot
         if not isinstance(operand, Tensor):
             spec = Spec(None, torch.int64 if isinstance(operand, torch.SymInt) else torch.float64)
@@ -120,7 +120,9 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.is_watched and self._had_tangents and not torch_private.is_forward_grad_enabled():
             # A Function's forward runs so. A watcher would have seen the call, and its backward.
-            raise Unfusable("uses an autograd.Function in compiled code")
+            raise Unfusable(
+                "uses an autograd.Function in compiled code", "call the scan under torch.compiler.disable"
+            )
         if self._taken_over:
             args, kwargs = (
                 self.current(args),
@@ -221,16 +223,27 @@ def check_plain_class(tensor: Tensor | type[Tensor]) -> None:
     kind = tensor if isinstance(tensor, type) else type(tensor)
     if kind is Tensor or kind.__torch_function__ is torch.nn.Parameter.__torch_function__:
         return
+    if issubclass(kind, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
+        raise HasEffect("initialises a lazy module", "call that module once before the loop")
     if getattr(kind.__torch_function__, "__func__", None) is not _PASSES_CLASS_ON:
-        raise Unfusable(f"uses a {kind.__name__}, which has a __torch_function__ of its own")
+        raise Unfusable(
+            f"uses a {kind.__name__}, which has a __torch_function__ of its own",
+            "use plain tensors and PyTorch's own ops",
+        )
     # In the loop, all that is computed from it would be of its class, and have its methods.
     for base in set(kind.__mro__) - set(Tensor.__mro__):
         if overridden := _METHODS.intersection(vars(base)):
-            raise Unfusable(f"uses a {kind.__name__}, which overrides {min(overridden)}")
+            raise Unfusable(
+                f"uses a {kind.__name__}, which overrides {min(overridden)}",
+                "use plain tensors and PyTorch's own ops",
+            )
 
 
 def check_no_foreign_mode() -> None:
     """It would see none of the step's ops, and may be there to change them."""
     for kind in map(type, torch_private.function_modes()):
         if torch_private.is_third_party(kind):
-            raise Unfusable(f"runs under {kind.__name__}, a TorchFunctionMode that may change any op")
+            raise Unfusable(
+                f"runs under {kind.__name__}, a TorchFunctionMode that may change any op",
+                "run the loop outside that mode",
+            )

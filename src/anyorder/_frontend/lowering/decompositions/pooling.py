@@ -19,7 +19,7 @@ def _inside(sweep: Sweep, width: int) -> list[range]:
     """Each window without its padding."""
     windows = [[at for at in sweep.window(number) if 0 <= at < width] for number in range(sweep.windows)]
     if not all(windows):
-        raise Unfusable("pools over a window that holds nothing but padding")
+        raise Unfusable("pools over a window that holds nothing but padding", "use less padding")
     return [range(window[0], window[-1] + 1, sweep.dilation) for window in windows]
 
 
@@ -95,7 +95,7 @@ def _average_pool(op: Any, rank: int) -> Any:
     ) -> Any:
         counts = shape_given_by(op, x, size, stride, padding, ceil_mode, counts_padding, divisor)[-rank:]
         if not x.is_floating_point():
-            raise Unfusable("averages integers")
+            raise Unfusable("averages integers", "convert them to floats")
         for sweep in sweeps(x.ndim - rank, counts, size, stride or size, padding):
             windows, end = _inside(sweep, x.shape[sweep.dim]), x.shape[sweep.dim] + sweep.padding
             if sweep.size > sweep.windows:

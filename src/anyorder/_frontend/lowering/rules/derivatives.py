@@ -80,7 +80,10 @@ def custom(
         if not moved.isdisjoint(graph.nodes[index].args):
             moved.add(index)
     if any(failed.index in moved for failed, _ in site.rows.failures):
-        raise Unfusable("uses an autograd.Function whose backward checks a gradient's values")
+        raise Unfusable(
+            "uses an autograd.Function whose backward checks a gradient's values",
+            "select with torch.where, or check the gradients afterwards",
+        )
 
     body, args = Graph(), list(sources)
     values: dict[int, Value] = {}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anyorder._frontend.purity.errors import name_of, unknown_call
+from anyorder._frontend.purity.errors import unknown_call
 from anyorder._frontend.purity.inert import COMPUTING, NUMBER_OPERATORS, NUMPY_SCALARS, require_inert
 from anyorder._frontend.purity.rules import (
     METHODS,
+    PYTHON_FUNCTIONS,
     Args,
     Kwargs,
     allow,
@@ -70,9 +72,11 @@ def _call(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     except ValueError as error:
         if not originals:
             raise
-        if "read-only" in str(error):
+        if "read-only" in str(error) or "output array is not acceptable" in str(
+            error
+        ):  # The latter is `dot`.
             raise watcher.stores.refusal_to_change(np.empty(0), function.__name__) from None
-        raise Unfusable(f"raises ValueError in {name_of(function)}") from error
+        raise Unfusable(f"raises ValueError in NumPy's {function.__name__}") from error
     return originals[id(result)][1] if id(result) in originals else result
 
 
@@ -90,6 +94,9 @@ def _iterate(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
 _CLASSES = {base for cls in NUMPY_SCALARS for base in cls.__mro__ if issubclass(base, np.generic)}
 allow(computing, *NUMPY_SCALARS)
 allow_from(np, _SHARED + _FUNCTIONS, _call)
+for _function in [getattr(np, name, None) for name in _FUNCTIONS.split()]:
+    if type(_function) is FunctionType:  # Such as `ones`, which would else be followed down to `empty`.
+        PYTHON_FUNCTIONS[_function.__globals__["__name__"], _function.__qualname__] = _call
 allow_from(np.linalg, "cholesky det eig eigh eigvals eigvalsh inv matrix_power norm pinv qr solve svd", _call)
 allow_from(np.fft, "fft fftfreq fftshift ifft irfft rfft rfftfreq", _call)
 allow_methods((np.ndarray, *_CLASSES), _SHARED + _METHODS + " ".join(NUMBER_OPERATORS), _call)

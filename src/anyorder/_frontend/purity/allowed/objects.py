@@ -80,7 +80,9 @@ def _construct(watcher: Watcher, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def allocate(watcher: Watcher, new: Any, args: Args, kwargs: Kwargs) -> Any:
     if args and isinstance(args[0], type) and watcher.classes[args[0]]["__del__"] is not MISSING:
-        raise Unfusable(f"makes a {args[0].__name__}, whose __del__ cannot be watched")
+        raise Unfusable(
+            f"makes a {args[0].__name__}, whose __del__ cannot be watched", "make it before the loop"
+        )
     return making(watcher, new, args, kwargs)
 
 
@@ -131,7 +133,7 @@ def _type(watcher: Watcher, value: Any, /, *others: Any) -> type:
 @stands_for(id)
 def _id(watcher: Watcher, value: Any, /) -> int:
     if watcher.host.is_traced(value) and watcher.frame is not None and not watcher.frame.program.is_library:
-        raise Unfusable("takes the id of a tensor that is another at each step")
+        raise Unfusable("takes the id of a tensor that is another at each step", "do without it")
     return id(value)
 
 

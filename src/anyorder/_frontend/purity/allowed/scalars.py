@@ -11,10 +11,13 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from anyorder._frontend.purity import operators
 from anyorder._frontend.purity.allowed.objects import allocate
 from anyorder._frontend.purity.calls import call_special
 from anyorder._frontend.purity.classes import MISSING
+from anyorder._frontend.purity.errors import name_of
 from anyorder._frontend.purity.inert import (
     ATOMS,
     COMPUTING,
@@ -39,6 +42,7 @@ from anyorder._frontend.purity.rules import (
     stands_for,
     unchecked,
 )
+from anyorder._frontend.refusal import ReadsValues
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -53,9 +57,17 @@ allow_methods((re.Match,), "group groups groupdict start end span __getitem__", 
 allow_from(builtins, "range complex ord chr bin hex oct", computing)
 allow(computing, bisect.bisect_left, bisect.bisect_right)
 allow(asking(PRINTING), ascii)
+
+
+def _mathematical(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if any(map(watcher.host.is_traced, args)) and hasattr(torch, function.__name__):
+        raise ReadsValues(f"write torch.{function.__name__} for {name_of(function)}")
+    return computing(watcher, function, args, kwargs)
+
+
 for _module in (math, cmath):
     allow_from(
-        _module, " ".join(name for name in dir(_module) if callable(getattr(_module, name))), computing
+        _module, " ".join(name for name in dir(_module) if callable(getattr(_module, name))), _mathematical
     )
 
 

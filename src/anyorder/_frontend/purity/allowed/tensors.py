@@ -29,7 +29,7 @@ from anyorder._frontend.purity.rules import (
     stands_for_method,
     unchecked,
 )
-from anyorder._frontend.refusal import HasEffect
+from anyorder._frontend.refusal import HasEffect, Unfusable
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -54,15 +54,26 @@ def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     if is_third_party(args[0]):  # One that is written in Python would run before any mode could stop it.
-        raise HasEffect(f"calls the operator {args[0]}, which may have an effect")
+        raise HasEffect(
+            f"calls the operator {args[0]}, which may have an effect",
+            "use plain tensors and PyTorch's own ops",
+        )
     return call_torch(watcher, args[0], args[1:], kwargs)
+
+
+def _register_hook(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise HasEffect("registers a hook on a tensor", "change the gradient in an autograd.Function")
+
+
+def _backward(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise HasEffect("calls backward", "use torch.func.grad, and keep what it updates in the carry")
 
 
 def _compare_version(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     return computing(watcher, functools.partial(method, args[0]), args[1:], kwargs)
 
 
-for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft):
+for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C._sparse):
     for _name in dir(_namespace):
         if not _name.startswith(("__", *_UNSEEN)):
             # The public name can be another object than the one in the namespace.
@@ -73,6 +84,8 @@ allow_methods((_C.TensorBase,), "set_ as_subclass _fix_weakref _clear_non_serial
 PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "OpOverloadPacket.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it finds.
+PYTHON_FUNCTIONS["torch._tensor", "Tensor.register_hook"] = _register_hook
+PYTHON_FUNCTIONS["torch._tensor", "Tensor.backward"] = _backward
 allow_from(_C, _QUERIES, computing)
 allow_from(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic", unchecked)
 PYTHON_FUNCTIONS["torch.cuda", "is_available"] = PYTHON_FUNCTIONS["torch", "get_default_device"] = unchecked
@@ -143,6 +156,8 @@ PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__exit__"] = _exit_autocas
 
 
 def _call_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if issubclass(type(args[0]), torch.jit.ScriptModule):
+        raise Unfusable("calls a TorchScript module", "call the module that it was made from")
     if does_more_than_forward(watcher.classes, args[0]):
         return interpret(watcher, method, program_of(method), args, kwargs)
     return apply(watcher, get_attribute(watcher, args[0], "forward"), args[1:], kwargs)

@@ -139,7 +139,9 @@ def store_cell(frame: Frame, slot: int) -> None:
 def delete_cell(frame: Frame, slot: int) -> None:
     cell = frame.variables[slot]
     if not frame.watcher.owns(cell):
-        raise HasEffect(f"deletes the nonlocal variable {frame.program.variables[slot]!r}")
+        raise HasEffect(
+            f"deletes the nonlocal variable {frame.program.variables[slot]!r}", "delete it after the loop"
+        )
     load_cell(frame, slot)
     del frame.stack[-1], cell.cell_contents
 
