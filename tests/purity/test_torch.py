@@ -83,6 +83,11 @@ def test_harmless_pytorch_means_the_same(function):
     torch.testing.assert_close(watch(function, x), expected, rtol=0, atol=0)
 
 
+def test_a_module_may_be_made_after_something_was_compiled():
+    x = torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    assert watch(lambda x: nn.Softmax(0)(x), x).tolist() == [0.5, 0.5]
+
+
 def test_a_distributions_checks_are_assumed():
     host = Host(is_tensor)
     Watcher(host).call(lambda x: distributions.Normal(x, x).log_prob(x), [torch.ones(2)])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from anyorder._frontend.purity.allowed.exporting import unwrapped
 from anyorder._frontend.purity.calls import apply, program_of
 from anyorder._frontend.purity.frames import interpret
-from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs
+from anyorder._frontend.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs, unchecked
 
 if TYPE_CHECKING:
     from anyorder._frontend.purity.watcher import Watcher
@@ -41,3 +41,5 @@ PYTHON_FUNCTIONS["torch.utils.checkpoint", "checkpoint"] = _checkpoint
 PYTHON_FUNCTIONS["torch._compile", "inner"] = unwrapped
 PYTHON_FUNCTIONS["torch._dynamo.eval_frame", "compile_wrapper"] = _as_written
 PYTHON_FUNCTIONS["torch._dynamo.eval_frame", "_fn"] = _as_written
+# Once anything has been compiled, every new module is noted in a weak table that only Dynamo reads.
+PYTHON_FUNCTIONS["torch._dynamo.mutation_guard", "GenerationTracker.tag"] = unchecked
