@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+from collections import deque
 
 import pytest
 import torch
@@ -272,6 +273,60 @@ def alternates_its_states(x, h):
     return hs
 
 
+@refused("placeholders for later steps")
+def fills_a_list_of_empty_tensors(x, h):
+    hs = [h] + [torch.empty(0)] * T
+    for t in range(T):
+        hs[t + 1] = hs[t].sin() + x[t]  # Here.
+    return hs
+
+
+@refused("writes to what it also reads")
+def reads_its_output_by_a_tensor(x, h):
+    out = x.new_zeros(T, B, H)
+    for t in torch.arange(1, T):  # Here.
+        out[t] = out[t - 1] / 2 + x[t].sin()
+    return out
+
+
+@refused("changes in place a step that it selected")
+def writes_by_two_subscripts(x, h):
+    out = x.new_zeros(T, 2, B, H)
+    for t in range(T):
+        out[t][1] = h = h.sin() + x[t]  # Here.
+    return out
+
+
+@refused("advances the iterator that the loop runs over")
+def first_step_skips_an_item(x, h):
+    rows, skipped = iter(x), None
+    for x_t in rows:  # Here.
+        skipped = next(rows) if skipped is None else skipped
+        h = h.sin() + x_t
+    return h, skipped
+
+
+@refused("runs over a zip")
+def takes_its_steps_in_pairs(x, h):
+    for even, odd in zip(*[iter(x)] * 2, strict=True):  # Here.
+        h = h * odd + even
+    return h
+
+
+@refused("runs over a deque")
+def runs_over_a_deque(x, h):
+    for x_t in deque(x):  # Here.
+        h = h.sin() + x_t
+    return h
+
+
+@refused("a comprehension too long")
+def holds_a_long_comprehension(x, h):
+    for x_t in x:
+        h = torch.stack([h.sin() + x_t / n for n in range(1, 40)]).mean(0)  # Here.
+    return h
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_warns_once_with_the_line_and_a_remedy(name):
     function, reason = REFUSED[name]
@@ -321,6 +376,11 @@ class Layers(torch.nn.Module):
             x = self.head0(x)
         for _ in range(T):
             torch.ones((), requires_grad=True).backward()
+        for weight in [torch.eye(H, size, dtype=x.dtype) for size in (H, H, H + 1)]:
+            x = x @ weight
+        x, i, biases = x[:, :H], 0, x[:4, :H]
+        while i < 4:
+            x, i = self.layers[i](x) + biases[i], i + 1
         rows = []
         for row in x:
             rows.append(row.detach())
@@ -334,7 +394,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     account, messages = compare(Layers().double(), inputs()[1])
     assert not messages
     assert not account.launches
-    assert len(account.loops) == 12
+    assert len(account.loops) == 13
 
 
 @pytest.mark.parametrize("steps", range(5))

@@ -401,6 +401,72 @@ def within_a_generator(x, h, w):
     return list(finals(h))
 
 
+@loop
+def over_iterators(x, h, w):
+    steps = reversed(range(T)) if len(x) else range(T)
+    for t in steps:
+        h = h.sin() + x[:, t]
+    later, gains, last = iter(x.unbind(1)), iter(range(2 * T)), None
+    h = h * next(later)
+    for t, (x_t, gain) in enumerate(zip(*[later, gains], strict=False), 3):
+        h = last = (h if last is None else h.cos()) + x_t * gain / t
+    return h, list(steps), list(later), list(gains)
+
+
+@loop
+def first_step_advances_the_iterator(x, h, w):
+    rows, skipped = reversed(x.unbind(1)), None
+    for _, x_t in zip(range(5), rows, strict=False):
+        skipped = next(rows) if skipped is None else skipped
+        h = h.sin() + x_t
+    return h, skipped, list(rows)
+
+
+@loop
+def over_records(x, h, w):
+    for pair in [Pair(x_t, x_t.cos()) for x_t in x.unbind(1)]:
+        h = h * pair.c + pair.h
+    return h, pair
+
+
+@loop
+def over_a_tensor_of_indices(x, h, w):
+    out = torch.zeros_like(x)
+    for t in torch.arange(T - 1, -1, -1):
+        out[:, t] = h = h.sin() * t / T + x[:, t]
+    return out, t
+
+
+@loop
+def index_in_other_calls(x, h, w):
+    lengths = [2 + n % T for n in range(40)]
+    for t in range(T):
+        live = torch.tensor([t < lengths[n] for n in range(40)])[range(40)]
+        h = torch.where(h > 0, h, t / T).clamp(0.1, t) + x[:, [t]][:, 0] * live.sum() / 40
+        h = (
+            h.sin()
+            + torch.tensor([math.sin(t), 1, t, 0.5])
+            + h.new_empty(B, 1).fill_(t) * torch.LongTensor([t])
+        )
+    return h
+
+
+@loop
+def chunks_into_an_output_made_by_the_first(x, h, w):
+    out, log = None, {}
+    for t in range(0, T, 2):
+        out = torch.zeros_like(x) if out is None else out
+        out[:, t : t + 2] = x[:, t : t + 2] * h[:, None]
+        h = h.sin() + x[:, t : t + 2].sum(1)
+        log.setdefault("h", []).append(h)
+    return out, log
+
+
+@loop
+def hidden_from_the_compiler(x, h, w):
+    return torch.compiler.disable(appended)(x, h, w)
+
+
 @pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)
 def test_it_is_fused_and_equal(function):
     assert_fused(function, *inputs())
@@ -417,6 +483,10 @@ def test_it_is_fused_and_equal_without_gradients(function, mode):
 def test_a_kernel_runs_to_third_order(dtype, tolerance):
     account = assert_fused(appended, *inputs(dtype), backend="cpu", order=3, tolerance=tolerance)
     assert {launch.order for launch in account.launches} == {0, 1, 2, 3}
+
+
+def test_each_loop_over_an_iterator_is_fused():
+    assert [loop.reason for loop in assert_fused(over_iterators, *inputs(), order=0).loops] == [None, None]
 
 
 def test_a_long_inner_loop_is_fused_by_itself():

@@ -31,6 +31,7 @@ _CALLING = {
     *("forward", "inner", "decorate_autocast", "decorate_context", "_call_impl", "_wrapped_call_impl"),
     *("functional_call", "_functional_call"),
 }
+_WITHOUT_COMPILER = "DisableContext.__call__.<locals>._fn"  # What torch.compiler.disable returns.
 # Each takes a function first, and calls it. A checkpoint does so again in the backward pass.
 _HIGHER_ORDER = {
     torch.utils.checkpoint.checkpoint,
@@ -107,7 +108,8 @@ def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: An
 def _form_of(function: FunctionType) -> CodeType | str | None:
     code, module = function.__code__, str(function.__globals__.get("__name__"))
     is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
-    if is_library and not (module in _GO_BETWEENS and code.co_name in _CALLING):
+    is_go_between = module in _GO_BETWEENS and code.co_name in _CALLING
+    if is_library and not is_go_between and getattr(code, "co_qualname", None) != _WITHOUT_COMPILER:
         return None
     if code.co_flags & _ASYNCHRONOUS:
         return f"{code.co_name} is a coroutine (to fuse it, move the loop to a plain function)"

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 
 from anyorder._bridge import explain
 from anyorder._bridge.choice import report_plain_loop
-from anyorder._frontend.loops.iterables import Items, as_written, items_in
+from anyorder._frontend.loops.iterables import Items, as_written, begun, items_in
 from anyorder._frontend.loops.numbers import NUMBERS
 from anyorder._frontend.loops.places import Variable
 from anyorder._frontend.loops.rewriting import Site
 from anyorder._frontend.loops.trial import launch_steps
-from anyorder._frontend.loops.verdicts import MayRaise, NotOverTime, Unsteady, remedy_for
+from anyorder._frontend.loops.values import is_plain_tuple
+from anyorder._frontend.loops.verdicts import EndsShort, MayRaise, NotOverTime, Unsteady, remedy_for
 from anyorder._frontend.loops.watching import FEW_STEPS, is_unrolled
 from anyorder._frontend.purity.errors import with_article
 from anyorder._frontend.refusal import Unfusable
@@ -24,7 +26,7 @@ from anyorder._frontend.refusal import Unfusable
 # The steps that may run as written before the loop is steady.
 _MOST_FIRST_STEPS = 4
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
-_LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, type(iter(())), type(iter([]))}
+_LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
 _NOT_OVER_TIME = "it is not over time"
 
 
@@ -51,6 +53,7 @@ def afresh() -> contextlib.AbstractContextManager[None]:
 
 def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     items = items_in(iterable)
+    items = begun(iterable) if items is None else items
     if items is None:
         if isinstance(iterable, _LAYERS):
             _note(site, _NOT_OVER_TIME)
@@ -93,13 +96,13 @@ def _unforeseen(site: Site, iterator: Iterable[Any]) -> Iterator[Any]:
 
 
 def _may_be_a_step(item: Any) -> bool:
-    if type(item) is tuple:
+    if is_plain_tuple(item):
         return all(map(_may_be_a_step, item))
     return item is None or type(item) in NUMBERS or type(item) is torch.Tensor
 
 
 def _holds_tensor(item: Any) -> bool:
-    return any(map(_holds_tensor, item)) if type(item) is tuple else type(item) is torch.Tensor
+    return any(map(_holds_tensor, item)) if is_plain_tuple(item) else type(item) is torch.Tensor
 
 
 def _has_steps(site: Site, item: Any) -> bool:
@@ -116,8 +119,11 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
         if refusal is None:
             _note(site, None)
             with _within(stop):
-                yield from map(items.at, range(stop, len(items)))
+                yield from items.take(stop)
             return
+        if isinstance(refusal, EndsShort) and not last_as_written:
+            last_as_written = True
+            continue
         settles = refusal.settles if isinstance(refusal, Unsteady) else 0
         if not isinstance(refusal, (Unsteady, NotOverTime, MayRaise)) and not is_retried:
             settles, is_retried = 1, True  # The first step may only fill a cache, or make a state.
@@ -126,7 +132,7 @@ def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
         with _within(stop):
             for _ in range(settles):
                 if done < len(items):
-                    yield items.at(done)
+                    yield from items.take(done, done + 1)
                     done += 1
     most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
     if isinstance(refusal, NotOverTime) or not _seems_over_time(site, items, most):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -9,18 +10,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from anyorder._frontend.loops.numbers import Varying, as_range, class_of
-from anyorder._frontend.loops.verdicts import MayRaise
+from anyorder._bridge.torch_private import without_torch_function
+from anyorder._frontend.loops.numbers import NUMBERS, Varying, as_range, class_of, is_number
+from anyorder._frontend.loops.verdicts import EndsShort, MayRaise
+from anyorder._frontend.recording.proxy import Proxy
 from anyorder._frontend.refusal import Unfusable
 
 if TYPE_CHECKING:
     from anyorder._frontend.loops.recording import LoopRecorder
 
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow remainder eq ne lt le gt ge and or xor".split()  # noqa: SIM905
+_TAKE_BOUNDS = {"clamp", "clamp_", "clip"}  # Both are numbers, or both are tensors.
 # These give the same for a number as for a tensor of no axes, in the type that they compute in.
 _TAKE_NUMBERS = {
     *[form.format(name) for name in _ARITHMETIC for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")],
-    *("clamp", "clamp_min", "clamp_max", "lerp", "masked_fill"),
+    *("clamp_min", "clamp_max", "lerp", "masked_fill", "masked_fill_", "fill_"),
+    *_TAKE_BOUNDS,
 }
 _AS_A_STEP = "use it in arithmetic, or to select one step as in x[:, t]"
 
@@ -30,7 +35,8 @@ def holds_varying(items: Any, depth: int = 2) -> bool:
         cls = type(item)
         if cls is Varying or (cls is slice and Varying in map(type, (item.start, item.stop, item.step))):
             return True
-        if depth and (cls is tuple or cls is list) and len(item) <= 16 and holds_varying(item, depth - 1):
+        is_nested = depth and (cls is tuple or cls is list)
+        if is_nested and (holds_varying(item, depth - 1) if len(item) <= 16 else Varying in map(type, item)):
             return True
     return False
 
@@ -56,6 +62,8 @@ def _compute(recorder: LoopRecorder, function: Any, args: Sequence[Any], kwargs:
         raise Unfusable(f"passes a number that changes to {function.__name__}", _AS_A_STEP)
 
     def operand(value: Any) -> Any:
+        if function.__name__ in _TAKE_BOUNDS and type(value) in NUMBERS:
+            value = Varying([value] * recorder.steps)
         if type(value) is not Varying:
             return value
         dtype = tensor.dtype
@@ -69,15 +77,29 @@ def _compute(recorder: LoopRecorder, function: Any, args: Sequence[Any], kwargs:
 
 
 def _tensor(recorder: LoopRecorder, data: Any, dtype: Any = None, device: Any = None) -> Any:
-    """Of one number, which may be in lists of one."""
+    """Of one number or a list of them, which may be in lists of one."""
     axes = 0
     while type(data) in (list, tuple) and len(data) == 1:
         data, axes = data[0], axes + 1
-    if type(data) is not Varying:
+    if type(data) is Varying:
+        values, first = data.at_each_step, data.at_each_step[0] if dtype else class_of(data)(1)
+    elif type(data) in (list, tuple) and Varying in map(type, data) and all(map(is_number, data)):
+        values = list(
+            zip(*[x.at_each_step if type(x) is Varying else itertools.repeat(x) for x in data], strict=False)
+        )
+        first = values[0] if dtype else [class_of(number)(1) for number in data]
+    else:
         return NotImplemented
-    sample = torch.tensor(data.at_each_step[0] if dtype else class_of(data)(1), dtype=dtype, device=device)
+    sample = torch.tensor(first, dtype=dtype, device=device)
     recorder.check_device(sample)
-    return recorder.numbers(data.at_each_step, sample.dtype).reshape((1,) * axes).clone()
+    return recorder.numbers(values, sample.dtype).reshape((*[1] * axes, *sample.shape)).clone()
+
+
+def _typed(dtype: torch.dtype) -> Any:
+    """Given a number that is in no list, these classes take it for a size."""
+    return lambda recorder, data: (
+        _tensor(recorder, data, dtype, "cpu") if type(data) is list else NotImplemented
+    )
 
 
 def _full(
@@ -87,6 +109,14 @@ def _full(
         return NotImplemented
     dtype = dtype or torch.full((), class_of(fill_value)(1)).dtype
     return _tensor(recorder, fill_value, dtype, device).expand(size).clone()
+
+
+def _where(recorder: LoopRecorder, condition: Any, input: Any, other: Any) -> Any:
+    if not issubclass(type(condition), Tensor) or is_number(input) == is_number(other):
+        return NotImplemented
+    if is_number(input):
+        return _compute(recorder, lambda x, number: torch.where(condition, number, x), (other, input), {})
+    return _compute(recorder, lambda x, number: torch.where(condition, x, number), (input, other), {})
 
 
 def _like(x: Tensor, options: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +161,10 @@ def _located(x: Tensor, index: Any) -> tuple[int, Sequence[int], int | None, tup
         raise Unfusable("takes a slice whose length changes with the index", "take one of a fixed length")
     starts = whole_numbers(item.start)
     if min(starts) < 0 or max(starts) + width > x.shape[axis]:
-        raise Unfusable("takes a slice that the tensor's end cuts short at some steps", "pad the tensor")
+        is_last = min(starts) >= 0 and max(starts[:-1]) + width <= x.shape[axis]
+        raise (EndsShort if is_last else Unfusable)(
+            "takes a slice that the tensor's end cuts short at some steps", "pad the tensor"
+        )
     return axis, starts, width, (*before, slice(None), *after)
 
 
@@ -139,7 +172,34 @@ def selects_all(index: Sequence[Any]) -> bool:
     return all(item is ... or (type(item) is slice and item == slice(None)) for item in index)
 
 
+def with_known_indices(recorder: LoopRecorder, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An item of `torch.arange(T)` selects as an int does. As data, it would move the whole at each step."""
+    if len(args) < 2 or not issubclass(type(args[0]), Tensor) or recorder.is_traced(args[0]):
+        return args
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    others = [
+        item for item in index if item is not None and item is not ... and type(item) not in (int, slice)
+    ]
+    if len(others) != 1 or type(others[0]) is not Proxy or others[0].slot not in recorder.indices:
+        return args
+    vector, positions = recorder.indices[others[0].slot]
+    with without_torch_function():
+        if not vector.is_cpu or torch.func.debug_unwrap(vector) is not vector or recorder.is_made(args[0]):
+            return args
+        values = as_range(list(map(vector.tolist().__getitem__, positions)))
+    if type(values) is not range or abs(values.step) != 1:
+        return args
+    return args[0], tuple([Varying(values) if item is others[0] else item for item in index]), *args[2:]
+
+
 def _getitem(recorder: LoopRecorder, x: Tensor, index: Any) -> Any:
+    items = index if type(index) is tuple else ()
+    match [item for item in items if item is not ... and type(item) is not slice]:
+        case [listed] if type(listed) is list and list(map(type, listed)) == [Varying]:  # x[:, [t]]
+            window = slice(listed[0], listed[0] + 1)
+            return _getitem(
+                recorder, x, tuple([window if item is listed else item for item in items])
+            ).clone()
     axis, positions, width, rest = _located(x, index)
     step = recorder.select(x, axis, positions, width)
     if holds_varying(rest):
@@ -175,8 +235,11 @@ _MODELS: dict[str, Any] = {
     "__setitem__": _setitem,
     "select": lambda recorder, x, dim, index: _getitem(recorder, x, _on_axis(x, dim, index)),
     "narrow": _narrow,
+    "where": _where,
     "tensor": _tensor,
     "as_tensor": _tensor,
+    "LongTensor": _typed(torch.int64),
+    "FloatTensor": _typed(torch.float32),
     "new_tensor": lambda recorder, x, data, **options: _tensor(recorder, data, **_like(x, options)),
     "full": _full,
     "new_full": lambda recorder, x, size, value, **options: _full(recorder, size, value, **_like(x, options)),

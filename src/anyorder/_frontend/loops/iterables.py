@@ -12,6 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyorder._frontend.refusal import Unfusable
+
+_FORWARDS = {type(iter(empty)) for empty in ((), [], range(0))}
+_BACKWARDS = {type(reversed(empty)) for empty in ((), [])}
+
 
 class Selector(Protocol):
     """Gives what stands, in a recorded step, for the item of every step."""
@@ -38,7 +43,12 @@ class Items:
     def each(self, selector: Selector, positions: range) -> Any:
         return selector.item_of(self._items, positions)
 
+    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
+        """The items for steps that run as written. Those that no call asks for were launched."""
+        return map(self.at, range(len(self))[start:stop])
+
     def after(self, count: int) -> Iterator[Any]:
+        """The rest, from the real iterable."""
         return itertools.islice(self.written(), count, None)
 
     def regular(self) -> range:
@@ -85,21 +95,74 @@ class _Zipped(Items):
         return range(min(len(part.regular()) for part in self._items))
 
 
-class _Reversed(Items):
-    def __init__(self, items: Items, written: Callable[[], Any]) -> None:
+class _Chosen(Items):
+    """Some of another's items, in either direction."""
+
+    def __init__(self, items: Items, chosen: range, written: Callable[[], Any] | None = None) -> None:
         super().__init__(items, written)
-        self._last = len(items) - 1
+        self._chosen = chosen
 
     def __len__(self) -> int:
-        return self._last + 1
+        return len(self._chosen)
 
     def at(self, position: int) -> Any:
-        return self._items.at(self._last - position)
+        return self._items.at(self._chosen[position])
 
     def each(self, selector: Selector, positions: range) -> Any:
-        return self._items.each(
-            selector, range(self._last - positions.start, self._last - positions.stop, -1)
-        )
+        return self._items.each(selector, self._chosen[positions.start : positions.stop : positions.step])
+
+
+class _Begun(Items):
+    """What an iterator has left. Others may hold it too, so it moves on as the steps are taken."""
+
+    def __init__(self, items: Items, iterator: Iterator[Any]) -> None:
+        super().__init__(items, lambda: iterator)
+        self._size, self._taken = len(items), 0
+        self._first = items.at(0) if self._size else None  # A step may empty the list.
+
+    def __len__(self) -> int:
+        return self._size
+
+    def at(self, position: int) -> Any:
+        return self._items.at(position) if position else self._first
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        left = _left_in(self.written(), set())
+        if left is None or len(left) != self._size - positions.start:
+            raise Unfusable("advances the iterator that the loop runs over", "select by the index")
+        return left.each(selector, range(len(positions)))
+
+    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
+        passed, self._taken = self._taken, self._size if stop is None else stop
+        return itertools.islice(self.written(), max(start - passed, 0), stop and stop - passed)
+
+    def after(self, count: int) -> Iterator[Any]:
+        return self.take(count)
+
+
+def _left_in(iterator: Any, seen: set[int]) -> Items | None:
+    """Python's own iterators tell a pickle what they run over, and how far they have come."""
+    cls = type(iterator)
+    if cls not in {zip, enumerate, *_FORWARDS, *_BACKWARDS} or id(iterator) in seen:
+        return None
+    seen.add(id(iterator))
+    _, sources, *state = iterator.__reduce__()
+    if cls is zip or cls is enumerate:
+        parts = [_left_in(source, seen) for source in (sources if cls is zip else sources[:1])]
+        if None in parts:
+            return None
+        return _zip(None, *parts) if cls is zip else _enumerate(None, *parts, sources[1])
+    if type(sources[0]) not in (range, list, tuple):
+        return None
+    at, everything = next(iter(state), None), range(len(sources[0]))
+    if cls in _BACKWARDS:
+        return _Chosen(Items(sources[0]), everything[at::-1] if at in everything else range(0))
+    return _Chosen(Items(sources[0]), everything[at:])
+
+
+def begun(iterator: Any) -> Items | None:
+    items = _left_in(iterator, set())
+    return None if items is None else _Begun(items, iterator)
 
 
 def items_in(iterable: Any) -> Items | None:
@@ -163,9 +226,9 @@ def _enumerate(written: Any, iterable: Any, /, start: Any = 0) -> Items | None:
 
 def _reversed(written: Any, iterable: Any, /) -> Items | None:
     items = items_in(iterable)
-    if items is None or isinstance(items, (_Zipped, _Reversed)) or isinstance(iterable, Tensor):
+    if items is None or isinstance(items, (_Zipped, _Chosen)) or isinstance(iterable, Tensor):
         return items_in(reversed(iterable)) if isinstance(iterable, Tensor) else None  # That is a copy.
-    return _Reversed(items, written) if len(items.regular()) == len(items) else None
+    return _Chosen(items, items.regular()[::-1], written) if len(items.regular()) == len(items) else None
 
 
 _MAKERS: tuple[tuple[Any, Callable[..., Items | None]], ...] = (

@@ -103,10 +103,13 @@ class _Outside(Outside):
 
 
 class LoopRecorder(Recorder):
-    """`changed` holds the outside tensors that the step changes in place, by address. It may add to them."""
+    """It may add to the outside tensors that are `changed` in place or `filled` by the index, by address."""
 
-    def __init__(self, device: torch.device, steps: int, changed: dict[int, Tensor]) -> None:
+    def __init__(
+        self, device: torch.device, steps: int, changed: dict[int, Tensor], filled: set[int]
+    ) -> None:
         super().__init__(device)
+        self._filled = filled
         self._outside: _Outside = _Outside(changed)
         self.steps, self.has_gradients, self._changed = steps, torch.is_grad_enabled(), changed
         self.carries: list[Argument] = []
@@ -118,6 +121,7 @@ class LoopRecorder(Recorder):
         self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
         # The slots of a value, and of a copy in place of a view of it.
         self.picks: list[tuple[int, int]] = []
+        self.indices: dict[int, tuple[Tensor, Sequence[int]]] = {}  # By slot, the items of integer vectors.
         self._selected: list[Tensor] = []
         self._known: dict[Any, Proxy] = {}
 
@@ -161,19 +165,20 @@ class LoopRecorder(Recorder):
         return proxy
 
     def numbers(self, values: Sequence[Any], dtype: torch.dtype) -> Proxy:
-        device = self.device
+        """Each step's value is a number, or a tuple of them."""
+        device, shape = self.device, (len(values[0]),) if type(values[0]) is tuple else ()
 
         def make(direction: int) -> Tensor:
             numbers = np.array(values[::direction])
             is_whole = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
             limits = torch.iinfo(dtype) if is_whole else None
             if numbers.dtype == object or (
-                limits and not limits.min <= min(values) <= max(values) <= limits.max
+                limits and not limits.min <= numbers.min().item() <= numbers.max().item() <= limits.max
             ):
                 raise Unfusable(f"has a number that a {dtype} tensor cannot hold")
             return torch.from_numpy(numbers).to(dtype).to(device)
 
-        return self.sequence(Spec((), dtype), make)
+        return self.sequence(Spec(shape, dtype), make)
 
     def stacked(self, tensors: Sequence[Tensor]) -> Proxy:
         self._selected += tensors
@@ -196,6 +201,8 @@ class LoopRecorder(Recorder):
                 self._step_of(tensor, axis, width),
                 lambda direction: along(_steps_of(tensor, axis, width), positions[::direction]),
             )
+            if self._known[key].spec == ((), torch.int64):
+                self.indices[self._known[key].slot] = tensor, positions
         return self._known[key]
 
     def _step_of(self, tensor: Tensor, axis: int, width: int | None) -> Spec:
@@ -206,10 +213,15 @@ class LoopRecorder(Recorder):
     def fill(
         self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None, rest: Any, value: Any
     ) -> None:
+        if (
+            type(tensor) is Proxy and tensor.slot in self.starts
+        ):  # A first step made it, so it seemed a state.
+            self._filled.add(id(self.starts[tensor.slot]))
+            raise Learnt
         if self.is_traced(tensor) or self.is_made(tensor):
             raise Unfusable("writes by the index to a tensor that it changes or makes", "use torch.where")
-        if not isinstance(positions, range) or (width or 1) > 1:
-            raise Unfusable("writes to steps that are not single and evenly spaced", "append to a list")
+        if not isinstance(positions, range) or (width or 1) > abs(positions.step):
+            raise Unfusable("writes to steps that overlap or are not evenly spaced", "append to a list")
         if torch.is_grad_enabled() != self.has_gradients:
             raise Unfusable("writes an output with gradients switched off or on", "use detach")
         shape, dtype = self._step_of(tensor, axis, width)
@@ -234,7 +246,11 @@ class LoopRecorder(Recorder):
         result = super().record(function, args, kwargs)
         entry = self.tape[-1]
         assert isinstance(entry, Entry)
-        for start in [self.starts.get(entry.slots[position]) for position in entry.call.written]:
+        written = {entry.slots[position] for position in entry.call.written}
+        if written and any(proxy.slot in written for proxy in self._known.values()):
+            remedy = "compute a new tensor, and write it with one subscript, as in out[:, t] = y"
+            raise Unfusable("changes in place a step that it selected from a tensor", remedy)
+        for start in [self.starts.get(slot) for slot in sorted(written)]:
             if start is not None:
                 self._changed[id(start)] = start
                 raise Learnt

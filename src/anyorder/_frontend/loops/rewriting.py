@@ -17,6 +17,7 @@ from anyorder._frontend.loops.usage import (
     counters_of,
     enclosing_loops,
     mentioned,
+    picks_layers,
     private_variables,
     selected_by,
     usage_of,
@@ -162,7 +163,8 @@ class _Rewriter(ast.NodeTransformer):
         self, loop: ast.For | ast.While, head: ast.expr, reason: str, remedy: str
     ) -> list[ast.stmt]:
         """It is never fused. If it steps through a tensor, the user is told so."""
-        number, selected = len(self.sites), selected_by(counters_of(loop), loop)
+        number, counters = len(self.sites), counters_of(loop)
+        selected = [] if picks_layers(counters, loop) else selected_by(counters, loop)
         self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
         scope = _scope([node.id for node in (*selected, head) if isinstance(node, ast.Name)], head)
         notice = ast.Expr(

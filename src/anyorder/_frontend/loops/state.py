@@ -46,6 +46,7 @@ class Lessons:
     at_front: set[int] = field(default_factory=set)  # The lists that grow there.
     rates: dict[int, int] = field(default_factory=dict)
     changed: dict[int, Tensor] = field(default_factory=dict)  # In place.
+    filled: set[int] = field(default_factory=set)  # The tensors that are written by the index.
     whole: set[int] = field(default_factory=set)  # The objects that are changed, and so cannot be copied.
     counters: dict[tuple[Hashable, int], Sequence[Any]] = field(default_factory=dict)
     fixed: set[tuple[Hashable, int]] = field(default_factory=set)  # Tensors that are passed on as they came.
@@ -125,9 +126,8 @@ class State(OutsideStores):
             name = key, next(numbers)
             if name in lessons.counters:
                 return varying(lessons.counters[name])
-            if not issubclass(type(leaf), Tensor) or id(leaf) in lessons.changed or name in lessons.fixed:
-                return leaf
-            return self._recorder.carry(leaf)
+            is_known = id(leaf) in lessons.changed or id(leaf) in lessons.filled or name in lessons.fixed
+            return leaf if is_known or not issubclass(type(leaf), Tensor) else self._recorder.carry(leaf)
 
         return self.trees.replaced(value, stand_in, notes=True)
 
@@ -172,7 +172,10 @@ class State(OutsideStores):
 
     def change(self, owner: Any, method: str, args: tuple[Any, ...]) -> Any:
         cls, lessons = type(owner), self._lessons
-        if cls in (dict, OrderedDict, defaultdict) and method == "__setitem__" and type(args[0]) in ATOMS:
+        has_key = cls in (dict, OrderedDict, defaultdict) and args and type(args[0]) in ATOMS
+        if has_key and method == "setdefault" and len(args) == 2 and args[0] in owner:
+            return owner[args[0]]
+        if has_key and method == "__setitem__":
             self._changes(owner)
             return self._set(Item(owner, args[0], f"the item {args[0]!r}"), args[1])
         if cls not in (list, deque) or method not in {*_NEVER_WITH_KEYWORDS, "__iadd__", "__delitem__"}:
@@ -249,7 +252,7 @@ class State(OutsideStores):
                 self._match_numbers((key, number), old, new)
             elif old is not new and not (type(old) is type(new) and type(old) in ATOMS and old == new):
                 if id(old) in self._lessons.changed:
-                    remedy = f"write {name} = {name} + x for {name} += x"
+                    remedy = "write {0} = {0} + x for {0} += x".format(name if name.isidentifier() else "h")
                     raise Unsteady(f"changes {name} in place and also replaces it", remedy)
                 raise changes_form(name, old, new)
 

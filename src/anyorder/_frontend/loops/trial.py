@@ -117,7 +117,7 @@ class _Trial:
         is_exposed: bool,
     ) -> None:
         self._site, self._lessons, self._unshared, self._is_exposed = site, lessons, unshared, is_exposed
-        self.recorder = LoopRecorder(device, steps, lessons.changed)
+        self.recorder = LoopRecorder(device, steps, lessons.changed, lessons.filled)
         self._host = Host(self.recorder, LoopWatcher)
         watcher = self._host.watcher
         assert isinstance(watcher, LoopWatcher)
@@ -242,7 +242,8 @@ class _Trial:
             raise _copy_of(obstacles.found[0]) from None
         if recorder.draws_since(0):  # Even an unused draw moves the generator on.
             raise Unfusable(
-                "draws random numbers that depend on its state", "transform noise from torch.rand"
+                "draws random numbers that depend on its state, or within a larger op",
+                "transform noise from torch.rand, or call dropout by itself",
             )
         put_back = recorder.noise.remembered()
         try:

@@ -48,7 +48,7 @@ class Usage(NamedTuple):
 
 
 def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
-    appended, augmented, joined, item_set, picks_layers = set(), set(), set(), set(), False
+    appended, augmented, joined, item_set = set(), set(), set(), set()
     targets = _names([loop.target], ast.Store)
     for node in walk(loop.body):
         match node:
@@ -61,10 +61,6 @@ def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
                     joined.add(name)
             case ast.Subscript(ast.Name(name), index, ast.Store()) if not targets & _names([index], ast.Load):
                 item_set.add(name)
-            case ast.Call(ast.Subscript(_, index)) | ast.Call(ast.Name("getattr"), [_, index, *_]):
-                picks_layers |= bool(targets & _names([index], ast.Load))
-            case ast.Subscript(_, ast.JoinedStr() | ast.Call(ast.Name("str")) as index):
-                picks_layers |= bool(targets & _names([index], ast.Load))
     for node in walk(loop.body):  # After `h = f(h)`, an `h += x` changes a tensor of the step's own.
         augmented -= set().union(*map(_bound, node.targets)) if isinstance(node, ast.Assign) else set()
     assigned = _names([loop.target, *loop.body], ast.Store, ast.Del)
@@ -80,10 +76,21 @@ def usage_of(loop: ast.For, function: ast.AST, code: CodeType) -> Usage:
         frozenset(_set_first(loop)),
         frozenset(set(mentioned([loop])) - dead) & _changed_after(function, loop),
         selects_steps=bool(selected_by(targets, loop)),
-        picks_layers=picks_layers,
+        picks_layers=picks_layers(targets, loop),
         is_probed=is_probed,
         trains=any(getattr(node, "attr", None) == "backward" for node in walk(loop.body)),
     )
+
+
+def picks_layers(indices: set[str], loop: ast.For | ast.While) -> bool:
+    keys: list[ast.AST] = []
+    for node in walk(loop.body):
+        match node:
+            case ast.Call(ast.Subscript(_, index)) | ast.Call(ast.Name("getattr"), [_, index, *_]):
+                keys.append(index)
+            case ast.Subscript(_, ast.JoinedStr() | ast.Call(ast.Name("str")) as index):
+                keys.append(index)
+    return bool(indices & _names(keys, ast.Load))
 
 
 def selected_by(indices: set[str], loop: ast.For | ast.While) -> list[ast.expr]:

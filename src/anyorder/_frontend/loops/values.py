@@ -16,14 +16,20 @@ from anyorder._frontend.trees import describe
 _MOST_DEPTH = 8
 
 
+def is_plain_tuple(value: Any) -> bool:
+    """One that holds nothing but its members."""
+    cls = type(value)
+    if cls is tuple or not issubclass(cls, tuple):
+        return cls is tuple
+    is_named = hasattr(cls, "_fields") or cls.__module__ == "torch.return_types"
+    return is_named and not getattr(value, "__dict__", None)
+
+
 def _parts(value: Any) -> tuple[Any, Sequence[Any]] | None:
     """Its keys and its members."""
     cls = type(value)
-    if cls is tuple or cls is list:
+    if cls is list or is_plain_tuple(value):
         return len(value), value
-    if issubclass(cls, tuple):
-        is_plain = hasattr(cls, "_fields") or cls.__module__ == "torch.return_types"
-        return (len(value), value) if is_plain and not getattr(value, "__dict__", None) else None
     if cls is not dict and cls is not OrderedDict:
         is_record = cls is SimpleNamespace or (
             dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__
@@ -34,7 +40,7 @@ def _parts(value: Any) -> tuple[Any, Sequence[Any]] | None:
     return (list(value), list(value.values())) if ATOMS.issuperset(map(type, value)) else None
 
 
-def _built(like: Any, keys: Any, members: list[Any]) -> Any:
+def built(like: Any, keys: Any, members: list[Any]) -> Any:
     cls: Any = type(like)
     if isinstance(like, (tuple, list)):
         return tuple.__new__(cls, members) if hasattr(cls, "_fields") else cls(members)
@@ -64,7 +70,7 @@ class Trees:
         members = [self.replaced(member, replace, notes, depth + 1) for member in parts[1]]
         if not self._is_new(value) and all(new is old for new, old in zip(members, parts[1], strict=True)):
             return value
-        copy = _built(value, parts[0], members)
+        copy = built(value, parts[0], members)
         if notes:
             self.originals[id(copy)] = copy, value
         return copy
@@ -87,4 +93,9 @@ class Trees:
 def changes_form(name: str, old: Any, new: Any) -> Unsteady:
     before, after = describe(old), describe(new)
     change = f"from {before} to {after}" if before != after else f"to {after} that is not the same"
-    return Unsteady(f"changes {name} {change}", "keep only tensors of fixed shapes from step to step")
+    remedy = "keep the state in tensors of fixed shapes, and append outputs to a list"
+    if before == after and type(old) not in ATOMS and not isinstance(old, Tensor):
+        remedy = (
+            "either change it or replace it" if _parts(old) else "keep the state in a tuple or a dataclass"
+        )
+    return Unsteady(f"changes {name} {change}", remedy)

@@ -17,6 +17,10 @@ class Unsteady(Unfusable):
         self.settles = settles
 
 
+class EndsShort(Unfusable):
+    """Only the last step differs, since its slice is shorter."""
+
+
 class MayRaise(Unfusable):
     """The loop will probably end in an error, which no warning should come before."""
 

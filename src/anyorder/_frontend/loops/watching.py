@@ -24,7 +24,8 @@ from anyorder._frontend.loops.numbers import (
     is_number,
     varying,
 )
-from anyorder._frontend.loops.verdicts import NotOverTime
+from anyorder._frontend.loops.values import built, is_plain_tuple
+from anyorder._frontend.loops.verdicts import NotOverTime, Unsteady
 from anyorder._frontend.purity import Watcher
 from anyorder._frontend.purity.allowed.containers import update
 from anyorder._frontend.purity.rules import FUNCTIONS, METHODS, Args, Kwargs, Rule
@@ -39,6 +40,7 @@ FEW_STEPS, _MOST_UNROLLED = 8, 32
 _NOT_OVER_TIME = "runs over things that are not steps of one sequence"
 _HOLDS_A_LOOP = "holds a longer loop"
 _APPEND_INSTEAD = "append to the list, and read its last item"
+_COUNTING = type(iter(range(0)))
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 
 
@@ -53,6 +55,8 @@ class LoopWatcher(Watcher):
 
     def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.recorder.reads_arrays |= np.ndarray in map(type, args)
+        if self.recorder.indices and getattr(function, "__name__", "") in ("__getitem__", "__setitem__"):
+            args = indexing.with_known_indices(self.recorder, args)
         if (
             indexing.holds_varying(args) or (kwargs and indexing.holds_varying(kwargs.values()))
         ) and _is_torch(function):
@@ -70,16 +74,24 @@ class LoopWatcher(Watcher):
         return left is right
 
     def looping(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        is_statement = self.frame is not None and self.frame.program.code.co_name not in _COMPREHENSIONS
-        return self.adopt(self._while_short(iterator)) if is_statement else iterator
+        frame = self.frame
+        if frame is None or frame.program.code.co_name in _COMPREHENSIONS:
+            return iterator
+        is_statement = "FOR_ITER" in frame.program.names[frame.index : frame.index + 2]
+        known = operator.length_hint(iterator) if is_statement and type(iterator) is _COUNTING else 0
+        if not is_unrolled(known, self.recorder.steps):  # This saves recording its first turns.
+            raise NotOverTime(_HOLDS_A_LOOP)
+        return self.adopt(self._while_short(iterator, is_statement))
 
-    def _while_short(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """A long loop on tensors is better fused by itself than unrolled."""
+    def _while_short(self, iterator: Iterator[Any], is_statement: bool) -> Iterator[Any]:
+        """A long loop on tensors is better fused by itself than unrolled, which no comprehension is."""
         turns, calls = 0, len(self.recorder.tape)
         for item in iterator:
             turns, calls = turns + (len(self.recorder.tape) > calls), len(self.recorder.tape)
             if not is_unrolled(turns + 1, self.recorder.steps):
-                raise NotOverTime(_HOLDS_A_LOOP)
+                if is_statement or not self.recorder.inputs:
+                    raise NotOverTime(_HOLDS_A_LOOP)
+                raise Unfusable("holds a comprehension too long to unroll", "compute its items as one tensor")
             yield item
 
     def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Any:
@@ -106,10 +118,10 @@ class LoopWatcher(Watcher):
                 forms = set(map(operator.attrgetter("shape", "dtype", "device", "layout"), values))
             if len(forms) == 1 and classes == {Tensor} and not self.recorder.is_made(first):
                 return self.recorder.stacked(values)
-            if classes == {Tensor} and len(forms) == 2 and values[-2].shape == first.shape:
-                raise Unfusable("runs over tensors of which the last is shorter", "pad them to one shape")
-        elif classes == {tuple} and len(set(map(len, values))) == 1:
-            return tuple([self._alike(column) for column in zip(*values, strict=True)])
+            if classes == {Tensor} and len(values) > FEW_STEPS and len(forms) == 2:  # Else they are layers'.
+                raise _of_two_forms(values)
+        elif len(classes) == 1 and all(map(is_plain_tuple, values)) and len(set(map(len, values))) == 1:
+            return built(first, (), [self._alike(column) for column in zip(*values, strict=True)])
         elif all(value is first for value in values) and not isinstance(first, torch.nn.Module):
             return first
         elif Varying in classes or any(map(self.recorder.is_traced, values)):
@@ -117,6 +129,16 @@ class LoopWatcher(Watcher):
         elif Tensor in classes and classes <= {Tensor, type(None), *NUMBERS} and len(values) > FEW_STEPS:
             raise Unfusable("selects from a list that holds tensors only in part", _APPEND_INSTEAD)
         raise NotOverTime(_NOT_OVER_TIME)
+
+
+def _of_two_forms(tensors: list[Tensor]) -> Unfusable:
+    if not tensors[0].numel() or not tensors[-1].numel() or tensors[-1] is tensors[-2]:
+        return Unfusable("selects from a list that holds placeholders for later steps", _APPEND_INSTEAD)
+    if tensors[-2].shape == tensors[0].shape:
+        return Unfusable("runs over tensors of which the last is shorter", "pad them to one shape")
+    if tensors[1].shape == tensors[-1].shape == tensors[2].shape:
+        return Unsteady("runs over tensors of which the first has another shape", "give them one shape")
+    return NotOverTime(_NOT_OVER_TIME)
 
 
 def _is_torch(function: Any) -> bool:
@@ -134,13 +156,6 @@ def _of_numbers(rule: Rule) -> Rule:
         return computed(function, *args)
 
     return at_each_step
-
-
-def _range(watcher: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    made = FUNCTIONS[id(range)](watcher, function, args, kwargs)
-    if not is_unrolled(len(made[: _MOST_UNROLLED + 1]), watcher.recorder.steps):
-        raise NotOverTime(_HOLDS_A_LOOP)
-    return made
 
 
 def _len(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -197,7 +212,7 @@ _NUMERIC = (
     *[each for each in vars(math).values() if id(each) in FUNCTIONS],
 )
 LoopWatcher.functions = FUNCTIONS | {id(each): _of_numbers(FUNCTIONS[id(each)]) for each in _NUMERIC}
-LoopWatcher.functions |= {id(range): _range, id(len): _len, id(type): _type}
+LoopWatcher.functions |= {id(len): _len, id(type): _type}
 LoopWatcher.functions[id(operator.index)] = _picking_layers(FUNCTIONS[id(operator.index)])
 LoopWatcher.methods = methods = dict(METHODS)
 for _cls in (list, tuple, range, np.ndarray):
