@@ -95,7 +95,7 @@ def keeps_views(x, h):
     return ys
 
 
-@refused("changes h in place and also replaces it")
+@refused("a state that the step before also kept elsewhere")
 def changes_its_last_output(x, h):
     h, ys = h.clone(), []
     for t in range(T):  # Here.
@@ -304,6 +304,40 @@ def first_step_skips_an_item(x, h):
         skipped = next(rows) if skipped is None else skipped
         h = h.sin() + x_t
     return h, skipped
+
+
+@refused("a state that the step before also kept elsewhere")
+def changes_a_state_of_which_it_kept_a_row(x, h):
+    h, ys = h.clone(), []
+    for t in range(T):  # Here.
+        h += x[t]
+        h = h / 2
+        ys.append(h[t % B])
+    return ys
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@refused("keeps a view of a tensor that it changes in place")
+def keeps_views_made_by_a_function(x, h):
+    x, h, ys = x.detach(), h.detach().clone(), []
+    for t in range(T):  # Here.
+        h += x[t]
+        ys.append(Reversal.apply(h))
+    return ys
+
+
+@refused("keeps one tensor in two places")
+def adds_views_that_are_then_changed(x, h):
+    x, seen = x.clone(), []
+    for t in range(T):  # Here.
+        h = h + x[t]
+        seen += [x[t]]
+    seen[3].mul_(2)
+    return x, h
 
 
 @refused("runs over a zip")

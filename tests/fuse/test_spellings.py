@@ -463,6 +463,28 @@ def chunks_into_an_output_made_by_the_first(x, h, w):
 
 
 @loop
+def changed_and_then_replaced(x, h, w):
+    first = v = h.clone()
+    held, peaks = SimpleNamespace(u=h * 2), []
+    for t in reversed(range(T)):
+        v += x[:, t]
+        held.u -= v @ w
+        peaks.append(v)
+        v, held.u = v - held.u.sin() / 2, held.u / 2
+    return first, v, held, peaks
+
+
+@loop
+def input_changed_afterwards_by_another_name(x, h, w):
+    x = x.clone()
+    steps = x.transpose(0, 1)
+    for x_t in steps:
+        h = (h + x_t).sin()
+    x += h[:, None]
+    return x
+
+
+@loop
 def hidden_from_the_compiler(x, h, w):
     return torch.compiler.disable(appended)(x, h, w)
 

@@ -54,7 +54,9 @@ def assert_alike(found, expected, tolerance):
             within = tolerance if y.dtype is torch.float64 else max(tolerance, 1e-5)
             scale = float(y.detach().abs().max()) if y.numel() and y.is_floating_point() else 0
             limits = {"rtol": within, "atol": within * max(scale, 1e-3)} if y.is_floating_point() else {}
-            torch.testing.assert_close(x, y, **limits, msg=lambda text, name=name: f"{name}: {text}")
+            torch.testing.assert_close(
+                x.detach(), y.detach(), **limits, msg=lambda text, name=name: f"{name}: {text}"
+            )
         else:
             assert x == y, f"{name}: {x} is not {y}"
 

@@ -36,6 +36,8 @@ _HEADS = [
     "for t in range(0, T, 2):",
     "for t in reversed(range(T)):",
     "for t in range(T - 2, -1, -1):",
+    "for t in (reversed(range(T)) if B > 1 else iter(range(T))):",
+    "for t, x_t in zip(*[range(T), reversed(steps)]):",
     "for t, x_t in enumerate(x):",
     "for t, x_t in enumerate(steps):",
     "for t, x_t in enumerate(xb.unbind(1)):",
@@ -92,6 +94,7 @@ class _Writer:
             f"({n} * 0.1 - {a})",
         ]
         forms += [f"torch.lerp({a}, {b}, 0.3)", f"({a} - {b}.mean(0))", f"({a} + {b}.detach())"]
+        forms += [f"torch.where({a} > 0, {b}, {n} / 9)", f"({a} + torch.tensor([{n}, 0.5, t])).sin()"]
         return f"({a} + torch.rand(H))" if self._rarely(0.03) else self._pick(*forms)
 
     def _state(self, name):
@@ -101,6 +104,8 @@ class _Writer:
             (f"{name} = {first}", name, f"{name} = {{}}"),
             (f"{name} = {first}", name, f"{name} = {{}}"),
             (f"{name} = {first}", name, f"{name} = h * {{}}; {name} += h"),
+            (f"{name} = h * 2", name, f"{name} += h; {name} = {{}}"),
+            (f"{name} = h * 2", name, f"{name} -= {{}}; {name} = {name} / 2"),
             (f"{name} = None", f"(h if {name} is None else {name})", f"{name} = {{}}"),
             (f"{name} = 0", f"({name} + h)", f"{name} += {{}} + h"),
             (
@@ -236,7 +241,9 @@ def _verdict(function, args, backend):
                 is_fused = any(loop.reason is None for loop in account.loops)
                 return "fused" if is_fused else "warned" if warned else "silent"
         expected, found = [_error_of(each, args, 0) for each in (function, anyorder.fuse(function))]
-        assert found is expected, f"{found} is raised for {expected}"
+        # Only autograd objects to a change of what was unbound, and a fused loop selects its steps instead.
+        is_excused = found is None and "Unbind" in str(expected)
+        assert is_excused or type(found) is type(expected), f"{found!r} is raised for {expected!r}"
         return "raises"
 
 
@@ -246,7 +253,7 @@ def _error_of(function, args, order):
             warnings.simplefilter("ignore", anyorder.FallbackWarning)
             observe(function, args, order)
     except (RuntimeError, IndexError, ValueError, NameError) as error:
-        return type(error)
+        return error
     return None
 
 

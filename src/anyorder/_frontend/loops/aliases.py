@@ -8,7 +8,8 @@ from torch import Tensor
 
 from anyorder._bridge.torch_private import is_borrowed
 from anyorder._frontend.loops.recording import LoopRecorder
-from anyorder._frontend.loops.verdicts import NotOverTime, reads_what_it_writes
+from anyorder._frontend.loops.verdicts import WITHOUT_CHANGE, NotOverTime, reads_what_it_writes
+from anyorder._frontend.lowering.operators import CUSTOM
 from anyorder._frontend.lowering.tape import Entry, Leaf
 from anyorder._frontend.lowering.terms import Terms
 from anyorder._frontend.refusal import Unfusable
@@ -17,7 +18,7 @@ from anyorder._frontend.refusal import Unfusable
 def check_memory(recorder: LoopRecorder) -> None:
     """Two writes may share a tensor if they are to the same step."""
     filled = {(id(write.tensor), write.axis, write.positions): write.tensor for write in recorder.writes}
-    tensors = [*filled.values(), *[tensor for tensor, _, _ in recorder.in_place]]
+    tensors = [*filled.values(), *[tensor for tensor, _, _ in (*recorder.in_place, *recorder.used_up)]]
     if recorder.reads_arrays and any(is_borrowed(torch.func.debug_unwrap(tensor)) for tensor in tensors):
         raise reads_what_it_writes()
     if tensors:
@@ -51,6 +52,16 @@ def check_views(recorder: LoopRecorder, kept: Sequence[int]) -> list[bool]:
     return [is_written for _, is_written in changed]
 
 
+def check_are_used_up(recorder: LoopRecorder, carried: dict[int, int], outputs: Sequence[int]) -> None:
+    """What the next step changes in place must be new, and kept nowhere else. `carried` is by the carry."""
+    roots = [root for root, _ in _roots(tuple(recorder.tape))]
+    arguments = [each.proxy.slot for each in (*recorder.carries, *recorder.inputs)]
+    picked = [slot for pair in recorder.picks for slot in pair]
+    kept = [roots[slot] for slot in (*carried.values(), *outputs, *arguments, *recorder.given, *picked)]
+    if any(kept.count(roots[carried[carry.slot]]) > 1 for _, carry, _ in recorder.used_up):
+        raise Unfusable("changes in place a state that the step before also kept elsewhere", WITHOUT_CHANGE)
+
+
 def check_are_apart(recorder: LoopRecorder, outputs: Sequence[int], finals: Sequence[int]) -> None:
     """What is kept would show a later change in place to another output, or to what the step was given."""
     roots = _roots(tuple(recorder.tape))
@@ -71,7 +82,15 @@ def check_is_worth_it(recorder: LoopRecorder, kept: Sequence[int]) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _roots(tape: tuple[Leaf | Entry, ...]) -> list[tuple[int, bool]]:
-    terms = Terms()
+    terms, count = Terms(), 0
+    twins: list[tuple[int, int]] = []  # An autograd.Function's result, and what its forward returned.
     for entry in tape:
         terms.replay(entry)
-    return terms.memories()
+        made = range(count, count := count + (1 if isinstance(entry, Leaf) else len(entry.call.returned)))
+        if isinstance(entry, Entry) and any(each.op is CUSTOM for each in entry.call.instructions):
+            twins += zip(made, entry.slots, strict=False)
+    roots = terms.memories()
+    for result, returned in twins:
+        old, new = roots[result], (roots[returned][0], roots[result][1] or roots[returned][1])
+        roots = [new if root[0] in (old[0], new[0]) else root for root in roots]
+    return roots

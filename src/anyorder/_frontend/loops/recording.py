@@ -119,6 +119,7 @@ class LoopRecorder(Recorder):
         self.reads_arrays = False
         self.direction = 0  # That of the first tensor from which steps are selected.
         self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
+        self.used_up: list[tuple[Tensor, Proxy, Proxy]] = []  # The same, where the step then replaces it.
         # The slots of a value, and of a copy in place of a view of it.
         self.picks: list[tuple[int, int]] = []
         self.indices: dict[int, tuple[Tensor, Sequence[int]]] = {}  # By slot, the items of integer vectors.
@@ -128,6 +129,7 @@ class LoopRecorder(Recorder):
     def close(self) -> None:
         super().close()
         self.given, self.carries, self.inputs, self.writes, self.in_place = {}, [], [], [], []
+        self.used_up = []
         self._known.clear()
 
     def is_made(self, tensor: Tensor) -> bool:
@@ -150,14 +152,23 @@ class LoopRecorder(Recorder):
         self.starts[proxy.slot] = start
         return proxy
 
-    def carry_in_place(self, tensor: Tensor) -> None:
+    def _writable_carry(self, tensor: Tensor) -> tuple[Proxy, Proxy]:
         with without_torch_function():
             _check_writable(tensor)
         carry = self.carry(tensor)
         with torch.set_grad_enabled(self.has_gradients):
-            self._taken_over[id(tensor)] = own = self.record(Tensor.clone, (carry,), {})
-        self._changed[id(tensor)] = tensor
+            return carry, self.record(Tensor.clone, (carry,), {})
+
+    def carry_in_place(self, tensor: Tensor) -> None:
+        carry, own = self._writable_carry(tensor)
+        self._taken_over[id(tensor)], self._changed[id(tensor)] = own, tensor
         self.in_place.append((tensor, carry, own))
+
+    def carry_to_use_up(self, tensor: Tensor) -> Proxy:
+        """For `h += x` and then `h = f(h)`. Only the first step changes this tensor."""
+        carry, own = self._writable_carry(tensor)
+        self.used_up.append((tensor, carry, own))
+        return own
 
     def sequence(self, spec: Spec, make: Callable[[int], Tensor]) -> Proxy:
         proxy = self.argument(Leaf(spec, Kind.SEQUENCE))
@@ -267,7 +278,8 @@ class LoopRecorder(Recorder):
     def tensors_read(self) -> list[Tensor]:
         """All outside tensors whose values the step may depend on, but for those that it changes in place."""
         found = [*self._selected, *[x for x in self.given.values() if isinstance(x, Tensor)]]
-        found += [start for start in self.starts.values() if id(start) not in self._changed]
+        used_up = {carry.slot for _, carry, _ in self.used_up}
+        found += [x for slot, x in self.starts.items() if id(x) not in self._changed and slot not in used_up]
         for name, args, result in self._outside.calls:
             is_view = isinstance(result, Tensor) and not self.is_made(result) and name not in _GIVE_VALUES
             asks_form = (

@@ -22,7 +22,7 @@ from anyorder._frontend.loops.numbers import Varying, following, is_number, vary
 from anyorder._frontend.loops.places import Contents, Item, Location, Variable
 from anyorder._frontend.loops.usage import Usage
 from anyorder._frontend.loops.values import Trees, changes_form
-from anyorder._frontend.loops.verdicts import Learnt, Unsteady, reads_what_it_writes
+from anyorder._frontend.loops.verdicts import WITHOUT_CHANGE, Learnt, Unsteady, reads_what_it_writes
 from anyorder._frontend.purity import OutsideStores
 from anyorder._frontend.purity.classes import MISSING
 from anyorder._frontend.purity.errors import with_article
@@ -50,6 +50,7 @@ class Lessons:
     whole: set[int] = field(default_factory=set)  # The objects that are changed, and so cannot be copied.
     counters: dict[tuple[Hashable, int], Sequence[Any]] = field(default_factory=dict)
     fixed: set[tuple[Hashable, int]] = field(default_factory=set)  # Tensors that are passed on as they came.
+    used_up: set[tuple[Hashable, int]] = field(default_factory=set)  # Those changed in place, then replaced.
 
     def expect(self, variables: dict[str, CellType], usage: Usage) -> None:
         """What the loop's text suggests, which saves a recording."""
@@ -79,7 +80,7 @@ class State(OutsideStores):
         self.after: dict[Hashable, Any] = {}
         self.entering: dict[Hashable, Any] = {}  # Of each place that may have been read before it was set.
         self.leaving: dict[int, Tensor] = {}  # By the slot of its carry.
-        self._carried: set[int] = set()
+        self._replaced: list[int] = []  # The tensors that seemed to be changed by every step.
 
     def install(self) -> None:
         for tensor in list(self._lessons.changed.values()):
@@ -127,7 +128,9 @@ class State(OutsideStores):
             if name in lessons.counters:
                 return varying(lessons.counters[name])
             is_known = id(leaf) in lessons.changed or id(leaf) in lessons.filled or name in lessons.fixed
-            return leaf if is_known or not issubclass(type(leaf), Tensor) else self._recorder.carry(leaf)
+            if is_known or not issubclass(type(leaf), Tensor):
+                return leaf
+            return (self._recorder.carry_to_use_up if name in lessons.used_up else self._recorder.carry)(leaf)
 
         return self.trees.replaced(value, stand_in, notes=True)
 
@@ -232,6 +235,8 @@ class State(OutsideStores):
                 self._match((id(growing.items), "age", age), "the last item of a list", old, items[age])
             if "counted" in growing.facts and growing.rate != len(growing.added):
                 self._lessons.rates[id(growing.items)], self.has_learnt = len(growing.added), True
+        for address in self._replaced:
+            self._lessons.changed.pop(address, None)
         if any(id(items) in self._lessons.whole for items in self._watcher.sources):
             raise reads_what_it_writes()
         return grown
@@ -252,8 +257,12 @@ class State(OutsideStores):
                 self._match_numbers((key, number), old, new)
             elif old is not new and not (type(old) is type(new) and type(old) in ATOMS and old == new):
                 if id(old) in self._lessons.changed:
-                    remedy = "write {0} = {0} + x for {0} += x".format(name if name.isidentifier() else "h")
-                    raise Unsteady(f"changes {name} in place and also replaces it", remedy)
+                    if (key, number) in self._lessons.used_up:
+                        raise Unsteady(f"changes {name} in place and also replaces it", WITHOUT_CHANGE)
+                    self._lessons.used_up.add((key, number))
+                    self._replaced.append(id(old))
+                    self.has_learnt = True
+                    continue
                 raise changes_form(name, old, new)
 
     def _match_numbers(self, name: tuple[Hashable, int], old: Any, new: Any) -> None:

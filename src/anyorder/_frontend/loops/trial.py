@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from anyorder._frontend.host import Host
-from anyorder._frontend.loops.aliases import check_are_apart, check_is_worth_it, check_memory, check_views
+from anyorder._frontend.loops.aliases import (
+    check_are_apart,
+    check_are_used_up,
+    check_is_worth_it,
+    check_memory,
+    check_views,
+)
 from anyorder._frontend.loops.deferred import Column, Deferred, made
 from anyorder._frontend.loops.growing import Growing
 from anyorder._frontend.loops.iterables import Items
@@ -57,8 +63,14 @@ def launch_steps(site: Site, scope: FunctionType, items: Items, positions: range
     unshared = _unshared_lists(site, variables)
     # A step that runs as written after these may take another branch, and read what they leave.
     dead = site.usage.dead if positions.stop == len(items) else site.usage.dead & site.usage.set_first
-    changed = (site.usage.changed_later - site.usage.assigned) & variables.keys()
-    is_exposed = any(isinstance(_contents(variables[name]), (Tensor, list, tuple)) for name in changed)
+    is_exposed = any(
+        isinstance(
+            _contents(variables[name]),
+            (list, tuple) if name in site.usage.assigned else (Tensor, list, tuple),
+        )
+        for name in site.usage.changed_later & variables.keys()
+        if name not in site.usage.assigned or name in site.usage.augmented | site.usage.joined
+    )
     lessons = Lessons()
     lessons.expect(variables, site.usage)
     tensors = [x for x in (*map(_contents, variables.values()), items.at(0)) if isinstance(x, Tensor)]
@@ -212,8 +224,9 @@ class _Trial:
         )
         if not is_whole:
             raise Unfusable("first reads its state inside an autograd.Function", "pass it as an argument")
-        next_slots = {slot: recorder.slot_of(tensor) for slot, tensor in leaving.items()}
-        output_slots = list(dict.fromkeys(map(recorder.slot_of, outputs)))
+        carry_of = {own.slot: carry.slot for _, carry, own in recorder.used_up}
+        next_slots = {carry_of.get(slot, slot): recorder.slot_of(tensor) for slot, tensor in leaving.items()}
+        output_slots = list(dict.fromkeys([*map(recorder.slot_of, outputs), *carry_of]))
         if not leaving and not recorder.in_place:
             check_is_worth_it(recorder, [*output_slots, *[proxy.slot for proxy in finals]])
         for proxy in finals:  # A value that is wanted only from the last step is one more carry.
@@ -222,6 +235,8 @@ class _Trial:
                 next_slots[recorder.carry(blank).slot] = proxy.slot
         are_written = check_views(recorder, [*next_slots.values(), *output_slots])
         next_slots |= {carry.slot: own.slot for _, carry, own in recorder.in_place}
+        if recorder.used_up:
+            check_are_used_up(recorder, next_slots, output_slots)
         arguments = [*recorder.carries, *recorder.inputs]
         if any(0 in argument.proxy.shape for argument in arguments):
             raise NotOverTime("has empty tensors")
@@ -263,6 +278,10 @@ class _Trial:
             (tensor, results.finals[own.slot])
             for (tensor, _, own), is_written in zip(recorder.in_place, are_written, strict=True)
             if is_written
+        ]
+        first = 0 if direction > 0 else -1
+        results.in_place += [
+            (tensor, results.stacked[own.slot][first]) for tensor, _, own in recorder.used_up
         ]
         return results
 

@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _SEE_EVERY_VARIABLE = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "f_locals"}
 _ASK_FOR_GRADIENTS = {"retain_grad", "register_hook"}
+_VIEWS = {
+    *("transpose", "permute", "movedim", "t", "view", "reshape", "flatten", "unflatten", "contiguous"),
+    *("squeeze", "unsqueeze", "expand", "narrow", "select", "unbind", "split", "chunk", "detach"),
+}
 
 
 def walk(nodes: Iterable[ast.AST]) -> Iterator[Any]:
@@ -120,7 +124,29 @@ def _changed_after(function: ast.AST, loop: ast.For) -> set[str]:
                     changed.append(target)
                 case ast.Call(_, [target, *_], keywords) if any(each.arg == "inplace" for each in keywords):
                     changed.append(target)
-    return _with_sources(_names(changed, ast.Load, ast.Store), function, loop)
+    return _with_views(_with_sources(_names(changed, ast.Load, ast.Store), function, loop), function, loop)
+
+
+def _with_views(names: set[str], function: ast.AST, loop: ast.For) -> set[str]:
+    """Each of `x` and `xs` brings in the other, after an `xs = x.transpose(0, 1)` before the loop."""
+    pairs = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Assign) and node.lineno < loop.lineno:
+            sides = [getattr(side, "elts", [side]) for side in (node.targets[0], node.value)]
+            pairs += [{_viewed(target), _viewed(value)} for target, value in zip(*sides, strict=False)]
+    found = set(names)
+    while more := {name for pair in pairs if pair & found and "" not in pair for name in pair} - found:
+        found |= more
+    return found
+
+
+def _viewed(node: ast.AST) -> str:
+    match node:
+        case ast.Subscript(whole) | ast.Attribute(whole, "T" | "mT" | "data"):
+            return _viewed(whole)
+        case ast.Call(ast.Attribute(whole, name)) if name in _VIEWS:
+            return _viewed(whole)
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _with_sources(names: set[str], function: ast.AST, loop: ast.For) -> set[str]:

@@ -4,6 +4,8 @@ import re
 
 from anyorder._frontend.refusal import Unfusable
 
+WITHOUT_CHANGE = "write h = h + x for h += x"
+
 
 class NotOverTime(Unfusable):
     """There is nothing to gain, and nothing to warn of."""
