@@ -429,6 +429,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     assert not messages
     assert not account.launches
     assert len(account.loops) == 13
+    assert {loop.reason for loop in account.loops[:2]} == {"it is not over time"}
 
 
 @pytest.mark.parametrize("steps", range(5))

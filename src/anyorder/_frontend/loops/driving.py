@@ -55,12 +55,12 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     items = items_in(iterable)
     items = begun(iterable) if items is None else items
     if items is None:
-        if isinstance(iterable, _LAYERS):
-            _note(site, _NOT_OVER_TIME)
-        elif "site-packages" not in site.place.file:  # A library has many loops over its options.
-            _note(site, _runs_over(iterable))
         if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
             return _unforeseen(site, iterable)
+        if isinstance(iterable, _LAYERS):
+            _note(site, _NOT_OVER_TIME)
+        elif _is_users(site):
+            _note(site, _runs_over(iterable))
     elif len(items) < 2:
         _note(site, "it has fewer than two steps")
     elif _thread.outer_steps is not None and is_unrolled(len(items), _thread.outer_steps):
@@ -83,13 +83,21 @@ def pass_over(site: Site, reason: str, remedy: str, scope: FunctionType) -> None
         report_plain_loop(f"the loop {Unfusable(reason, remedy, site.place)}")
 
 
+def _is_users(site: Site) -> bool:
+    """A library has many loops over its options, which are not worth listing."""
+    return "site-packages" not in site.place.file
+
+
 def _runs_over(iterable: Any) -> str:
     return f"it runs over {with_article(iterable)}, whose items are not known beforehand"
 
 
 def _unforeseen(site: Site, iterator: Iterable[Any]) -> Iterator[Any]:
     for count, item in enumerate(iterator):
+        if not count and _is_users(site):
+            _note(site, _runs_over(iterator) if _may_be_a_step(item) else _NOT_OVER_TIME)
         if count == _MOST_FIRST_STEPS and _may_be_a_step(item) and _has_steps(site, item):
+            _note(site, _runs_over(iterator))
             remedy = "run over a range, a tensor or a list"
             report_plain_loop(str(Unfusable(_runs_over(iterator), remedy, site.place)))
         yield item

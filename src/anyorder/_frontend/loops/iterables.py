@@ -14,8 +14,8 @@ from torch import Tensor
 
 from anyorder._frontend.refusal import Unfusable
 
-_FORWARDS = {type(iter(empty)) for empty in ((), [], range(0))}
-_BACKWARDS = {type(reversed(empty)) for empty in ((), [])}
+_FORWARDS = {type(iter(())), type(iter([])), type(iter(range(0)))}
+_BACKWARDS = {reversed, type(reversed([]))}
 
 
 class Selector(Protocol):
@@ -151,7 +151,7 @@ def _left_in(iterator: Any, seen: set[int]) -> Items | None:
         parts = [_left_in(source, seen) for source in (sources if cls is zip else sources[:1])]
         if None in parts:
             return None
-        return _zip(None, *parts) if cls is zip else _enumerate(None, *parts, sources[1])
+        return _zip(None, *parts) if cls is zip else _enumerate(None, parts[0], sources[1])
     if type(sources[0]) not in (range, list, tuple):
         return None
     at, everything = next(iter(state), None), range(len(sources[0]))
