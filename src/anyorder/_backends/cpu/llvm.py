@@ -99,7 +99,9 @@ class Register:
         return self.like(other) - self
 
     def __truediv__(self, other: Operand) -> Register:
-        return self.binary("fdiv", other)
+        quotient = self.binary("fdiv", other)
+        # LLVM 22 takes two lanes of zeros to give zero here, and drops the mask that hides their NaN.
+        return quotient if self.type.lanes == 1 else quotient.intrinsic("arithmetic.fence")
 
     def __rtruediv__(self, other: float) -> Register:
         return self.like(other) / self
