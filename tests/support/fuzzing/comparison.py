@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from support.fuzzing import oracle
 from support.fuzzing.cases import LAYOUTS
 from support.guarded import guard_pages
-from support.machine import cpu_settings
+from support.machine import cpu_settings, other_variants
 
 import anyorder
 
@@ -19,7 +19,7 @@ import anyorder
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10}
 AGREED, NO_ORACLE, ILL_CONDITIONED = "agreed", "no oracle", "ill-conditioned"
 _NUDGES = 8
-FUSED_NAMES = oracle.PLAIN_NAMES | {"F": F, "anyorder": anyorder}
+FUSED_NAMES = oracle.PLAIN_NAMES | {"torch": torch, "F": F, "anyorder": anyorder}
 
 
 def compare(case, backend="cpu"):
@@ -54,7 +54,11 @@ def _settings(case, backend):
         with mock.patch.dict(os.environ, TRITON_INTERPRET=os.environ.get("TRITON_INTERPRET", "1")):
             yield
     else:
-        with cpu_settings(case.vector_bits, case.threads, case.split_axis), guard_pages(case.guarded_side):
+        with (
+            cpu_settings(case.vector_bits, case.threads, case.split_axis),
+            guard_pages(case.guarded_side),
+            other_variants() if case.seed % 2 else contextlib.nullcontext(),
+        ):
             yield
 
 

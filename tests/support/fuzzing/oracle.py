@@ -64,9 +64,20 @@ _RESTATED = {
     "layer_norm": layer_norm,
     "group_norm": group_norm,
     "batch_norm": lambda x, mean, variance, weight: (x - mean) * (variance + 1e-5).rsqrt() * weight,
+    "prelu": lambda x, weight: torch.where(x > 0, x, weight * x),  # Wrong under a vmap of its weight.
     "hardsigmoid": lambda x: F.relu6(x + 3) / 6,
     "scaled_dot_product_attention": lambda q, k, v: (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v,
 }
+
+
+def slogdet(a):
+    return torch.linalg.det(a.detach()).sign(), torch.linalg.cholesky(a @ a.mT).diagonal(0, -2, -1).log().sum(
+        -1
+    )
+
+
+# Their own tangents have wrong derivatives.
+_LINALG = {"solve": lambda a, b: torch.linalg.inv(a) @ b, "slogdet": slogdet}
 
 
 class Surrogate(torch.autograd.Function):
@@ -90,7 +101,7 @@ class Surrogate(torch.autograd.Function):
 # The globals of a random step, when the plain loop runs it.
 PLAIN_NAMES = {
     "Surrogate": Surrogate,
-    "torch": torch,
+    "torch": SimpleNamespace(**vars(torch) | {"linalg": SimpleNamespace(**vars(torch.linalg) | _LINALG)}),
     "F": SimpleNamespace(**vars(F) | _RESTATED),
     "anyorder": SimpleNamespace(
         linear_scan=linear_scan, cumprod=cumprod, allocation_weights=allocation_weights
