@@ -103,7 +103,11 @@ class CpuKernel:
         """A copy in which each value is dense. An axis that only repeats is not copied out."""
         leading = operand.stride()[: operand.dim() - len(self._scan.inputs[index].shape)]
         once = tuple(slice(0, 1 if stride == 0 else None) for stride in leading)
-        return operand.detach()[once].contiguous().expand(operand.shape)
+        source = operand.detach()[once]
+        shape = tuple(source.shape)
+        return (
+            memory.allocator(shape, dense_strides(shape), source.dtype)().copy_(source).expand(operand.shape)
+        )
 
     def _plan(self, operands: Sequence[Tensor | None], extent: Extent, threads: int) -> _Plan | list[int]:
         rows_apart = has_rows_apart(self._scan, operands)
