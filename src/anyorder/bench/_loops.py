@@ -21,11 +21,11 @@ def models(session: Session) -> Iterator[Table]:
     """Public models with and without anyorder.fuse."""
     rows: list[Row] = []
     for problem in session.problems(shapes("256,8,64"), cells=list(MODELS)):
-        contenders = {
-            host.name: Contender(host, partial(_model_step, problem, host is OURS)) for host in (OURS, TORCH)
-        }
-        # Rounding can move a spike, and with it all that follows.
-        times = session.race(problem, contenders, agree=problem.cell != "snntorch")
+        # In float32, rounding can move a spike, and it outweighs one gradient of LTC, where two sums cancel.
+        is_steady = problem.cell not in ("snntorch", "LTC")
+        if problem.cell == "LTC" and not session.race(problem, _contenders(problem, torch.float64), rounds=1):
+            continue
+        times = session.race(problem, _contenders(problem, torch.float32), agree=is_steady)
         rows.append(
             {**problem.labels(), **times, "× faster": ratio(times.get(TORCH.name), times.get(OURS.name))}
         )
@@ -47,10 +47,18 @@ def fuse_cost(session: Session) -> Iterator[Table]:
     yield Table("The cost of fuse", "Milliseconds for a loop over one of `torch.nn`'s cells.", rows)
 
 
-def _model_step(problem: Problem, ours: bool) -> Step:
+def _contenders(problem: Problem, dtype: torch.dtype) -> dict[str, Contender]:
+    return {
+        host.name: Contender(host, partial(_model_step, problem, host is OURS, dtype))
+        for host in (OURS, TORCH)
+    }
+
+
+def _model_step(problem: Problem, ours: bool, dtype: torch.dtype) -> Step:
     torch.manual_seed(0)
     steps, batch, width, _ = problem.shape
     model, x = MODELS[problem.cell](Sizes(batch, steps, width))
+    model, x = model.to(dtype), x.to(dtype)
     # Given vectors, a language model leaves its table of embeddings unused.
     weights = {name: weight for name, weight in model.named_parameters() if "embed" not in name}
     weights = {name: weight for name, weight in weights.items() if weight.requires_grad}

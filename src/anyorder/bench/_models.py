@@ -14,12 +14,14 @@ class Sizes(NamedTuple):
 
 
 class _Embedded(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    """Without a head, the last norm would fix the sum of squares, whose gradient is then rounding."""
+
+    def __init__(self, model: nn.Module, width: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.head = model, nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(inputs_embeds=x, use_cache=False).last_hidden_state
+        return self.head(self.model(inputs_embeds=x, use_cache=False).last_hidden_state)
 
 
 def _transformer(family: str, sizes: Sizes, **options: Any) -> tuple[nn.Module, Tensor]:
@@ -32,7 +34,7 @@ def _transformer(family: str, sizes: Sizes, **options: Any) -> tuple[nn.Module, 
         num_hidden_layers=2,
         **options,
     )
-    return _Embedded(getattr(transformers, f"{family}Model")(config)), torch.randn(sizes)
+    return _Embedded(getattr(transformers, f"{family}Model")(config), sizes.width), torch.randn(sizes)
 
 
 def _recurrent_gemma(sizes: Sizes) -> tuple[nn.Module, Tensor]:
