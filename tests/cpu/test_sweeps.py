@@ -102,3 +102,17 @@ def test_a_step_and_its_derivative_make_few_passes_and_keep_no_matrix_but_the_st
     for program in programs:
         assert not any(isinstance(work, Routine) for stage in program.stages for work in stage.row_work)
         assert program.sizes[Space.BLOCK] == 0 and program.sizes[Space.SCRATCH] < 2 * 32 * 32 * 4
+
+
+def test_large_values_that_never_meet_share_their_room(programs):
+    def step(S, k, v):
+        for _ in range(6):
+            S = (S.flip(-1).cumsum(-1) * k[..., None] + v[..., None, :]).tanh()
+        return S, S.sum(-1)
+
+    (_, got), (_, want) = (
+        derivatives(scan, step, torch.float64, 32, 32, 0) for scan in (anyorder.scan, loop)
+    )
+    torch.testing.assert_close(got, want)
+    (program,) = programs
+    assert program.sizes[Space.SCRATCH] < 6 * (2 * 32 * 32 * 8)

@@ -6,6 +6,8 @@ from anyorder._backends.cpu.program import Buffer, Loop, Program, Space
 from anyorder._backends.cpu.tiles import CACHE_LINE, round_up
 from anyorder._transforms.schedule import Phase
 
+_LEAST_OVERLAID_BYTES = 4096
+
 
 def allocate(program: Program) -> Program:
     """Each buffer goes to the smallest space that keeps it for as long as it is used."""
@@ -36,7 +38,10 @@ def allocate(program: Program) -> Program:
     sizes = program.sizes = dict.fromkeys(
         (Space.SCRATCH, Space.STEP, Space.BLOCK, Space.TOTAL, Space.PACKED), 0
     )
-    for buffer in dict.fromkeys(buffers):
+    lives = _short_lives(program)
+    for space in (Space.SCRATCH, Space.STEP):
+        sizes[space] = _overlay({buffer: life for buffer, life in lives.items() if buffer.space is space})
+    for buffer in dict.fromkeys(buffer for buffer in buffers if buffer not in lives):
         if buffer.space is Space.NEXT:
             carry = program.carries[buffer.start]
             buffer.start, buffer.space = carry.start, Space.STEP if carry.space is Space.STEP else Space.NEXT
@@ -47,6 +52,36 @@ def allocate(program: Program) -> Program:
         # Rows that lie an odd number of lines apart fall in different sets of the cache.
         sizes[space] = (sizes[space] // CACHE_LINE | 1) * CACHE_LINE if sizes[space] else 0
     return program
+
+
+def _short_lives(program: Program) -> dict[Buffer, range]:
+    """For each large buffer that a step both writes and is done with, the pieces of work that it spans."""
+    lasting = {*program.carries.values(), *(transfer.staged.buffer for transfer in program.staged)}
+    pieces = [work for stage in program.stages for work in (*stage.row_work, *stage.products)]
+    lives: dict[Buffer, range] = {}
+    for number, work in enumerate(pieces):
+        for buffer in (view.buffer for view in work.views):
+            is_short = buffer.space in (Space.SCRATCH, Space.STEP) and buffer not in lasting
+            if is_short and buffer.bytes >= _LEAST_OVERLAID_BYTES:
+                lives[buffer] = range(lives[buffer].start if buffer in lives else number, number + 1)
+    return lives
+
+
+def _overlay(lives: dict[Buffer, range]) -> int:
+    """Each takes the first room that is free as its life starts, and so is likely to be in the cache."""
+    alive: list[Buffer] = []
+    size = 0
+    for buffer, life in lives.items():
+        alive = sorted(
+            (other for other in alive if life.start in lives[other]), key=lambda other: other.start
+        )
+        buffer.start = 0
+        for other in alive:
+            if buffer.start + buffer.bytes > other.start:
+                buffer.start = other.start + round_up(other.bytes, CACHE_LINE)
+        alive.append(buffer)
+        size = max(size, buffer.start + round_up(buffer.bytes, CACHE_LINE))
+    return size
 
 
 def _can_be_overwritten(program: Program, position: int) -> bool:

@@ -71,13 +71,16 @@ def split_launch(program: Program, target: Target, extent: Extent, threads: int)
     row_bytes = max(sizes[Space.BLOCK], CACHE_LINE)
     block_rows = _BLOCK_BYTES // row_bytes
     if weight_bytes > _BLOCK_BYTES:
-        block_rows = max(block_rows, min(_ROWS_PER_PASS, _LARGEST_BLOCK_BYTES // row_bytes))
+        lines = min((matrix.lines for matrix in program.matrices), default=1)
+        block_rows = max(block_rows, min(_ROWS_PER_PASS // lines, _LARGEST_BLOCK_BYTES // row_bytes))
     block_rows = max(1, min(block_rows, _MOST_BLOCK_ROWS))
     most_rows = block_rows if program.bundle == 1 else min(block_rows, _MOST_BUNDLES)
-    if state_bytes := sum(buffer.bytes for buffer in program.carries.values() if buffer.space is Space.STEP):
+    if any(buffer.space is Space.STEP for buffer in program.carries.values()):
         # Large states take turns in the cache, unless rows share the matrices of products.
         shares_matrices = any(stage.products for stage in program.stages if stage.phase is Phase.LOOP)
-        most_rows = min(most_rows, max(1, max(_BLOCK_BYTES, weight_bytes) // state_bytes * shares_matrices))
+        most_rows = min(
+            most_rows, max(1, max(_BLOCK_BYTES, weight_bytes) // sizes[Space.STEP] * shares_matrices)
+        )
     chunk_rows = _even_part(-(-rows // row_tasks), 1 if program.is_tiny else most_rows)
     block_steps = _even_part(steps, block_rows // chunk_rows)
 
