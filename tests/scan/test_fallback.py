@@ -34,6 +34,14 @@ def reusing_a_buffer(h):
     return first * scale.add_(1)
 
 
+def assigning_data(h):
+    v = h * 2
+    v.data = v.data.clamp(0, 1)
+    return v
+
+
+HOOKED = nn.Tanh()
+HOOKED.register_full_backward_pre_hook(lambda *_: None)
 SPARSE = torch.eye(4, dtype=torch.float64).to_sparse()
 UNFUSABLE = {
     "after using it": reusing_a_buffer,
@@ -52,6 +60,8 @@ UNFUSABLE = {
     "without asking": lambda h: h * (h.requires_grad or 1),
     "calls torch.random.manual_seed": lambda h: (torch.manual_seed(0), h)[1],
     "registers a hook": lambda h: (h.register_hook(lambda g: g) if torch.is_grad_enabled() else None, h)[1],
+    "has a backward hook": HOOKED,
+    "assigns to the `data`": assigning_data,
     "into text": lambda h: h * len(str(h)),
 }
 
@@ -373,3 +383,25 @@ def test_bad_arguments_are_named(arguments, error, words):
     good = {"step": lambda h, x: (h, x), "init": torch.ones(3, 4), "xs": torch.ones(5, 3, 4)}
     with pytest.raises(error, match=words):
         anyorder.scan(**good | arguments)
+
+
+def test_a_cache_is_told_from_a_lasting_effect_at_every_call():
+    table, calls, xs = {}, [], torch.ones(3, 1, 2)
+
+    def caching(h, x):
+        if "gain" not in table:
+            table["gain"] = torch.tensor(2.0)
+        return h * table["gain"] + x, None
+
+    def counting(h, x):
+        calls.append(None)
+        return h + x, None
+
+    for _ in range(2):
+        table.clear()
+        report = anyorder.explain(anyorder.scan, caching, xs[0], xs)
+        assert [launch.backend for launch in report.launches] == ["cpu"]
+        assert report.result[0].tolist() == [[15, 15]]
+    with pytest.warns(anyorder.FallbackWarning, match="appends"):
+        assert [anyorder.scan(counting, xs[0], xs)[0].tolist() for _ in range(2)] == [[[4, 4]]] * 2
+    assert len(calls) == 6

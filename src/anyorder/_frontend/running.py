@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -43,6 +44,10 @@ class _Refused(NamedTuple):
     has_effect: bool
 
 
+# Effects that a second step had too, each with its line. They fill no cache, so one look is enough.
+_lasting: deque[_Refused] = deque(maxlen=64)
+
+
 def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None) -> Results:
     """`is_watched` is false for a step that is a graph, and no user's Python. `place` is the step's line."""
     host = Host.current()
@@ -51,15 +56,17 @@ def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None)
     if loop.batch == 0:
         return run_plainly(loop)
     found = _prove(loop, is_watched, place)
-    if isinstance(found, _Refused) and found.has_effect and loop.steps > 1:
+    if isinstance(found, _Refused) and found.has_effect and loop.steps > 1 and found not in _lasting:
         # It may only fill a cache. So the first step really runs, and the rest are tried again.
         plain = PlainLoop(loop)
         plain.run_until(1)
         rest = loop.during(1, loop.steps)._replace(carries=plain.carries)
-        found = _prove(rest, is_watched, place)
-        if isinstance(found, _Fused):
-            return joined(plain.results(), _finish(rest, found), loop.reverse)
-        report_plain_loop(found.reason)
+        again = _prove(rest, is_watched, place)
+        if isinstance(again, _Fused):
+            return joined(plain.results(), _finish(rest, again), loop.reverse)
+        if again == found:
+            _lasting.append(found)
+        report_plain_loop(again.reason)
         plain.run_until(loop.steps)
         return plain.results()
     return _finish(loop, found)

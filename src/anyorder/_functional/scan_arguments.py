@@ -33,9 +33,8 @@ class Stepping:
     inputs: Structure
     unsettled: Sequence[int] = ()  # The carries that start as Python numbers, and may yet take any form.
     numbers: Sequence[int] = ()  # Those that the plain loop would still hold as numbers.
-    precision: torch.dtype | None = (
-        None  # In which a step sees them. None where a tracer allows only tensors.
-    )
+    # In which a step sees them. None where a tracer allows only tensors.
+    precision: torch.dtype | None = None
     mismatch: str | None = None  # If no input has the batch, what to say of a step whose shapes then clash.
 
     def __call__(
@@ -222,9 +221,8 @@ def _as_tensors(
     tensors = [x for x in (*starts, *inputs) if isinstance(x, Tensor)]
     device, precision = tensors[0].device if tensors else None, None
     is_traced = torch.compiler.is_dynamo_compiling() or is_recording() or Host.current() is not None
-    if (
-        is_plain and not is_traced and (device is None or device.type in ("cpu", "cuda"))
-    ):  # These have float64.
+    has_float64 = device is None or device.type in ("cpu", "cuda")
+    if is_plain and not is_traced and has_float64:
         precision = common_dtype(_dtype_beside(1.0, tensors) or torch.get_default_dtype(), torch.float32)
 
     def as_tensor(number: Any) -> Tensor:

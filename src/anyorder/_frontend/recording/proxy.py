@@ -63,6 +63,10 @@ class Answers:
     def data(self: Any) -> Any:
         return self.detach()
 
+    @data.setter
+    def data(self, value: Any) -> NoReturn:
+        raise Unfusable("assigns to the `data` of a tensor", "write `v = v + (new - v).detach()`")
+
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 

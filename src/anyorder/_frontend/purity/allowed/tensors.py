@@ -163,6 +163,12 @@ def _call_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> A
     return apply(watcher, get_attribute(watcher, args[0], "forward"), args[1:], kwargs)
 
 
+def _set_up_backward_hook(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    if torch.is_grad_enabled():
+        raise Unfusable("calls a module that has a backward hook", "remove the hook")
+    return args[2], None
+
+
 def does_more_than_forward(classes: Classes, module: Any) -> Any:
     state, members = object.__getattribute__(module, "__dict__"), classes[type(module)]
     return (
@@ -211,5 +217,6 @@ def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
 
 
 PYTHON_FUNCTIONS[modules.__name__, "Module._wrapped_call_impl"] = _call_module
+PYTHON_FUNCTIONS["torch.utils.hooks", "BackwardHook._apply_on_tensors"] = _set_up_backward_hook
 PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = unchecked
 PYTHON_FUNCTIONS[modules.__name__, "Module.__setattr__"] = _set_on_module
