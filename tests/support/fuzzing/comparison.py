@@ -45,7 +45,9 @@ def compare(case, backend="cpu"):
 
 def _may_be_widened(result, case):
     """PyTorch gives a scalar a float64 tangent once it has met a Python number, as it does in `_seed`."""
-    return result.ndim == 0 and result.dtype == torch.float64 and case.chain[-1].kind == "jvp"
+    return (
+        result.ndim == 0 and result.dtype == torch.float64 and any(link.kind == "jvp" for link in case.chain)
+    )
 
 
 @contextlib.contextmanager
