@@ -68,7 +68,7 @@ def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
     """The cells all differ, but later ones are no larger, so full caches stay the same size."""
     ops = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.rsub)
     cells = random.Random(0).sample(list(itertools.product(ops, ops, range(1, 101))), 3000)
-    loads, load = itertools.count(), cpu.MachineCode
+    loads, load = itertools.count(), variants.MachineCode
     monkeypatch.setattr(variants, "MachineCode", lambda *args: (next(loads), load(*args))[1])
 
     def run(number):
