@@ -15,6 +15,8 @@ from anyorder._ir.scan import Role, Scan
 
 # CUDA allows a kernel 4,096 bytes of arguments, and Triton adds a few to ours.
 _MAX_ARGUMENTS = 500
+# Past this, most kernels spill, and the compiler takes up to half a minute to say so.
+_MAX_UNROLLED = 1000
 
 
 class Sizes(NamedTuple):
@@ -47,6 +49,8 @@ class Fused:
             raise DoesNotFit("the recurrent weights do not fit on chip")
         if len(source.signature) > _MAX_ARGUMENTS:
             raise DoesNotFit("the step reads and writes more tensors than one kernel can take")
+        if source.unrolled > _MAX_UNROLLED and not scan.carries:  # A loop is worth the attempt.
+            raise DoesNotFit("each thread would hold too much of the step")
         self._is_recurrent = bool(scan.carries)
         self._tiling = source.tiling
         self._parts = math.prod(layout.parts) if layout else 1

@@ -39,6 +39,7 @@ class Source(NamedTuple):
     signature: tuple[tuple[str, str], ...]
     tiling: Tiling
     matrix_bytes: int
+    unrolled: int  # The elements that one thread computes, of the values that outnumber the threads.
 
 
 class Place(NamedTuple):
@@ -96,7 +97,9 @@ class _Printer:
         lines += ["for step in range(span):", *("    " + line for line in step)] if scan.carries else step
         body = "".join(f"    {line}\n" for line in [*lines, *self._after])
         text = f"{COMBINERS}{LINE_FUNCTIONS}@jit\ndef {KERNEL_NAME}({', '.join(dict(signature))}):\n{body}"
-        return Source(text, tuple(signature), self._tiling, sum(self._matrices.values()))
+        shares = [self._tiling.share(len(tile.elements)) for tile in self._tiles.reads]
+        unrolled = sum(share for share in shares if share > 1)
+        return Source(text, tuple(signature), self._tiling, sum(self._matrices.values()), unrolled)
 
     def _locate_program(self, gate: str | None) -> list[str]:
         rows, lane_blocks = self._tiling.rows, self._tiling.lane_blocks

@@ -32,6 +32,10 @@ class Tiling(NamedTuple):
         """The lanes of the tile that holds a segment. A single element is broadcast to its readers."""
         return 1 if length == 1 else min(max(_power_of_two(length), self.min_lanes), self.lanes)
 
+    def share(self, length: int) -> int:
+        """How many of a segment's elements each thread holds."""
+        return -(-self.rows * self.width(length) // (self.warps * _WARP))
+
     def shape(self, length: int) -> tuple[int, int]:
         return self.rows, self.width(length)
 
