@@ -39,14 +39,64 @@ class Product(NamedTuple):
 
 def define_product(module: Module, target: Target, tile: Tile) -> None:
     """Defines the task `product`, whose context is a `Product`."""
-    function = task_function(module, "product")
-    begin, end, context = function.parameters
-    fields = {
-        name: (context + 8 * position).load(POINTER if name in ("a", "b", "c") else INT)
+    shapes = itertools.product(range(1, tile.rows + 1), range(1, tile.vectors + 1))
+    table = [f"ptr @{_define_tile(module, tile, *shape).name}" for shape in shapes]
+    module.globals.append(f"@tiles = internal constant [{len(table)} x ptr] [{', '.join(table)}]")
+    general, function = _define_general(module, target, tile), task_function(module, "product")
+    fields = _fields_of(function)
+    # A narrow step makes such a product often, and the general loops would take a tenth of its time.
+    is_one_band = (fields["rows"] - 1).compare("ult", tile.rows) & (fields["depth"] <= DEPTH_BLOCK)
+    is_one_band &= fields["tasks"].equals(1) & fields["by_dots"].equals(0)
+    with function.when(is_one_band), function.loop(0, _panels(fields, tile)) as panel:
+        b = fields["b"] + panel * fields["b_panel_step"]
+        corners = [fields["a"], b, fields["c"] + panel * (tile.columns * tile.itemsize)]
+        _call_tile(
+            tile,
+            fields,
+            panel,
+            fields["rows"],
+            corners,
+            fields["depth"],
+            fields["accumulate"],
+            b + fields["b_panel_step"],
+        )
+    with function.when(~is_one_band):
+        function.call(function.address_of(general.name), function.parameters)
+
+
+def _fields_of(task: Function) -> dict[str, Register]:
+    return {
+        name: (task.parameters[2] + 8 * position).load(POINTER if name in ("a", "b", "c") else INT)
         for position, name in enumerate(Product._fields)
     }
+
+
+def _panels(fields: dict[str, Register], tile: Tile) -> Register:
+    return (fields["vectors"] + (tile.vectors - 1)) // tile.vectors
+
+
+def _call_tile(
+    tile: Tile,
+    fields: dict[str, Register],
+    panel: Register,
+    height: Register,
+    corners: list[Register],
+    depth: Register,
+    accumulate: Register,
+    ahead: Register,
+) -> None:
+    function, left = panel.function, fields["vectors"] - panel * tile.vectors
+    entry = function.address_of("tiles") + ((height - 1) * tile.vectors + left.at_most(tile.vectors) - 1) * 8
+    spare = (left <= tile.vectors).select(fields["spare"], 0)
+    steps = [fields[name] for name in ("a_row_step", "a_depth_step", "b_depth_step", "c_row_step")]
+    function.call(entry.load(POINTER), [*corners, depth, accumulate, spare, ahead, *steps])
+
+
+def _define_general(module: Module, target: Target, tile: Tile) -> Function:
+    function = task_function(module, "general_product")
+    (begin, end, _), fields = function.parameters, _fields_of(function)
     rows = [Variable(function.const(0)), Variable(fields["rows"])]
-    panels = [Variable(function.const(0)), Variable((fields["vectors"] + (tile.vectors - 1)) // tile.vectors)]
+    panels = [Variable(function.const(0)), Variable(_panels(fields, tile))]
     with function.when(fields["tasks"] > 1):
         for (first, last), is_split in (
             (rows, fields["split_rows"].differs(0)),
@@ -61,6 +111,7 @@ def define_product(module: Module, target: Target, tile: Tile) -> None:
             _emit_tiles(function, tile, fields, *ranges)
         with function.when(fields["by_dots"].differs(0)):
             _emit_dots(function, tile, fields, *ranges)
+    return function
 
 
 def _emit_tiles(
@@ -71,11 +122,9 @@ def _emit_tiles(
     bottom: Register,
     *panels: Register,
 ) -> None:
-    shapes = itertools.product(range(1, tile.rows + 1), range(1, tile.vectors + 1))
-    table = [f"ptr @{_define_tile(function.module, tile, *shape).name}" for shape in shapes]
-    function.module.globals.append(f"@tiles = internal constant [{len(table)} x ptr] [{', '.join(table)}]")
-    steps = [fields[name] for name in ("a_row_step", "a_depth_step", "b_depth_step", "c_row_step")]
-    a_row, a_depth, b_depth, c_row = steps
+    a_row, a_depth, b_depth, c_row = (
+        fields[f"{name}_step"] for name in ("a_row", "a_depth", "b_depth", "c_row")
+    )
     band = (fields["depth"] <= _SHALLOW).select(tile.rows, bottom)
     with (
         function.loop(0, fields["depth"], DEPTH_BLOCK) as k,
@@ -83,21 +132,16 @@ def _emit_tiles(
         function.loop(*panels) as panel,
     ):
         last = (first + band).at_most(bottom)
-        width = (fields["vectors"] - panel * tile.vectors).at_most(tile.vectors)
         depth = (fields["depth"] - k).at_most(DEPTH_BLOCK)
         b = fields["b"] + (panel * fields["b_panel_step"] + k * b_depth)
         c = fields["c"] + panel * (tile.columns * tile.itemsize)
-        spare = ((panel + 1) * tile.vectors >= fields["vectors"]).select(fields["spare"], 0)
         ahead, next_row = Variable(b + fields["b_panel_step"]), Variable(first)
         with function.loop(first, last, tile.rows):
             row, left = next_row.get(), last - next_row.get()
             # The last two tiles share their rows evenly, since a tile of few rows waits on its loads.
             height = (left <= tile.rows).select(left, ((left + 1) >> 1).at_most(tile.rows))
-            entry = function.address_of("tiles") + ((height - 1) * tile.vectors + width - 1) * 8
             corners = [fields["a"] + (row * a_row + k * a_depth), b, c + row * c_row]
-            function.call(
-                entry.load(POINTER), [*corners, depth, fields["accumulate"] | k, spare, ahead.get(), *steps]
-            )
+            _call_tile(tile, fields, panel, height, corners, depth, fields["accumulate"] | k, ahead.get())
             next_row.set(row + height)
             ahead.set(ahead.get() + depth * CACHE_LINE)
 
