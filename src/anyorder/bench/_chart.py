@@ -47,9 +47,10 @@ def _draw(chart: _Chart, panels: dict[str, Speeds], machine: str, path: Path) ->
             # Bars start at plain PyTorch's speed, so a loss points to the left.
             speeds = [pair[index] for pair in groups.values()]
             bars = axes.barh(places, [x - 1 for x in speeds], 0.38, 1, color=_COLOURS[index], label=label)
-            axes.bar_label(bars, [f"{x:.{int(x < 10)}f}×" for x in speeds], padding=2, fontsize=8)
+            labels = [f"{x:.{(x < 10) + (x < 1)}f}×" for x in speeds]
+            axes.bar_label(bars, labels, padding=2, fontsize=8)
         every = [1, *(speed for pair in groups.values() for speed in pair)]
-        margin = (max(every) / min(every)) ** 0.2 * 1.1
+        margin = (max(every) / min(every)) ** 0.27 * 1.1
         axes.set(title=heading, xscale="log")
         axes.set_xlim(min(every) / margin if min(every) < 1 else 1, max(every) * margin)
         axes.set_yticks(range(len(groups)), list(groups))

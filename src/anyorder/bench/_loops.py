@@ -20,7 +20,8 @@ from anyorder.bench._torch_jobs import TORCH_JOBS, job_step
 def models(session: Session) -> Iterator[Table]:
     """Public models with and without anyorder.fuse."""
     rows: list[Row] = []
-    for problem in session.problems(shapes("256,8,64"), cells=list(MODELS)):
+    # Unfused, Mamba's penalty takes memory that grows as T². At twice the steps and rows it passes 20 GB.
+    for problem in session.problems(shapes("128,4,64"), cells=list(MODELS)):
         # In float32, rounding can move a spike, and it outweighs one gradient of LTC, where two sums cancel.
         is_steady = problem.cell not in ("snntorch", "LTC")
         if problem.cell == "LTC" and not session.race(problem, _contenders(problem, torch.float64), rounds=1):
