@@ -15,7 +15,7 @@ import llvmlite.binding
 import pytest
 import torch
 from support.children import PATIENCE_SECONDS, check_lstm, exit_code_of
-from support.machine import forgetting_kernels, splitting, using_threads
+from support.machine import forget_kernels, forgetting_kernels, splitting, using_threads
 from support.steps import assert_matches_loop, loop, randn
 
 import anyorder
@@ -54,9 +54,10 @@ def test_threads_compile_run_and_free_kernels_at_once():
 
 
 def test_code_is_not_freed_while_another_thread_compiles():
+    forget_kernels()
     check_small_cell(3)
     with target._LOCK, ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: (choose.cache_clear(), cpu._compile.cache_clear())).result(PATIENCE_SECONDS)
+        pool.submit(forget_kernels).result(PATIENCE_SECONDS)
         engines = list(target._dropped)
         assert engines and not any(engine.closed for engine in engines)
     check_small_cell(3)

@@ -24,23 +24,22 @@ def only_in_full(*cases):
     return [pytest.param(case, marks=pytest.mark.full_length) for case in cases]
 
 
+def forget_kernels():
+    derived = (derivatives.with_saved, derivatives.vjp, derivatives.jvp, chained._chain_of)
+    for cache in (choose, cpu._compile, *derived):
+        cache.cache_clear()
+    warm.known.clear()
+    _repeats._known.clear()
+
+
 @contextlib.contextmanager
 def forgetting_kernels():
     """Nothing derived or compiled before the block is used in it, and nothing from it is used later."""
-    caches = (choose, cpu._compile, derivatives.with_saved, derivatives.vjp, derivatives.jvp)
-    caches += (chained._chain_of,)
-
-    def forget():
-        for cache in caches:
-            cache.cache_clear()
-        warm.known.clear()
-        _repeats._known.clear()
-
     try:
-        forget()
+        forget_kernels()
         yield
     finally:
-        forget()
+        forget_kernels()
 
 
 @contextlib.contextmanager

@@ -140,7 +140,7 @@ def _one_step(problem: Problem, scanned: bool) -> Step:
         return (h, c), h
 
     def forward(x: Tensor) -> Tensor:
-        final: State = (anyorder.scan(step, (zero, zero), x) if scanned else step((zero, zero), x[0]))[0]
+        final: State = (anyorder.scan(step, (zero, zero), x[:1]) if scanned else step((zero, zero), x[0]))[0]
         return final[0]
 
     return job_step(problem.job, layer, problem.input(), forward)
