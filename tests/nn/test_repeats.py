@@ -144,3 +144,19 @@ def test_bad_input_and_autocast_are_seen(name):
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage has been freed"):
         ours(x, state)
+
+
+@pytest.mark.parametrize("name", ["GRU", "GRUCell"])
+def test_a_module_that_was_called_alone_is_still_fused_in_a_step(name):
+    ours, stock = pair(name)
+    xs, h = torch.randn(3, 2, 4, dtype=torch.float64), torch.randn(2, 5, dtype=torch.float64)
+
+    def step(module, h, x):
+        return (module(x[None], h[None])[1][0] if name == "GRU" else module(x, h)), None
+
+    step(ours, h, xs[0])
+    with anyorder.backend("cpu"):
+        final, _ = anyorder.scan(lambda h, x: step(ours, h, x), h, xs)
+    for x in xs:
+        h, _ = step(stock, h, x)
+    torch.testing.assert_close(final, h)

@@ -18,6 +18,7 @@ from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.promotion import common_dtype
 from anyorder._bridge.torch_private import is_recording, likeness_test
 from anyorder._frontend.equations import program_of, shared, with_rows
+from anyorder._frontend.host import Host
 from anyorder._frontend.loop import FlatStep, Loop, directly, resetting, with_resets
 from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
 from anyorder._frontend.lowering.tape import Kind
@@ -27,7 +28,7 @@ from anyorder._frontend.refusal import Unfusable
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
 
-__all__ = ["Relaunch", "apply_equations", "apply_plainly", "likeness_test", "run_equations"]
+__all__ = ["Relaunch", "apply_equations", "apply_plainly", "is_in_a_step", "likeness_test", "run_equations"]
 
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
 Named = Mapping[str, Tensor | None]
@@ -164,6 +165,10 @@ def apply_plainly(
     """`apply_equations` in ordinary PyTorch ops."""
     state = _zeros(inputs[0], state_shapes) if state is None else state
     return tuple(step(tuple(state), tuple(inputs), SimpleNamespace(**weights), *settings)[0])
+
+
+def is_in_a_step() -> bool:
+    return Host.current() is not None
 
 
 def _relaunches(program: Program, x: Tensor, steps: int, batch: int) -> list[Relaunch]:

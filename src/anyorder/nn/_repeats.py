@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyorder._functional.equations import Relaunch, likeness_test
+from anyorder._functional.equations import Relaunch, is_in_a_step, likeness_test
 from anyorder.nn._adapters.opacus import OpacusAware
 
 Units = list[tuple[Relaunch, list[str]]]  # Each launch of a call, with the names of its weights.
@@ -66,4 +66,4 @@ def _reads_its_parameters(module: nn.Module) -> bool:
 
 
 def may_repeat(module: OpacusAware) -> bool:
-    return not torch.compiler.is_dynamo_compiling() and module._opacus is None
+    return not torch.compiler.is_dynamo_compiling() and module._opacus is None and not is_in_a_step()

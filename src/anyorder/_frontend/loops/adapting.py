@@ -31,7 +31,7 @@ _CALLING = {
     *("forward", "inner", "decorate_autocast", "decorate_context", "_call_impl", "_wrapped_call_impl"),
     *("functional_call", "_functional_call"),
 }
-_WITHOUT_COMPILER = "DisableContext.__call__.<locals>._fn"  # What torch.compiler.disable returns.
+_WITHOUT_COMPILER = ("torch._dynamo.eval_frame", "_fn")  # What torch.compiler.disable returns.
 # Each takes a function first, and calls it. A checkpoint does so again in the backward pass.
 _HIGHER_ORDER = {
     torch.utils.checkpoint.checkpoint,
@@ -109,7 +109,8 @@ def _form_of(function: FunctionType) -> CodeType | str | None:
     code, module = function.__code__, str(function.__globals__.get("__name__"))
     is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
     is_go_between = module in _GO_BETWEENS and code.co_name in _CALLING
-    if is_library and not is_go_between and getattr(code, "co_qualname", None) != _WITHOUT_COMPILER:
+    is_uncompiled = (module, code.co_name) == _WITHOUT_COMPILER and hasattr(function, "_torchdynamo_disable")
+    if is_library and not is_go_between and not is_uncompiled:
         return None
     if code.co_flags & _ASYNCHRONOUS:
         return f"{code.co_name} is a coroutine (to fuse it, move the loop to a plain function)"
