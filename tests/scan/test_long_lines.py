@@ -3,18 +3,11 @@
 import pytest
 import torch
 from support.nesting import assert_close, derivatives, fused, randn
+from support.steps import loop
 
 import anyorder
 
 STEPS, BATCH, WIDTH = 3, 2, 75
-
-
-def loop(step, h, xs):
-    ys = []
-    for x in xs:
-        h, y = step(h, x)
-        ys.append(y)
-    return h, torch.stack(ys)
 
 
 @pytest.mark.parametrize(
