@@ -226,6 +226,19 @@ def test_a_copy_is_fused_and_runs_on_its_own_parameters(duplicate):
         assert not torch.allclose(model(x), plain(x))
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _saved_and_loaded])
+def test_a_fused_method_that_is_put_back_on_its_module_is_copied_and_reverted(duplicate):
+    model, x = Recurrent(), data()
+    model.forward = anyorder.fuse(anyorder.fuse(model.forward))
+    assert inspect.signature(model.forward) == inspect.signature(Recurrent().forward)
+    twin = duplicate(model)
+    assert is_fused(twin, x)
+    twin(x).sum().backward()
+    assert model.linear.weight.grad is None
+    assert twin.linear.weight.grad is not None
+    assert not anyorder.explain(anyorder.revert(twin), x).loops
+
+
 def test_hooks_run_as_often_as_they_did():
     def run(x):
         model, seen = Model(), []

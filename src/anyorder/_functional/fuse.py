@@ -40,8 +40,8 @@ def fuse(target: T) -> T:
             if module is target or _has_loops(_class_of(module)):
                 _adopt(module)
         return target
-    if isinstance(target, MethodType):  # A copy of its object then gets its own.
-        return cast(T, MethodType(fuse(target.__func__), target.__self__))
+    if isinstance(target, MethodType) or _is_patch(target):
+        return cast(T, _as_patch(target))
     if isinstance(target, (staticmethod, classmethod)):
         return cast(T, type(target)(fuse(target.__func__)))
     if isinstance(target, type) or not callable(target):
@@ -61,7 +61,20 @@ def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     return fused
 
 
+def _as_patch(method: Any) -> Any:
+    """It is copied and pickled with its object. A bound method would be pickled by name, and load unfused."""
+    if _is_patch(method):
+        return method
+    names = ("__module__", "__name__", "__qualname__", "__doc__")
+    return functools.update_wrapper(functools.partial(_call, method), method, names)
+
+
+def _is_patch(value: Any) -> bool:
+    return type(value) is functools.partial and value.func is _call and len(value.args) == 1
+
+
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Pickles name this function."""
     if torch.compiler.is_compiling():  # A compiler gets the code as written.
         if not torch.compiler.is_dynamo_compiling() and exporting_to_onnx():
             report_plain_loop(_UNROLLED_IN_ONNX)
@@ -94,17 +107,14 @@ def _adopt(module: torch.nn.Module) -> None:
     if "_unfused_class" not in vars(_class_of(module)):
         change_class(module, _fused_class(_class_of(module)))
         if "forward" in vars(module):  # A patch, which hides the class's.
-            module.forward = functools.update_wrapper(
-                functools.partial(_call, module.forward), module.forward
-            )
+            module.forward = _as_patch(module.forward)
 
 
 def unfuse(module: torch.nn.Module) -> None:
     if "_unfused_class" in vars(_class_of(module)):
         change_class(module, vars(_class_of(module))["_unfused_class"])
-        patch: Any = vars(module).get("forward")
-        if getattr(patch, "func", None) is _call:
-            module.forward = patch.args[0]
+    patches = {name: value.args[0] for name, value in vars(module).items() if _is_patch(value)}
+    vars(module).update(patches)
 
 
 def _class_of(module: torch.nn.Module) -> type:
