@@ -23,7 +23,9 @@ from anyorder._backends.onnx import program
 from anyorder._ir.ops import Op
 from anyorder.bench._examples import EXAMPLES, as_plain_loop
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "error:anyorder. the ONNX file takes only"
+)
 
 STEPS, BATCH = Dim("T"), Dim("B")
 FREE = ({0: STEPS, 1: BATCH},)
@@ -193,6 +195,28 @@ def test_an_op_with_no_form_fails_by_name(monkeypatch):
     monkeypatch.setattr(program, "PRINTED", program.PRINTED - {Op.TANH})
     with pytest.raises(torch.onnx.OnnxExporterError, match="no ONNX form for tanh"):
         exported(model("reflected"))
+
+
+def _attends(h, x_t, x):
+    return torch.tanh(x_t + ((x * h).sum(-1, keepdim=True).softmax(0) * x).sum(0))
+
+
+def _mixes_rows(h, x_t, x):
+    return torch.tanh(x_t + h - h.mean(0))
+
+
+@pytest.mark.parametrize(("update", "size"), [(_attends, 4), (_mixes_rows, 3)])
+def test_a_step_that_fixes_a_free_size_says_so(update, size):
+    def run(m, x):
+        return anyorder.scan(lambda h, x_t: (update(h, x_t, x),) * 2, torch.zeros_like(x[0]), x)[1]
+
+    with pytest.warns(UserWarning, match=rf"example's size of {size} .* the step at .*test_onnx.py:\d+"):
+        proto = exported(Calls(run))
+    x = sequence(4, 3)
+    states = [torch.zeros_like(x[0])]
+    for x_t in x:
+        states.append(update(states[-1], x_t, x))
+    assert_runtime_agrees(proto, torch.stack(states[1:]), [x])
 
 
 def test_loops_under_fuse_are_unrolled_with_a_warning():

@@ -1,8 +1,10 @@
 """Gives `torch.onnx.export` a translation of the operator `anyorder::scan`, unasked."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,20 @@ def prepare_for_onnx(scan: Scan) -> None:
 
     check_printable(scan)
     _offer_translations()
+
+
+@contextlib.contextmanager
+def reporting_fixed_sizes(tensors: Sequence[Tensor], step: str) -> Iterator[None]:
+    """`torch.export` raises if a size that was to be free is fixed. The ONNX exporter goes on in silence."""
+    before = torch_private.fixed_symbols(tensors)
+    yield
+    sizes = {size for symbol, size in torch_private.fixed_symbols(tensors).items() if symbol not in before}
+    for size in sorted(sizes):
+        warnings.warn(
+            f"anyorder: the ONNX file takes only the example's size of {size} on an axis that was to be "
+            f"free, because {step} works across that whole axis (to serve other sizes, pad to one and mask)",
+            stacklevel=1,
+        )
 
 
 def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]:

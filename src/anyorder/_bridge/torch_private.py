@@ -373,6 +373,13 @@ def example_of(size: torch.SymInt) -> int | None:
     return size.node.hint  # type: ignore[no-any-return]
 
 
+def fixed_symbols(tensors: Sequence[Tensor]) -> dict[str, int]:
+    """The sizes that were free when the trace began, and that it has since had to fix."""
+    shapes = getattr(torch._guards.detect_fake_mode(tensors), "shape_env", None)
+    ranges = {} if shapes is None else shapes.var_to_range
+    return {str(symbol): int(span.lower) for symbol, span in ranges.items() if span.is_singleton()}
+
+
 def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call writes to. Batch norm's schema does not own up to its statistics."""
     is_batch_norm = "batch_norm" in op.__name__ or "instance_norm" in op.__name__

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.onnx_export import reporting_fixed_sizes
 from anyorder._frontend.host import Host
 from anyorder._frontend.loop import Loop, directly
 from anyorder._frontend.lowering.program import (
@@ -120,6 +122,14 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
 
 
 def _prove(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
+    if not exporting_to_onnx():
+        return _prove_for_any_batch(loop, is_watched, place)
+    step = "the step" if place is None else f"the step at {place}"
+    with reporting_fixed_sizes([*loop.carries, *loop.inputs], step):
+        return _prove_for_any_batch(loop, is_watched, place)
+
+
+def _prove_for_any_batch(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
     if isinstance(loop.batch, torch.SymInt):
         found = _attempt(loop, is_watched, place, loop.batch)
         if isinstance(found, _Fused):
