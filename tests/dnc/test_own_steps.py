@@ -1,9 +1,11 @@
 """What the DNC needs of the compiler serves steps that users write."""
 
+import copy
+
 import pytest
 import torch
 from support.dnc_loop import allocation
-from support.nesting import assert_same_derivatives, randn
+from support.nesting import as_double, assert_same_derivatives, randn
 from support.steps import loop
 from torch import nn
 
@@ -22,21 +24,31 @@ def test_an_attention_decoder_over_closed_over_encodings(positions, dtype):
         nn.GRUCell(2 * WIDTH, WIDTH),
         nn.Linear(WIDTH, WIDTH),
         nn.Linear(WIDTH, WIDTH),
-        nn.Linear(WIDTH, 1),
+        # The softmax cancels this bias, so in float32 its derivatives are rounding noise about zero.
+        nn.Linear(WIDTH, 1, bias=dtype is torch.float64),
     )
-    cell, query, key, energy = modules = nn.ModuleList(parts).to(dtype)
+    modules = nn.ModuleList(parts).to(dtype)
     init = randn(BATCH, WIDTH, dtype=dtype), randn(BATCH, WIDTH, dtype=dtype)
 
-    def decode(carry, target):
-        h = cell(torch.cat([target, carry[1]], 1), carry[0])
-        scores = energy(torch.tanh(key(encoded) + query(h).unsqueeze(1))).squeeze(2)
-        attention = scores.masked_fill(padding, -torch.inf).softmax(1)
-        context = torch.bmm(attention.unsqueeze(1), encoded).squeeze(1)
-        return (h, context), (context, attention)
+    def decoded_by(scan, modules, encoded, targets, *init):
+        cell, query, key, energy = modules
 
-    arguments = [encoded, targets, init, list(modules.parameters())]
+        def decode(carry, target):
+            h = cell(torch.cat([target, carry[1]], 1), carry[0])
+            scores = energy(torch.tanh(key(encoded) + query(h).unsqueeze(1))).squeeze(2)
+            attention = scores.masked_fill(padding, -torch.inf).softmax(1)
+            context = torch.bmm(attention.unsqueeze(1), encoded).squeeze(1)
+            return (h, context), (context, attention)
+
+        return scan(decode, init, targets)
+
+    inputs = [encoded, targets, *init]
+    exact_modules, exact_inputs = copy.deepcopy(modules).double(), as_double(inputs)
     assert_same_derivatives(
-        lambda: anyorder.scan(decode, init, targets), arguments, lambda: loop(decode, init, targets)
+        lambda: decoded_by(anyorder.scan, modules, *inputs),
+        [*inputs, *modules.parameters()],
+        lambda: decoded_by(loop, exact_modules, *exact_inputs),
+        [*exact_inputs, *exact_modules.parameters()],
     )
 
 
