@@ -2,6 +2,9 @@
 
 import re
 
+import torch
+from support.op_database.trials import HUGE
+
 # Their values are whatever the memory held.
 NO_VALUES = {"empty_like", "new_empty", "new_empty_strided"}
 
@@ -37,6 +40,16 @@ _UNSPECIFIED = [
     # At a pole its trigamma is a large number that rounding left finite.
     ("polygamma", "kinks|large"),
 ]
+
+_SUMS_OF_PRODUCTS = r"mm$|mv$|matmul|dot$|^inner|einsum|\.(bi)?linear$|\.conv\dd"
+
+
+def with_one_right_result(name, trial):
+    """`-inf + HUGE * HUGE` is `-inf` by a fused multiply-add, and else NaN. BLAS chooses by processor."""
+    if trial.label != "not finite" or not re.search(_SUMS_OF_PRODUCTS, name):
+        return trial
+    tensors = [x.masked_fill(x == HUGE, 1e50) if x.dtype is torch.float64 else x for x in trial.tensors]
+    return trial._replace(tensors=tensors)
 
 
 def tolerance_for(name):

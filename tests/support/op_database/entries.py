@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from support.op_database.comparison import ONE_ROW, PER_ROW, REFUSED, WRONG, Verdict, judge
-from support.op_database.departures import NO_VALUES, is_unspecified, tolerance_for
+from support.op_database.departures import NO_VALUES, is_unspecified, tolerance_for, with_one_right_result
 from support.op_database.trials import failing_calls, trials_of
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves
@@ -91,6 +91,7 @@ def _dtypes(entry):
 
 
 def _judge(name, trial, backend):
+    trial = with_one_right_result(name, trial)
     # Far from zero, the formulas of derivatives lose digits, each in its own way.
     verdict = judge(trial, backend, max(tolerance_for(name), 1e-4 if trial.label == "large" else 0))
     is_a_value = verdict.kind == WRONG and verdict.detail.startswith("order")

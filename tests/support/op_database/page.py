@@ -39,6 +39,8 @@ Results may differ from PyTorch's in these ways:
 - `topk` and `kthvalue` order equal elements as a stable sort does. PyTorch leaves that order open.
 - `var_mean`, `std_mean`, layer and group norm, `interpolate`, `polygamma`, transposed convolution and
   attention may treat an infinity otherwise, giving NaN or not. As an integer, it may become another number.
+- In a matrix product or convolution, a term that overflows beside an infinity may give NaN or not. In PyTorch
+  that depends on the processor too.
 - Attention is compared with PyTorch's `MATH` backend. At scores near 1e9, its derivatives round otherwise.
 - Of several NaNs in a window, max pooling may name another.
 - At zero times the logarithm of a negative number, every derivative of `xlogy` and `xlog1py` is zero.

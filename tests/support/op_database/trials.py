@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+HUGE = 1e200  # Its square overflows.
+
 # Each pool is short, so that elements tie.
 POOLS = {
     "kinks": (0.0, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 3.0, -3.0, 6.0),
     "zeros and ones": (0.0, 1.0),
     "large": (0.0, 1.0, 30.5, -30.5, 700.0, -750.25, 1e6),
-    "not finite": (0.0, -0.0, 1.0, -1.5, 0.25, 1e200, math.inf, -math.inf, math.nan),
+    "not finite": (0.0, -0.0, 1.0, -1.5, 0.25, HUGE, math.inf, -math.inf, math.nan),
 }
 
 
