@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.nesting import fused
 from support.op_database.comparison import ONE_ROW, PER_ROW, RAISED, WRONG, judge
-from support.op_database.trials import Trial
+from support.op_database.trials import HUGE, Trial
 
+import anyorder
 from anyorder._frontend.lowering import table
 from anyorder._frontend.lowering.axes import broadcasting
 
@@ -31,6 +33,20 @@ def test_a_slice_is_right_and_the_manual_names_only_fused_ops():
     assert run.returncode == 0, run.stdout + run.stderr
     assert int(re.search(r"(\d+) are fused", run.stdout)[1]) >= 40
     assert int(re.search(r"differentiable \| (\d+)", page.read_text(encoding="utf-8"))[1]) >= 300
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [(torch.float64, HUGE), (torch.float32, 1e30)])
+@pytest.mark.parametrize("is_per_row", [False, True])
+def test_a_product_that_overflows_one_way_is_infinite(dtype, huge, is_per_row):
+    """The database keeps its products from overflowing, since terms of both signs have no one result."""
+    weight = torch.tensor([[huge, -huge, 0], [1, 1, 2]], dtype=dtype)
+    xs = torch.tensor([huge, 1], dtype=dtype).repeat(4, 5, 1)
+
+    def step(_, x):
+        return None, torch.bmm(x[:, None], weight + 0 * x[:, :, None])[:, 0] if is_per_row else x @ weight
+
+    _, ys = fused(anyorder.scan, step, None, xs)
+    assert torch.equal(ys, torch.tensor([torch.inf, -torch.inf, 2], dtype=dtype).expand(4, 5, 3))
 
 
 def trial(function, width, axis=None):
