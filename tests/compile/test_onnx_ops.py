@@ -240,7 +240,7 @@ def test_fused_torch_ops_match_the_plain_loop(group, dtype, monkeypatch):
     def step(h, x):
         return 0.5 * h + x, [use(h, x, w) for use in GROUPS[group].values()]
 
-    monkeypatch.setattr("anyorder._frontend.lowering.program.launch", in_onnx_runtime)
+    monkeypatch.setattr("anyorder._lowering.program.launch", in_onnx_runtime)
     h, xs = randn(7, 6, dtype=dtype), randn(2, 7, 6, dtype=dtype)
     with torch.no_grad():
         _, found = anyorder.scan(step, h, xs)

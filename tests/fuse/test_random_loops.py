@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from support.programs.loops import check
 
-from anyorder._frontend.loops import state, trial
+from anyorder._loops import state, trial
 
 
 def test_random_loops_agree():

@@ -18,8 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import anyorder
-from anyorder import nn
-from anyorder._bridge import torch_private
+from anyorder import _torch, nn
 from anyorder.nn._native import blocks
 
 STEPS, BATCH, INPUT, HIDDEN = 6, 3, 7, 5
@@ -52,7 +51,7 @@ class Refusing(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         assert ctx.trains, "a backward outside training mode"
-        assert not torch_private.is_legacy_batched(gradient)
+        assert not _torch.is_legacy_batched(gradient)
         if not torch.is_grad_enabled():
             return None, gradient
         return None, Refusing.apply(False, gradient.detach().requires_grad_())

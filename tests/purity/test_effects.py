@@ -15,7 +15,7 @@ import pytest
 import torch
 from support.watching import collecting, name_of, watch
 
-from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._lowering.refusal import HasEffect, Unfusable
 
 TOTAL = 0
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from support.watching import Host, is_tensor, name_of, watch
 from torch import distributions, nn
 
-from anyorder._frontend.purity import Watcher
-from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._lowering.refusal import HasEffect, Unfusable
+from anyorder._tracing.purity import Watcher
 
 
 class Tagged(torch.Tensor):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from support.watching import Host, is_tensor, watch
 
-from anyorder._frontend.purity import Fault, Watcher, place_of
-from anyorder._frontend.purity.opcodes import expressions
-from anyorder._frontend.refusal import HasEffect, Unfusable
+from anyorder._lowering.refusal import HasEffect, Unfusable
+from anyorder._tracing.purity import Fault, Watcher, place_of
+from anyorder._tracing.purity.opcodes import expressions
 
 
 def marker(*args):
@@ -189,7 +189,7 @@ def test_a_store_is_not_deferred_past_an_alias_of_the_dict():
 
 
 def test_our_own_functions_run_natively_but_what_they_are_given_is_watched():
-    ours, log = {"__name__": "anyorder._frontend.example"}, []
+    ours, log = {"__name__": "anyorder._tracing.example"}, []
     exec("def run(log, callback): log.append('ours'); return callback()", ours)
     with pytest.raises(HasEffect, match="appends"):
         watch(lambda: ours["run"](log, lambda: log.append("theirs")))

@@ -6,11 +6,11 @@ import pytest
 from support.programs.comparison import FELL_BACK, FUSED, RAISED, Disagreement, compare
 from support.programs.writing import write
 
-from anyorder._frontend import running
-from anyorder._frontend.host import Host
-from anyorder._frontend.loop import directly
-from anyorder._frontend.lowering import program
-from anyorder._frontend.lowering.terms import Terms
+from anyorder._loops import running
+from anyorder._loops.loop import directly
+from anyorder._lowering import program
+from anyorder._lowering.terms import Terms
+from anyorder._tracing.host import Host
 
 
 def verdicts(seeds, backend="eager"):

@@ -12,7 +12,7 @@ from support.steps import assert_matches_loop, loop, randn
 from torch import nn
 
 import anyorder
-from anyorder._frontend.lowering.table import RULES
+from anyorder._lowering.table import RULES
 
 
 def swallowing(h):

@@ -13,8 +13,8 @@ from support.op_database.comparison import ONE_ROW, PER_ROW, RAISED, WRONG, judg
 from support.op_database.trials import HUGE, Trial
 
 import anyorder
-from anyorder._frontend.lowering import table
-from anyorder._frontend.lowering.axes import broadcasting
+from anyorder._lowering import table
+from anyorder._lowering.axes import broadcasting
 
 _TESTS = Path(__file__).parents[1]
 

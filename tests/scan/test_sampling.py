@@ -10,7 +10,7 @@ from support.steps import loop
 from torch import distributions as D
 
 import anyorder
-from anyorder._frontend.lowering.ports import Gathering
+from anyorder._lowering.ports import Gathering
 
 STEPS, ROWS, WIDTH = 100, 50, 4
 WEIGHTS = torch.tensor([1.0, 0.0, 5.0, 2.0])

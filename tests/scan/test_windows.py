@@ -10,8 +10,8 @@ from support.steps import assert_matches_loop, loop, randn
 from torch import nn
 
 import anyorder
-from anyorder._frontend.lowering.program import Program
 from anyorder._ir.ops import Op
+from anyorder._lowering.program import Program
 
 LINE, IMAGE, VOLUME = (4, 9), (4, 5, 6), (2, 4, 3, 5)
 

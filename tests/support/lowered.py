@@ -4,11 +4,11 @@ import contextlib
 import functools
 from unittest import mock
 
-from anyorder._frontend.lowering import decomposing, program
-from anyorder._frontend.lowering.complex.formulas import never_in_a_body
-from anyorder._frontend.lowering.rules.creation import made_before_the_launch
-from anyorder._frontend.lowering.rules.derivatives import keep
-from anyorder._frontend.lowering.table import DECOMPOSITIONS, RULES
+from anyorder._lowering import decomposing, program
+from anyorder._lowering.complex.formulas import never_in_a_body
+from anyorder._lowering.rules.creation import made_before_the_launch
+from anyorder._lowering.rules.derivatives import keep
+from anyorder._lowering.table import DECOMPOSITIONS, RULES
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from support.steps import assert_matches_loop, randn
 
-from anyorder._frontend.lowering.program import Program
+from anyorder._lowering.program import Program
 
 ROWS = 3
 

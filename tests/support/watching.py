@@ -2,7 +2,7 @@
 
 import torch
 
-from anyorder._frontend.purity import Watcher
+from anyorder._tracing.purity import Watcher
 
 
 class Host:

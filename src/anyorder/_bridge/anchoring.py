@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from anyorder._bridge.capture import LIBRARY
-from anyorder._bridge.torch_private import is_compiling
 from anyorder._bridge.vetting import Operands
+from anyorder._torch import is_compiling
 
 
 def anchor_backward(results: Sequence[Tensor]) -> None:

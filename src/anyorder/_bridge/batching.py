@@ -6,9 +6,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from anyorder._bridge.execute import Call
-from anyorder._bridge.torch_private import is_legacy_batched, legacy_batch, legacy_unbatch, legacy_vmap_depth
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role
+from anyorder._torch import is_legacy_batched, legacy_batch, legacy_unbatch, legacy_vmap_depth
 
 Run = Callable[[Call, Operands], Sequence[Tensor]]
 

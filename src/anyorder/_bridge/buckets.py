@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 
 Integers = NDArray[np.int64]
 
@@ -128,18 +128,18 @@ def buckets_of_mask(live: Tensor, costs: Costs) -> Buckets | None:
 
 def on_host(tensor: Tensor) -> NDArray[Any] | None:
     """Its values. None if that would wait for a device, or if `vmap` gives each sample its own."""
-    if not torch_private.transforms_active():
+    if not _torch.transforms_active():
         return tensor.numpy() if tensor.is_cpu and type(tensor) is Tensor else None
     inner = torch.func.debug_unwrap(tensor)
     if not inner.is_cpu or type(inner) is not Tensor or inner.shape != tensor.shape:
         return None
-    with torch_private.undisturbed():
+    with _torch.undisturbed():
         return inner.numpy()
 
 
 def can_be_split(tensors: Sequence[Tensor | None]) -> bool:
     """A tracer must record what is right for any lengths, and a subclass may lack the ops that copy."""
-    if torch.compiler.is_compiling() or torch_private.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if torch.compiler.is_compiling() or _torch.is_recording() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     return all(
         x is None or (type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided) for x in tensors

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.kernel import Extent
-from anyorder._bridge import torch_private
 from anyorder._bridge.flops import offer_formula
 from anyorder._bridge.onnx_export import prepare_for_onnx
 from anyorder._bridge.vetting import Operands
@@ -73,7 +73,7 @@ def opaque(function: Callable[P, T]) -> Callable[P, T]:
 
     Its arguments must be tensors, numbers and containers of them. The first may be a module-level function.
     """
-    torch_private.never_compile_alone(function)
+    _torch.never_compile_alone(function)
 
     @functools.wraps(function)
     def entry(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES
-from anyorder._bridge import torch_private
 from anyorder._bridge.batching import Run, run_mapped, run_under_legacy_vmap
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.derivatives import check_size
@@ -43,8 +43,8 @@ def _runner(chain: Chain) -> Run:
 
 
 def _apply(job: _Job, operands: Operands) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() or torch_private.transforms_active() or torch_private.forward_mode_active():
-        return torch_private.quick_apply(_ChainFunction, job, *operands)  # type: ignore[no-any-return]
+    if torch.is_grad_enabled() or _torch.transforms_active() or _torch.forward_mode_active():
+        return _torch.quick_apply(_ChainFunction, job, *operands)  # type: ignore[no-any-return]
     return _execute(job, operands)
 
 
@@ -88,15 +88,15 @@ class _ChainFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         varying = ctx.needs_input_grad[1:]
-        if torch_private.forward_mode_active():
+        if _torch.forward_mode_active():
             ctx.save_for_forward(*operands)
             pairs = zip(varying, operands, strict=True)
-            varying = tuple([flag or (x is not None and torch_private.has_tangent(x)) for flag, x in pairs])
+            varying = tuple([flag or (x is not None and _torch.has_tangent(x)) for flag, x in pairs])
         ctx.constant = _constant_results(ctx.chain, ctx.call.extent.steps, varying)
         ctx.mark_non_differentiable(*[output[position] for position in ctx.constant])
 
     @staticmethod
-    @torch_private.never_compile_alone
+    @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         operands = ctx.saved_tensors
         seeded = tuple([cotangent is not None for cotangent in cotangents])
@@ -111,7 +111,7 @@ class _ChainFunction(torch.autograd.Function):
         chain, operands = _differentiable(ctx.chain), ctx.saved_tensors
         derived = _push_forward(chain, tuple([tangent is not None for tangent in tangents]))
         seeds = [
-            tangent if x is None else torch_private.tangent_as(tangent, x.dtype)
+            tangent if x is None else _torch.tangent_as(tangent, x.dtype)
             for tangent, x in zip(tangents, operands, strict=True)
         ]
         found = _run_derived(ctx.call, derived, operands, seeds)
@@ -148,6 +148,6 @@ def _run_derived(call: Call, derived: Derived, operands: Operands, seeds: Operan
         return {}
     call = replace(call, scan=_ports(derived.chain), forced=call.forced or forced_backend())
     run, present = _runner(derived.chain), [seed for seed in seeds if seed is not None]
-    if any(map(torch_private.is_legacy_batched, present)):
+    if any(map(_torch.is_legacy_batched, present)):
         run = functools.partial(run_under_legacy_vmap, run)
     return dict(zip(derived.targets, run(call, [*operands, *present]), strict=True))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ _repeats: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
 
 def as_first_run(settings: T) -> T:
     """Takes the settings that are in force, once for each launch and each choice of route."""
-    region, repeat = torch_private.checkpoint_region()
+    region, repeat = _torch.checkpoint_region()
     if region is None:
         return settings
     noted = _first_runs.setdefault(region, [])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._backends.warning import warn_once
-from anyorder._bridge import torch_private
 from anyorder._bridge.anchoring import anchor_backward
 from anyorder._bridge.capture import LIBRARY
 from anyorder._bridge.choice import forced_backend
@@ -31,7 +31,7 @@ def _differentiable(
     call = _call(program, operands, extent, order, saved)
     if torch.is_grad_enabled():
         call.visible = len(call.scan.results)  # The caller gets them all, so none may be kept as its own.
-    if torch_private.is_recording():
+    if _torch.is_recording():
         results = list(run(call, operands))
         anchor_backward(results)
         return results
@@ -94,5 +94,5 @@ def _laid_out(results: Sequence[Tensor], scan: Scan, operands: Operands) -> list
 LIBRARY.impl("scan", also_for_version_1(_plain), "CompositeExplicitAutograd")
 LIBRARY.impl("scan", also_for_version_1(_differentiable), "Autograd")
 # torch.func must meet the Function before it handles the operator, as it does in the eager path.
-LIBRARY.impl("scan", also_for_version_1(_differentiable), torch_private.TRANSFORMS_KEY)
+LIBRARY.impl("scan", also_for_version_1(_differentiable), _torch.TRANSFORMS_KEY)
 torch.library.register_fake("anyorder::scan", also_for_version_1(_fake, is_fake=True), lib=LIBRARY)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -22,15 +22,15 @@ def call_unread(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def in_forward_mode() -> bool:
-    return torch_private.forward_mode_active()
+    return _torch.forward_mode_active()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def count_python_draws() -> int:
-    return torch_private.draws_that_dynamo_defers()
+    return _torch.draws_that_dynamo_defers()
 
 
-break_graph = torch_private.graph_breaker()
+break_graph = _torch.graph_breaker()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -44,7 +44,7 @@ def _name_of(function: Callable[..., Any]) -> str:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], is_dual: bool) -> Any:
     function, *leading = [_FUNCTIONS[name] for name in names]
-    with torch_private.at_dual_level(is_dual):
+    with _torch.at_dual_level(is_dual):
         return function(*leading, *args, **kwargs)
 
 
@@ -65,7 +65,7 @@ class Subgraph:
     def differentiates(self) -> bool:
         """Dynamo spells a transform out in private calls, which must see real tensors."""
         graphs = [each.graph for each in self._module.modules() if isinstance(each, fx.GraphModule)]
-        return any(torch_private.is_transforming(node.target) for graph in graphs for node in graph.nodes)
+        return any(_torch.is_transforming(node.target) for graph in graphs for node in graph.nodes)
 
     def entry_args(self) -> Any:
         return fx.map_arg(self._entry.args, self._values.__getitem__)
@@ -89,9 +89,7 @@ class Subgraph:
                     error.args = (error.args[0].partition("\n\nWhile executing")[0], *error.args[1:])
                 # A graph has no `with` blocks, only calls that open and close them.
                 for later in nodes[position + 1 :]:
-                    if torch_private.restores_mode(later.target) and values.keys() >= {
-                        *later.all_input_nodes
-                    }:
+                    if _torch.restores_mode(later.target) and values.keys() >= {*later.all_input_nodes}:
                         interpreter.run_node(later)
                 raise
         return values

@@ -12,16 +12,16 @@ from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.choice import backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
-from anyorder._bridge.torch_private import (
+from anyorder._bridge.vetting import Operands, vet
+from anyorder._bridge.warm import keep_warm, run_if_warm
+from anyorder._ir.ops import DType
+from anyorder._ir.scan import Scan
+from anyorder._torch import (
     below_autograd,
     count_dispatch_modes,
     forward_mode_active,
     is_profiling,
 )
-from anyorder._bridge.vetting import Operands, vet
-from anyorder._bridge.warm import keep_warm, run_if_warm
-from anyorder._ir.ops import DType
-from anyorder._ir.scan import Scan
 
 _META = torch.device("meta")
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from anyorder._bridge.torch_private import flop_registries
 from anyorder._ir.ops import Op
 from anyorder._ir.text import parse
+from anyorder._torch import flop_registries
 
 
 def offer_formula() -> None:

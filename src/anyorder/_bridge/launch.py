@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
-from anyorder._bridge import derivatives, torch_private
+from anyorder._bridge import derivatives
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.checkpointing import Settings, as_first_run
@@ -33,15 +34,15 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tenso
     only for the kernel. Each result has its node's dtype.
     """
     scan = derivatives.tracking_absence(scan)
-    if torch_private.is_recording():  # Above autograd, so that an exported program holds no saved results.
+    if _torch.is_recording():  # Above autograd, so that an exported program holds no saved results.
         return as_operator(scan, operands, Extent(steps, batch))
     call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
-    if torch.is_grad_enabled() or torch_private.transforms_active() or torch_private.forward_mode_active():
+    if torch.is_grad_enabled() or _torch.transforms_active() or _torch.forward_mode_active():
         return list(run_as_asked(call, operands))
     return execute(call, operands)
 
 
-@torch_private.never_compile_alone
+@_torch.never_compile_alone
 def run_as_asked(call: Call, operands: Operands) -> Sequence[Tensor]:
     """In chunks, within `recompute` or if it would save too much."""
     call.forced, chunk_steps = as_first_run(Settings(call.forced, chunk_steps_in_force.get()))
@@ -56,9 +57,9 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
         wanted = tuple([operand is not None and operand.requires_grad for operand in operands])
         if True in wanted:
             call = call.of(derivatives.with_saved(call.scan, call.visible, wanted), call.visible)
-            return torch_private.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
-    if torch_private.transforms_active() or torch_private.forward_mode_active():
-        return torch_private.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
+            return _torch.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
+    if _torch.transforms_active() or _torch.forward_mode_active():
+        return _torch.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
     return execute(call, operands)
 
 
@@ -73,16 +74,16 @@ class ScanFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands, *output[ctx.call.visible :])
         varying = ctx.needs_input_grad[1:]
-        if torch_private.forward_mode_active():
+        if _torch.forward_mode_active():
             ctx.save_for_forward(*operands)
             pairs = zip(varying, operands, strict=True)
-            varying = tuple([flag or (x is not None and torch_private.has_tangent(x)) for flag, x in pairs])
+            varying = tuple([flag or (x is not None and _torch.has_tangent(x)) for flag, x in pairs])
         ctx.constant = ctx.call.constant_results(varying)
         if ctx.constant:
             ctx.mark_non_differentiable(*[output[position] for position in ctx.constant])
 
     @staticmethod
-    @torch_private.never_compile_alone
+    @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call = _differentiable(ctx.call)
         tensors = _saved_tensors(ctx)
@@ -119,7 +120,7 @@ class ScanFunction(torch.autograd.Function):
         derivative = derivatives.jvp(call.scan, tuple([tangent is not None for tangent in tangents]))
         operands = ctx.saved_tensors
         seeds = [
-            tangent if x is None else torch_private.tangent_as(tangent, x.dtype)
+            tangent if x is None else _torch.tangent_as(tangent, x.dtype)
             for tangent, x in zip(tangents, operands, strict=True)
         ]
         found = _run_derivative(call, derivative, len(call.scan.results), operands, (), seeds)
@@ -170,7 +171,7 @@ def _run_derivative(
 ) -> list[Tensor | None]:
     scan, forced = derivative.scan, call.forced or forced_backend()
     derived = Call(scan, len(scan.results), call.extent, call.order + 1, forced, call.recorders)
-    is_mapped = any(seed is not None and torch_private.is_legacy_batched(seed) for seed in seeds)
+    is_mapped = any(seed is not None and _torch.is_legacy_batched(seed) for seed in seeds)
     return derivatives.run_derivative(
         derivative,
         count,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 from anyorder._bridge.choice import NATIVE, setting
 from anyorder._bridge.explain import Launch, record, recorders
 
@@ -32,11 +32,11 @@ class Routes(NamedTuple):
 def run_natively(routes: Routes, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Takes plain tensors with no tangents. The results are not views, and may be changed in place."""
     record(Launch(NATIVE, 0, description=routes.description))
-    with torch_private.without_autocast(), _outside_transforms():
+    with _torch.without_autocast(), _outside_transforms():
         if not needs_backward(tensors):
             return [y.detach() for y in routes.by_op(routes.prepare([x.detach() for x in tensors]), False)]
-        results = routes.by_op(torch_private.quick_apply(_Entry, routes.prepare, *tensors), True)
-        return torch_private.quick_apply(_Exit, (routes, len(tensors)), *tensors, *results)  # type: ignore[no-any-return]
+        results = routes.by_op(_torch.quick_apply(_Entry, routes.prepare, *tensors), True)
+        return _torch.quick_apply(_Exit, (routes, len(tensors)), *tensors, *results)  # type: ignore[no-any-return]
 
 
 def needs_backward(tensors: Sequence[Tensor]) -> bool:
@@ -45,8 +45,8 @@ def needs_backward(tensors: Sequence[Tensor]) -> bool:
 
 def _outside_transforms() -> contextlib.AbstractContextManager[object]:
     """A backward under `vmap` may repeat a forward that ran outside it, for a checkpoint or for the scans."""
-    is_inside = torch_private.transforms_active()
-    return torch_private.outside_transforms() if is_inside else contextlib.nullcontext()
+    is_inside = _torch.transforms_active()
+    return _torch.outside_transforms() if is_inside else contextlib.nullcontext()
 
 
 class _Entry(torch.autograd.Function):
@@ -59,7 +59,7 @@ class _Entry(torch.autograd.Function):
         return prepared
 
     @staticmethod
-    @torch_private.never_compile_alone
+    @_torch.never_compile_alone
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         # Given no cotangents, MPS's op still returns zeros, and they would refuse to be differentiated.
         return (None, *([None] * len(gradients) if torch.is_grad_enabled() else gradients))
@@ -77,13 +77,13 @@ class _Exit(torch.autograd.Function):
         return tuple([y.clone() for y in tensors[ctx.count :]])  # The op has saved its own.
 
     @staticmethod
-    @torch_private.never_compile_alone
+    @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         if _is_plain(cotangents):
             record(Launch(NATIVE, 1, description=ctx.routes.description), ctx.recorders)
             return (None, *[None] * ctx.count, *cotangents)
         edges = zip(ctx.needs_input_grad[1 : 1 + ctx.count], ctx.next_functions, strict=False)
-        wanted = [needed and torch_private.will_execute(node) is not False for needed, (node, _) in edges]
+        wanted = [needed and _torch.will_execute(node) is not False for needed, (node, _) in edges]
         with setting(recorders, recorders.get() or ctx.recorders):
             gradients = _pull_back(ctx.routes.by_scans, ctx.saved_tensors, wanted, cotangents)
         return (None, *gradients, *[None] * len(cotangents))
@@ -93,9 +93,9 @@ def _is_plain(cotangents: Sequence[Tensor | None]) -> bool:
     """Whether this backward is neither differentiated, in either mode, nor mapped."""
     return not (
         torch.is_grad_enabled()
-        or torch_private.forward_mode_active()
-        or torch_private.transforms_active()
-        or any(x is not None and torch_private.is_legacy_batched(x) for x in cotangents)
+        or _torch.forward_mode_active()
+        or _torch.transforms_active()
+        or any(x is not None and _torch.is_legacy_batched(x) for x in cotangents)
     )
 
 
@@ -105,7 +105,7 @@ def _pull_back(
     seeds = [seed for seed in cotangents if seed is not None]
     if not seeds or True not in wanted:
         return [None] * len(wanted)
-    with _outside_transforms(), torch.enable_grad(), torch_private.without_autocast():
+    with _outside_transforms(), torch.enable_grad(), _torch.without_autocast():
         # Aliases, so that a tensor that is given twice, or made from another, gets only its own share.
         aliases = [x.view_as(x) for x in tensors]
         results = [y for y, seed in zip(function(aliases), cotangents, strict=True) if seed is not None]

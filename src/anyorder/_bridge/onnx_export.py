@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 from anyorder._ir.scan import Scan
 from anyorder._ir.text import parse
 
@@ -26,9 +26,9 @@ def prepare_for_onnx(scan: Scan) -> None:
 @contextlib.contextmanager
 def reporting_fixed_sizes(tensors: Sequence[Tensor], step: str) -> Iterator[None]:
     """`torch.export` raises if a size that was to be free is fixed. The ONNX exporter goes on in silence."""
-    before = torch_private.fixed_symbols(tensors)
+    before = _torch.fixed_symbols(tensors)
     yield
-    sizes = {size for symbol, size in torch_private.fixed_symbols(tensors).items() if symbol not in before}
+    sizes = {size for symbol, size in _torch.fixed_symbols(tensors).items() if symbol not in before}
     for size in sorted(sizes):
         warnings.warn(
             f"anyorder: the ONNX file takes only the example's size of {size} on an axis that was to be "
@@ -47,7 +47,7 @@ def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]
 def _offer_translations() -> None:
     from anyorder._backends.onnx import MISSING
 
-    torch_private.offer_onnx_translations({(torch.ops.anyorder.scan.default, False): _translation, **MISSING})
+    _torch.offer_onnx_translations({(torch.ops.anyorder.scan.default, False): _translation, **MISSING})
 
 
 def _translation(_: None) -> Callable[..., list[Any]]:
@@ -60,7 +60,7 @@ def _translation(_: None) -> Callable[..., list[Any]]:
         program: str, operands: Sequence[Any], extent: Sequence[Any], order: int = 0, saved: int = 0
     ) -> list[Any]:
         nodes, results = print_scan(parse(program), operands, extent, f"anyorder{next(numbers)}")
-        torch_private.add_onnx_nodes(nodes)
+        _torch.add_onnx_nodes(nodes)
         return results
 
     return scan

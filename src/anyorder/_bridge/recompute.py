@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._bridge import derivatives, torch_private
+from anyorder import _torch
+from anyorder._bridge import derivatives
 from anyorder._bridge.chained import run_without_saving
 from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
@@ -63,13 +64,13 @@ def chunk_for(call: Call, operands: Operands, asked_steps: int | None) -> Chunk 
     if asked_steps is None and not _footprint(call.scan).is_better_recomputed:
         return None
     # Under a transform, an operand can need a gradient without saying so.
-    is_transformed = torch_private.transforms_active()
+    is_transformed = _torch.transforms_active()
     if not is_transformed and not any(x is not None and x.requires_grad for x in operands):
         return None
     if asked_steps is not None:
         return Chunk(asked_steps, batch)
     footprint, is_cpu = _footprint(call.scan), next(x for x in operands if x is not None).is_cpu
-    row_bytes = footprint.saved * (groups or 1) * torch_private.mapped_size()
+    row_bytes = footprint.saved * (groups or 1) * _torch.mapped_size()
     threads = torch.get_num_threads()
     budget = _CHUNK_BYTES_PER_THREAD * min(max(threads, 2), 8) if is_cpu else _ACCELERATOR_CHUNK_BYTES
     # Each chunk reads the weights anew, and has its own gradients for them.

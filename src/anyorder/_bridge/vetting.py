@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
-from anyorder._bridge import torch_private
 from anyorder._ir.scan import Scan
 
 Operands = Sequence[Tensor | None]
@@ -64,10 +64,10 @@ def _check_kinds(scan: Scan, extent: Extent, operands: Operands, device: torch.d
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
-    tensor = torch_private.alive(tensor)
+    tensor = _torch.alive(tensor)
     if tensor.layout is not torch.strided:
         return tensor.to_dense()
-    if torch_private.is_zero_tensor(tensor):
+    if _torch.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role, Scan
 
@@ -22,15 +22,15 @@ def wanted_gradients(ctx: Any, scan: Scan, operands: Operands) -> tuple[bool, ..
     wanted, inputs = list(ctx.needs_input_grad[1:]), scan.positions
     if not inputs[Role.SEQUENCE] and not torch.is_grad_enabled():
         return tuple(wanted)  # For one call of a cell, the questions would cost more than they save.
-    nodes, backward = torch_private.input_nodes(ctx, operands), torch_private.running_backward()
+    nodes, backward = _torch.input_nodes(ctx, operands), _torch.running_backward()
     for position in inputs[Role.INVARIANT]:
         if wanted[position] and backward != _asked_for_weights:
-            answer = torch_private.will_execute(nodes[position])
+            answer = _torch.will_execute(nodes[position])
             wanted[position] = answer is not False
             _asked_for_weights = backward if answer is None else _asked_for_weights
     rest = [] if backward == _asked_for_weights else inputs[Role.ROW] + inputs[Role.CARRY]
     for position in rest + inputs[Role.SEQUENCE]:
         # The engine would not have come here for nothing.
         if wanted[position] and wanted.count(True) > 1:
-            wanted[position] = torch_private.will_execute(nodes[position]) is not False
+            wanted[position] = _torch.will_execute(nodes[position]) is not False
     return tuple(wanted)

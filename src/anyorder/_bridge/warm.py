@@ -8,9 +8,9 @@ from torch import Tensor
 
 from anyorder._backends.kernel import Extent
 from anyorder._bridge.choice import Choice, choose
-from anyorder._bridge.torch_private import likeness_test
 from anyorder._bridge.vetting import Operands, check_storage, span
 from anyorder._ir.scan import Scan
+from anyorder._torch import likeness_test
 
 _MOST_LAUNCHES = 256
 _MOST_LOOKS = 4

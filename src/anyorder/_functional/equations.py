@@ -16,17 +16,17 @@ from torch import Tensor
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.promotion import common_dtype
-from anyorder._bridge.torch_private import is_recording, likeness_test
-from anyorder._frontend.equations import program_of, shared, with_rows
-from anyorder._frontend.host import Host
-from anyorder._frontend.loop import FlatStep, Loop, directly, resetting, with_resets
-from anyorder._frontend.lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
-from anyorder._frontend.lowering.tape import Kind
-from anyorder._frontend.plain import run_plainly
-from anyorder._frontend.recording.proxy import holds_proxy
-from anyorder._frontend.refusal import Unfusable
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
+from anyorder._loops.equations import program_of, shared, with_rows
+from anyorder._loops.loop import FlatStep, Loop, directly, resetting, with_resets
+from anyorder._loops.plain import run_plainly
+from anyorder._lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
+from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.tape import Kind
+from anyorder._torch import is_recording, likeness_test
+from anyorder._tracing.host import Host
+from anyorder._tracing.recording.proxy import holds_proxy
 
 __all__ = ["Relaunch", "apply_equations", "apply_plainly", "is_in_a_step", "likeness_test", "run_equations"]
 

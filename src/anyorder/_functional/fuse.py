@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
-from anyorder._frontend.trees import describe
 from anyorder._functional.classes import change_class
+from anyorder._tracing.trees import describe
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             report_plain_loop(_UNROLLED_IN_ONNX)
         return function(*args, **kwargs)
     # Imported here, so that `import anyorder` does not wait for it.
-    from anyorder._frontend.loops.adapting import call_fused
+    from anyorder._loops.adapting import call_fused
 
     return call_fused(function, True, *args, **kwargs)
 

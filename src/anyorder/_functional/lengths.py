@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._bridge.torch_private import is_recording
-from anyorder._frontend.devices import on_device
 from anyorder._functional.options import from_numpy
+from anyorder._lowering.devices import on_device
+from anyorder._torch import is_recording
 
 Lengths = Tensor | Sequence[int] | int
 

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.promotion import common_dtype
-from anyorder._frontend.equations import program_of, with_rows
-from anyorder._frontend.lowering.decompositions import cumulative
-from anyorder._frontend.lowering.ports import number_operand
-from anyorder._frontend.lowering.program import Looping, Program
-from anyorder._frontend.lowering.tape import Kind
-from anyorder._frontend.recording.proxy import holds_proxy
-from anyorder._frontend.recording.recorder import as_one_call
-from anyorder._frontend.results import standalone
 from anyorder._functional.options import from_numpy
+from anyorder._loops.equations import program_of, with_rows
+from anyorder._lowering.decompositions import cumulative
+from anyorder._lowering.ports import number_operand
+from anyorder._lowering.program import Looping, Program
+from anyorder._lowering.results import standalone
+from anyorder._lowering.tape import Kind
+from anyorder._tracing.recording.proxy import holds_proxy
+from anyorder._tracing.recording.recorder import as_one_call
 
 # Takes the carry and one number of each sequence. Gives the next carry and the output.
 ScalarStep = Callable[..., tuple[list[Tensor], list[Tensor]]]

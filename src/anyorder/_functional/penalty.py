@@ -8,9 +8,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from anyorder._bridge.torch_private import transforms_active
 from anyorder._functional.options import from_numpy
 from anyorder._functional.penalty_audit import audited_gradients
+from anyorder._torch import transforms_active
 
 Critic = Callable[..., Tensor]
 

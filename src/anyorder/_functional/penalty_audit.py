@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 from anyorder._bridge.autograd_graph import nodes_behind, nodes_from
 
 Gradients = Sequence[Tensor | None]
@@ -83,7 +83,7 @@ class _Watch:
     def after(self, results: Gradients, cotangents: Gradients) -> None:
         self._cotangents = cotangents
         for position, (result, (edge, _)) in enumerate(zip(results, self.node.next_functions, strict=True)):
-            if result is not None and edge is not None and torch_private.will_execute(edge) is not False:
+            if result is not None and edge is not None and _torch.will_execute(edge) is not False:
                 self._results[position] = result
 
     def check(self) -> None:
@@ -120,7 +120,7 @@ class _Watch:
         device = next(iter(self._results.values())).device
         for i, g in enumerate(self._cotangents):
             if g is None:
-                given[i] = torch_private.zero_cotangent(self.node, i, device)
+                given[i] = _torch.zero_cotangent(self.node, i, device)
         for i in missing:  # Zeros, as from a weight that starts at zero, could not be nudged.
             given[i] = given[i] + (given[i] == 0)
         try:
@@ -135,7 +135,7 @@ class _Watch:
 
     def _again(self, given: list[Any]) -> Tensor:
         """The results as one vector, from other cotangents, attributes and saved tensors."""
-        count, function = len(self._cotangents), torch_private.function_of(self.node)
+        count, function = len(self._cotangents), _torch.function_of(self.node)
         context = _Context(self.node)
         vars(context).update(zip(self._attributes, given[count:], strict=False))
         vars(context)["saved_tensors"] = tuple(given[count + len(self._attributes) :])
@@ -165,7 +165,7 @@ def _is_foreign(node: Any) -> bool:
     name: str = node.name()
     if not isinstance(node, BackwardCFunction):
         return "CppNode" in name or name.endswith("CopySlices")  # It hides whichever op wrote into a view.
-    module = torch_private.module_of(torch_private.function_of(node))
+    module = _torch.module_of(_torch.function_of(node))
     is_compiled = name == f"{_COMPILED_NAME}Backward"
     return is_compiled or module.startswith(_UNTRUSTED) or not module.startswith(_TRUSTED)
 

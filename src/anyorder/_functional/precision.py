@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anyorder._bridge.torch_private import is_any_autocast_enabled
+from anyorder._torch import is_any_autocast_enabled
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:

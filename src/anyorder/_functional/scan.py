@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.capture import refuse_torchscript, unscriptable
-from anyorder._bridge.torch_private import never_compile_alone
-from anyorder._frontend.loop import Loop
-from anyorder._frontend.running import first_line_of, run_loop
-from anyorder._frontend.trees import flatten
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.scan_arguments import Stepping, check_arguments, first_steps
+from anyorder._loops.loop import Loop
+from anyorder._loops.running import first_line_of, run_loop
+from anyorder._torch import never_compile_alone
+from anyorder._tracing.trees import flatten
 
 Carry = TypeVar("Carry")
 
@@ -90,7 +90,7 @@ def _run_from_numbers(loop: Loop, step: Any, batched: bool) -> tuple[list[Tensor
 def _run(loop: Loop, step: Any) -> tuple[list[Tensor], Any]:
     """If Dynamo cannot capture the step, the graph breaks at this call, which then runs as in eager mode."""
     if torch.compiler.is_dynamo_compiling():
-        from anyorder._frontend import dynamo  # Importing Dynamo takes seconds.
+        from anyorder._loops import dynamo  # Importing Dynamo takes seconds.
 
         return dynamo.capture_loop(loop)
     finals, outputs, structure = run_loop(loop, place=first_line_of(step))

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.promotion import common_dtype
-from anyorder._bridge.torch_private import is_recording
-from anyorder._frontend import numbers
-from anyorder._frontend.devices import on_device
-from anyorder._frontend.host import Host
-from anyorder._frontend.loop import Axes, Invoke, Loop, directly, resetting
-from anyorder._frontend.running import with_rows_found
-from anyorder._frontend.trees import Structure, describe, flatten
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.precision import autocast_dtype
+from anyorder._loops import carried_numbers as numbers
+from anyorder._loops.loop import Axes, Invoke, Loop, directly, resetting
+from anyorder._loops.running import with_rows_found
+from anyorder._lowering.devices import on_device
+from anyorder._torch import is_recording
+from anyorder._tracing.host import Host
+from anyorder._tracing.trees import Structure, describe, flatten
 
 _NO_BATCH = " Pass batched=False if there is no batch axis."
 _RETURNED = "the carry that step returned"

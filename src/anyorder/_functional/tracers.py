@@ -1,7 +1,7 @@
 """What the layers need to know about PyTorch's compilers and exporters."""
 
 from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
-from anyorder._bridge.torch_private import (
+from anyorder._torch import (
     never_compile_alone,
     outside_jit_trace,
     script_if_tracing,

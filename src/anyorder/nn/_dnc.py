@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anyorder._frontend.trees import describe
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.options import with_plain_options
 from anyorder._functional.scan import scan
+from anyorder._tracing.trees import describe
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_sizes, check_state
 from anyorder.nn._dnc_memory import DNCState, access, interface_sizes, parse_interface
 from anyorder.nn._driver import Device, Input, Timeline, arrange

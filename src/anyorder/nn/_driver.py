@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._frontend.devices import on_device
-from anyorder._frontend.results import standalone
 from anyorder._functional.lengths import Lengths, live_steps
+from anyorder._lowering.devices import on_device
+from anyorder._lowering.results import standalone
 from anyorder.nn._checks import check_is_tensor, check_shape
 from anyorder.nn._packing import Packing, outline_of, packing_of
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from anyorder._frontend.results import standalone
 from anyorder._functional.equations import Relaunch, run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.native import may_be_native
 from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
+from anyorder._lowering.results import standalone
 from anyorder.nn._adapters.autocast import stock_dtypes
 from anyorder.nn._adapters.onnx import has_onnx_operator, run_as_onnx
 from anyorder.nn._adapters.opacus import OpacusAware

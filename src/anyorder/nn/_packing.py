@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._frontend.devices import on_device
+from anyorder._lowering.devices import on_device
 
 
 class Packing(NamedTuple):

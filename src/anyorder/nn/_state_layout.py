@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anyorder._frontend.trees import describe
+from anyorder._tracing.trees import describe
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._driver import State
 from anyorder.nn._own_start import none_means_zeros

@@ -14,10 +14,10 @@ from anyorder._bridge import derivatives
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
-from anyorder._frontend.lowering.program import LIVE, Looping
 from anyorder._functional.equations import Step, trace_equations
 from anyorder._ir.ops import Shape
 from anyorder._ir.scan import Role, Scan
+from anyorder._lowering.program import LIVE, Looping
 
 Tensor: TypeAlias = tf.Tensor
 

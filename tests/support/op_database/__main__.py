@@ -12,7 +12,7 @@ import torch
 from support.op_database.entries import ENTRIES, Outcome, is_fused, run_entry
 from support.op_database.page import ops_on, page_for
 
-from anyorder._frontend.lowering.table import BORROWED
+from anyorder._lowering.table import BORROWED
 
 
 def _outcomes(names, options):

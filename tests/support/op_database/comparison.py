@@ -7,7 +7,7 @@ import torch
 from support.lowered import programs_run
 
 import anyorder
-from anyorder._frontend import running
+from anyorder._loops import running
 
 PER_ROW, ONE_ROW = "per row", "one row"
 RAISED, REFUSED, NO_ORACLE, WRONG = "raised", "refused", "no oracle", "wrong"

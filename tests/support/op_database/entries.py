@@ -12,7 +12,7 @@ from support.op_database.trials import failing_calls, trials_of
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves
 
-from anyorder._bridge import torch_private
+from anyorder import _torch
 
 # It would hide that a call draws, and it reseeds the generator within the step.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -51,7 +51,7 @@ def _verdicts(name, count, seed, backend):
 
 
 def run_entry(name, count, seed, backend="eager"):
-    with mock.patch.object(torch_private, "decomposition_of", wraps=torch_private.decomposition_of) as asked:
+    with mock.patch.object(_torch, "decomposition_of", wraps=_torch.decomposition_of) as asked:
         found = _verdicts(name, count, seed, backend)
     entry = ENTRIES[name]
     dtypes = _dtypes(entry)

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._frontend.devices import on_device
-from anyorder._frontend.results import standalone
 from anyorder._functional.lengths import Lengths, lengths_as_tensor
 from anyorder._functional.native import Routes, are_plain, is_native, run_natively, runs_cudnn_rnn
 from anyorder._functional.precision import autocast_dtype
+from anyorder._lowering.devices import on_device
+from anyorder._lowering.results import standalone
 from anyorder.nn._driver import Input, State, Timeline, zero_padding
 from anyorder.nn._native.blocks import as_the_op_wants, block_for
 from anyorder.nn._native.stack import Stack, by_op, by_scans, widest

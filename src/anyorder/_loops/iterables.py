@@ -1,0 +1,239 @@
+"""What a `for` runs over, where any of its items can be had without making the others."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType, MethodType
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyorder._lowering.refusal import Unfusable
+
+_FORWARDS = {type(iter(())), type(iter([])), type(iter(range(0)))}
+_BACKWARDS = {reversed, type(reversed([]))}
+
+
+class Selector(Protocol):
+    """Gives what stands, in a recorded step, for the item of every step."""
+
+    def item_of(self, items: Any, positions: Sequence[int]) -> Any: ...
+
+    def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Any: ...
+
+
+class Items:
+    """A range, list, tuple or array, and the base of the others. `written` makes the real iterable."""
+
+    def __init__(self, items: Any, written: Callable[[], Any] | None = None) -> None:
+        self._items = items
+        self.written = written or (lambda: items)
+        self.is_listed = type(items) in (list, tuple)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def at(self, position: int) -> Any:
+        return self._items[position]
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        return selector.item_of(self._items, positions)
+
+    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
+        """The items for steps that run as written. Those that no call asks for were launched."""
+        return map(self.at, range(len(self))[start:stop])
+
+    def after(self, count: int) -> Iterator[Any]:
+        """The rest, from the real iterable."""
+        return itertools.islice(self.written(), count, None)
+
+    def regular(self) -> range:
+        """The positions of the items that are alike."""
+        return range(len(self))
+
+
+class _Pieces(Items):
+    """A tensor's slices along an axis, which they lack if they have no `width`."""
+
+    def __init__(self, tensor: Tensor, axis: int, width: int | None, written: Callable[[], Any]) -> None:
+        super().__init__(tensor, written)
+        self._axis, self._width, self._size = axis, width, tensor.shape[axis]
+
+    def __len__(self) -> int:
+        return -(-self._size // (self._width or 1))
+
+    def at(self, position: int) -> Any:
+        if self._width is None:
+            return self._items.select(self._axis, position)
+        start = position * self._width
+        return self._items.narrow(self._axis, start, min(self._width, self._size - start))
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        by = self._width or 1
+        starts = range(positions.start * by, positions.stop * by, positions.step * by)
+        return selector.select(self._items, self._axis, starts, self._width)
+
+    def regular(self) -> range:
+        return range(self._size // (self._width or 1))
+
+
+class _Zipped(Items):
+    def __len__(self) -> int:
+        return min(map(len, self._items))
+
+    def at(self, position: int) -> Any:
+        return tuple([part.at(position) for part in self._items])
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        return tuple([part.each(selector, positions) for part in self._items])
+
+    def regular(self) -> range:
+        return range(min(len(part.regular()) for part in self._items))
+
+
+class _Chosen(Items):
+    """Some of another's items, in either direction."""
+
+    def __init__(self, items: Items, chosen: range, written: Callable[[], Any] | None = None) -> None:
+        super().__init__(items, written)
+        self._chosen = chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def at(self, position: int) -> Any:
+        return self._items.at(self._chosen[position])
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        return self._items.each(selector, self._chosen[positions.start : positions.stop : positions.step])
+
+
+class _Begun(Items):
+    """What an iterator has left. Others may hold it too, so it moves on as the steps are taken."""
+
+    def __init__(self, items: Items, iterator: Iterator[Any]) -> None:
+        super().__init__(items, lambda: iterator)
+        self._size, self._taken = len(items), 0
+        self._first = items.at(0) if self._size else None  # A step may empty the list.
+
+    def __len__(self) -> int:
+        return self._size
+
+    def at(self, position: int) -> Any:
+        return self._items.at(position) if position else self._first
+
+    def each(self, selector: Selector, positions: range) -> Any:
+        left = _left_in(self.written(), set())
+        if left is None or len(left) != self._size - positions.start:
+            raise Unfusable("advances the iterator that the loop runs over", "select by the index")
+        return left.each(selector, range(len(positions)))
+
+    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
+        passed, self._taken = self._taken, self._size if stop is None else stop
+        return itertools.islice(self.written(), max(start - passed, 0), stop and stop - passed)
+
+    def after(self, count: int) -> Iterator[Any]:
+        return self.take(count)
+
+
+def _left_in(iterator: Any, seen: set[int]) -> Items | None:
+    """Python's own iterators tell a pickle what they run over, and how far they have come."""
+    cls = type(iterator)
+    if cls not in {zip, enumerate, *_FORWARDS, *_BACKWARDS} or id(iterator) in seen:
+        return None
+    seen.add(id(iterator))
+    _, sources, *state = iterator.__reduce__()
+    if cls is zip or cls is enumerate:
+        parts = [_left_in(source, seen) for source in (sources if cls is zip else sources[:1])]
+        if None in parts:
+            return None
+        return _zip(None, *parts) if cls is zip else _enumerate(None, parts[0], sources[1])
+    if type(sources[0]) not in (range, list, tuple):
+        return None
+    at, everything = next(iter(state), None), range(len(sources[0]))
+    if cls in _BACKWARDS:
+        return _Chosen(Items(sources[0]), everything[at::-1] if at in everything else range(0))
+    return _Chosen(Items(sources[0]), everything[at:])
+
+
+def begun(iterator: Any) -> Items | None:
+    items = _left_in(iterator, set())
+    return None if items is None else _Begun(items, iterator)
+
+
+def items_in(iterable: Any) -> Items | None:
+    if isinstance(iterable, Items):
+        return iterable
+    cls = type(iterable)
+    if cls in (range, list, tuple) or (cls is np.ndarray and iterable.ndim == 1):
+        return Items(iterable)
+    return _Pieces(iterable, 0, None, lambda: iterable) if _is_sliceable(iterable, 0) else None
+
+
+def as_written(iterable: Any) -> Any:
+    return iterable.written() if isinstance(iterable, Items) else iterable
+
+
+def called(callee: Any, adapt: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result of a call in the head of a `for`."""
+
+    def written() -> Any:
+        return adapt(callee)(*map(as_written, args), **kwargs)
+
+    function, given = callee, args
+    if type(callee) in (BuiltinMethodType, MethodType) and isinstance(callee.__self__, Tensor):
+        function, given = getattr(Tensor, callee.__name__, None), (callee.__self__, *args)
+    make = next((make for known, make in _MAKERS if known is function), None)
+    try:
+        items = make and make(written, *given, **kwargs)
+    except TypeError:  # The arguments do not fit, and the real call says how.
+        items = None
+    return written() if items is None else items
+
+
+def _is_sliceable(tensor: Any, axis: Any) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_plain and not tensor.is_nested and type(axis) is int and -tensor.ndim <= axis < tensor.ndim
+
+
+def _unbind(written: Any, tensor: Any, /, dim: Any = 0) -> Items | None:
+    return _Pieces(tensor, dim % tensor.ndim, None, written) if _is_sliceable(tensor, dim) else None
+
+
+def _split(written: Any, tensor: Any, width: Any, /, dim: Any = 0, *, counts: bool = False) -> Items | None:
+    if not _is_sliceable(tensor, dim) or type(width) is not int or width < 1 or not tensor.shape[dim]:
+        return None
+    return _Pieces(tensor, dim % tensor.ndim, -(-tensor.shape[dim] // width) if counts else width, written)
+
+
+def _zip(written: Any, /, *iterables: Any, strict: Any = False) -> Items | None:
+    parts = [part for part in map(items_in, iterables) if part is not None]
+    if not parts or len(parts) < len(iterables) or (strict and len(set(map(len, parts))) > 1):
+        return None
+    return _Zipped(parts, written)
+
+
+def _enumerate(written: Any, iterable: Any, /, start: Any = 0) -> Items | None:
+    items = items_in(iterable)
+    if items is None or type(start) is not int:
+        return None
+    return _Zipped([Items(range(start, start + 2**62)), items], written)
+
+
+def _reversed(written: Any, iterable: Any, /) -> Items | None:
+    items = items_in(iterable)
+    if items is None or isinstance(items, (_Zipped, _Chosen)) or isinstance(iterable, Tensor):
+        return items_in(reversed(iterable)) if isinstance(iterable, Tensor) else None  # That is a copy.
+    return _Chosen(items, items.regular()[::-1], written) if len(items.regular()) == len(items) else None
+
+
+_MAKERS: tuple[tuple[Any, Callable[..., Items | None]], ...] = (
+    *((zip, _zip), (enumerate, _enumerate), (reversed, _reversed)),
+    *[(owner.unbind, _unbind) for owner in (torch, Tensor)],
+    *[(owner.split, _split) for owner in (torch, Tensor)],
+    *[(owner.chunk, functools.partial(_split, counts=True)) for owner in (torch, Tensor)],
+)

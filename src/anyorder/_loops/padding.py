@@ -1,0 +1,55 @@
+"""What a plain loop's step gets in the rows that have ended, and what becomes of their outputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from anyorder._loops.loop import Loop, select_rows
+from anyorder._lowering.axes import Placement
+
+
+class Padding:
+    """Dead rows repeat the work of a live one, the donor, cut from the graph.
+
+    The step still runs on them. With made-up values it could raise, as on a singular matrix, or send a zero
+    gradient times an infinity to the weights. A step with no live row repeats the first one that has any.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        assert loop.live is not None
+        self._loop, self.live = loop, loop.live
+        rows = (loop.live if loop.batch is not None else loop.live[:, None]).to(torch.uint8)
+        busy, times = rows.amax(1), torch.arange(loop.steps, device=loop.device)
+        first = loop.steps - 1 - busy.flip(0).argmax() if loop.reverse else busy.argmax()
+        self._is_busy = busy.bool()
+        self._times = torch.where(self._is_busy, times, first)
+        self._donors = rows.argmax(1)[self._times]
+        self.inputs = list(map(self._input, loop.inputs, loop.input_axes))
+
+    def carries(self, t: int, carries: Sequence[Tensor]) -> list[Tensor]:
+        filled = []
+        for carry, start, axis in zip(carries, self._loop.carries, self._loop.carry_axes, strict=True):
+            spare = torch.where(self._is_busy[t], carry.detach(), start.detach())
+            spare = spare if axis is None else spare.index_select(axis, self._donors[t : t + 1])
+            filled.append(select_rows(self.live[t], axis, carry, self._or_ones(spare).expand_as(carry)))
+        return filled
+
+    def _input(self, x: Tensor, axis: int | None) -> Tensor:
+        if axis is None:
+            return select_rows(self._is_busy, 0, x, self._or_ones(x.detach()[self._times]))
+        spare = x.detach().movedim(axis + 1, 1)[self._times, self._donors].unsqueeze(axis + 1)
+        live = self.live.reshape(self._loop.steps, *[1] * axis, -1, *[1] * (x.ndim - 2 - axis))
+        return torch.where(live, x, self._or_ones(spare))
+
+    def _or_ones(self, spare: Tensor) -> Tensor:
+        """For a loop that is all padding. Zeros would not do: think of x / ‖x‖."""
+        return torch.where(self._is_busy.any(), spare, torch.ones_like(spare))
+
+
+def zero_where_dead(live: Tensor, placement: Placement | None, y: Tensor) -> Tensor:
+    if placement is None:
+        return select_rows(live, None, y, torch.zeros_like(y))
+    runs = y.shape[placement.axis] // (len(live) * placement.inner)  # A reshape may have merged the batch.
+    rows = live[None, :, None].expand(runs, -1, placement.inner).reshape(-1)
+    return select_rows(rows, placement.axis, y, torch.zeros_like(y))

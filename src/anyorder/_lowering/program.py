@@ -1,0 +1,309 @@
+"""The one way from a recorded step to a scan, and from there to a launch."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder import _torch
+from anyorder._bridge.launch import launch
+from anyorder._bridge.onnx_export import failing_at_run_time
+from anyorder._bridge.padded_launch import launch_padded
+from anyorder._ir.graph import Value
+from anyorder._ir.limits import MOST_TRACED_OPS
+from anyorder._ir.ops import DType, Op
+from anyorder._ir.scan import Role, Scan
+from anyorder._lowering.axes import MixesRows, Placement
+from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
+from anyorder._lowering.dtypes import HALF_NAMES
+from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
+from anyorder._lowering.ports import Gathering, Outlet, Port
+from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.rows import EMPTY, TOO_MANY_OPS, Rows
+from anyorder._lowering.sources import prepare_gradients
+from anyorder._lowering.table import RULES, entry_for
+from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
+from anyorder._lowering.terms import DRAWS, Application, Obstacle, Term, Terms
+from anyorder._transforms.analysis import closure
+from anyorder._transforms.unit_axes import without_unit_axes
+
+_NEVER_ALONE = (CUSTOM, GRADIENT, JOIN, PART)  # These have a meaning only with the ops around them.
+LIVE = -1  # The slot of the (T, B) mask that is false at padding.
+
+Relaunch = Callable[[Sequence[Tensor | None]], list[Tensor]]
+
+
+class Looping(NamedTuple):
+    """How a step is run over time."""
+
+    reverse: bool = False
+    padded: bool = False
+    is_one_step: bool = False  # Then the step has no carries, and its outputs have no axis of time.
+    static_numbers: bool = False  # All its Python numbers are compiled in.
+    keep_subnormals: bool = False
+    product_dtype: torch.dtype | None = None  # For a step that is recorded in float32, whatever it is run in.
+
+
+class Obstacles(Exception):
+    """All that keeps a tape from being fused."""
+
+    def __init__(self, found: Sequence[Unfusable]) -> None:
+        self.found = found
+
+
+class CheckFailed(Exception):
+    """The kernel met values at which the plain loop raises, or does what the body does not."""
+
+
+@dataclass
+class Program:
+    """The scan's results are the carries, the outputs, and then a count of failed checks if it makes any."""
+
+    scan: Scan
+    ports: tuple[Port, ...]
+    outlets: tuple[Outlet, ...]
+    is_one_row: bool
+    checks: str  # What can go wrong, in words.
+    are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
+    _slots: list[int | None] = field(init=False)
+    _constants: dict[tuple[int, torch.device], Tensor | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._slots = list(map(Port.slot_as_it_is, self.ports, self.scan.inputs))
+
+    @property
+    def draws(self) -> bool:
+        return any(port.term.application and port.term.application.op in DRAWS for port in self.ports)
+
+    def run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
+        """`given` holds what is in each leaf's slot. A carry that starts at zero may be None."""
+        batch = 1 if self.is_one_row else batch
+        if None in self._slots or device.type != "cpu":  # There a scalar may still be on the host.
+            operands = self._operands(given, steps, batch, device)
+        else:
+            operands = [given[slot] for slot in self._slots]  # type: ignore[index]
+        results = (launch if self.scan.live is None else launch_padded)(self.scan, operands, steps, batch)
+        if self.checks:
+            failures = results.pop()
+            self._check(failures)
+            if torch.compiler.is_exporting():  # Any exported program may go on to become ONNX.
+                results = failing_at_run_time(results, failures)
+        restored = [
+            outlet.restore(result, int(port.role is Role.SEQUENCE), batch)
+            for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)
+        ]
+        return rejoined(restored, self.are_complex) if True in self.are_complex else restored
+
+    def relaunch(self, steps: int, batch: int) -> Relaunch | None:
+        """`run`, for tensors of the shapes and dtypes of an earlier run, if it has only to launch them."""
+        slots, scan = [slot for slot in self._slots if slot is not None], self.scan
+        shapes = [scan.nodes[result.node].shape for result in scan.results]
+        if len(slots) < len(self._slots) or self.checks or self.is_one_row or True in self.are_complex:
+            return None
+        if not all(map(Outlet.is_as_launched, self.outlets, shapes)):
+            return None
+        return lambda given: launch(scan, [given[slot] for slot in slots], steps, batch)
+
+    def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:
+        gathering, operands = Gathering(given, steps, batch, device), []
+        may_keep = not _torch.is_recording()
+        for position, (slot, port, wanted) in enumerate(
+            zip(self._slots, self.ports, self.scan.inputs, strict=True)
+        ):
+            application = port.term.application
+            if slot is not None and (wanted.shape or given[slot] is None or given[slot].device == device):
+                operands.append(given[slot])
+            elif may_keep and wanted.role is Role.INVARIANT and application and not application.operands:
+                if (position, device) not in self._constants:
+                    with _torch.undisturbed():
+                        self._constants[position, device] = gathering.operand(port, wanted)
+                operands.append(self._constants[position, device])
+            else:
+                operands.append(gathering.operand(port, wanted))
+        return operands
+
+    def _check(self, failures: Tensor) -> None:
+        # While a graph is recorded the values are not known yet, so the graph checks them.
+        if _torch.is_recording() or (failures.is_cuda and torch.cuda.is_current_stream_capturing()):
+            _torch.assert_in_graph((failures == 0).all(), f"anyorder: in a step, {self.checks}")
+        elif not failures.is_meta and _torch.any_in_any_sample(failures):
+            raise CheckFailed(self.checks)
+
+
+def assemble(trace: Trace, looping: Looping) -> Program:
+    found = _assemble(trace, looping)
+    if not isinstance(found, Program):
+        raise Obstacles(found)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
+    """Refusals are remembered too, so that falling back costs little."""
+    terms = Terms()
+    needed: list[Application] = []
+    try:
+        for entry in trace.tape:
+            terms.replay(entry)
+        carries, outputs = [
+            [part for slot in slots for part in parts_of(terms, terms[slot])]
+            for slots in (trace.next_carries, trace.outputs)
+        ]
+        results = carries + outputs
+        prepare_gradients(terms, carries)
+        needed = _needed(terms, results)
+        if _lacks_rules(needed):
+            return _obstacles(terms, needed)
+        if any(0 in term.shape and not term.is_invariant for each in needed for term in each.results):
+            raise Unfusable(*EMPTY)
+        with _torch.undisturbed():
+            try:
+                return _close(terms, needed, results, trace, looping, as_one_row=False)
+            except MixesRows as mixing:
+                if looping.padded or trace.batch == ANY_BATCH:
+                    raise _mixes_rows(mixing.application) from None
+                return _close(terms, needed, results, trace, looping, as_one_row=True)
+    except Unfusable as refusal:
+        return [*_obstacles(terms, needed or terms.applications), refusal.with_traceback(None)]
+
+
+@functools.lru_cache(maxsize=256)
+def obstacles_in(tape: tuple[Leaf | Entry, ...]) -> list[Unfusable]:
+    """Those that show in the start of a step whose recording was cut short."""
+    terms = Terms()
+    try:
+        for entry in tape:
+            terms.replay(entry)
+    except Obstacle as obstacle:
+        return [*_obstacles(terms, terms.applications), obstacle.with_traceback(None)]
+    return _obstacles(terms, terms.applications)
+
+
+def _needed(terms: Terms, results: Sequence[Term]) -> list[Application]:
+    def producers(operands: Sequence[Term]) -> list[int]:
+        return [order[term.application] for term in operands if term.application is not None]
+
+    order = {application: position for position, application in enumerate(terms.applications)}
+    checks = [at for application, at in order.items() if _may_fail(application)]
+    reached = closure(producers(results) + checks, lambda at: producers(terms.applications[at].operands))
+    return [terms.applications[at] for at in sorted(reached)]
+
+
+def _may_fail(application: Application) -> bool:
+    rule = entry_for(RULES, application.op)
+    return rule is None or bool(rule.may_fail)
+
+
+def _varies(application: Application) -> bool:
+    return application.op not in DRAWS and not all(term.is_invariant for term in application.operands)
+
+
+def _lacks_rules(applications: Sequence[Application]) -> bool:
+    return any(_varies(each) and not entry_for(RULES, each.op) for each in applications)
+
+
+def _obstacles(terms: Terms, applications: Sequence[Application]) -> list[Unfusable]:
+    """Each op is tried by itself, so that no obstacle hides another."""
+    found: dict[int, Unfusable] = {}
+    for application in applications:
+        if _varies(application) and application.op not in _NEVER_ALONE:
+            rows = Rows(1, False, terms.storage_dtypes)
+            try:
+                rows.restate_alone(application)
+            except Obstacle as obstacle:
+                found.setdefault(obstacle.entry, obstacle.with_traceback(None))
+    return list(found.values())
+
+
+def _mixes_rows(application: Application | None) -> Unfusable:
+    remedy = "leave out lengths, or use an op that keeps rows apart, such as layer norm"
+    if application is None:
+        return Unfusable("mixes batch rows, some of which may have ended", remedy)
+    return Obstacle(
+        application.entry, f"mixes batch rows in {application.name}, and some may have ended", remedy
+    )
+
+
+def _close(
+    terms: Terms,
+    applications: Sequence[Application],
+    results: Sequence[Term],
+    trace: Trace,
+    looping: Looping,
+    as_one_row: bool,
+) -> Program:
+    rows = Rows(1 if as_one_row else trace.batch or 1, looping.static_numbers, terms.storage_dtypes)
+    arguments = [term for term in terms.leaves if not term.is_invariant]
+    arguments.sort(key=lambda term: term.leaf is None or term.leaf.kind is not Kind.CARRY)
+    axes = [None if as_one_row or term.leaf is None else term.leaf.axis for term in arguments]
+    for term, axis in zip(arguments, axes, strict=True):
+        rows.declare(term, axis)
+    _restate_all(rows, applications, arguments)
+
+    are_complex = tuple([terms[slot].dtype.is_complex for slot in (*trace.next_carries, *trace.outputs)])
+    carries = len(trace.next_carries) + sum(are_complex[: len(trace.next_carries)])
+    values: list[tuple[Role, Value]] = []
+    outlets = []
+    for position, term in enumerate(results):
+        is_carry = position < carries
+        if is_carry:
+            axis = axes[position]
+            placement = None if axis is None else Placement(axis)
+        elif rows.batch > 1:
+            placement = rows.likely(term)
+            if looping.padded and term not in rows.natural and term.shape.count(rows.batch) > 1:
+                raise Unfusable(
+                    "has a y that no row enters, so it cannot tell which axis lengths cut",
+                    "compute that y outside the loop",
+                )
+        else:  # A batch of one then shares its kernel with any other.
+            placement = Placement(0) if trace.batch == 1 and term.shape[:1] == (1,) else None
+        if placement is None and looping.padded and rows.batch > 1:
+            raise Unfusable(
+                f"has a {'carry' if is_carry else 'y'} with no batch axis, which lengths cannot cut",
+                "keep a value for each row, and reduce it after the loop",
+            )
+        value = rows.value(term, placement if rows.batch > 1 else None)
+        if placement is not None and value.shape[placement.axis] == 1:
+            value = value.reshape(value.shape[: placement.axis] + value.shape[placement.axis + 1 :])
+        values.append((Role.CARRY if is_carry else Role.ROW if looping.is_one_step else Role.SEQUENCE, value))
+        outlets.append(Outlet(term.shape, term.dtype, placement))
+    counts = [
+        failed.cast(DType.FLOAT32).sum(range(len(failed.shape))).reshape(()) for failed, _ in rows.failures
+    ]
+    values += [(Role.ROW, sum(counts[1:], counts[0]))] if counts else []
+
+    live = rows.live_mask(LIVE) if looping.padded else None
+    keep_subnormals = looping.keep_subnormals or any(node.op is Op.RECUR for node in rows.graph.nodes)
+    asked = {looping.product_dtype or dtype for dtype in rows.product_dtypes}
+    half = HALF_NAMES.get(asked.pop()) if len(asked) == 1 else None
+    scan = without_unit_axes(
+        rows.graph.finish(
+            values, reverse=looping.reverse, live=live, keep_subnormals=keep_subnormals, half_products=half
+        )
+    )
+    if len(scan.nodes) > MOST_TRACED_OPS:
+        raise Unfusable(*TOO_MANY_OPS)
+    if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):
+        raise Unfusable("has a width that depends on the batch size")
+    checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))
+    return Program(
+        scan, tuple(rows.ports), tuple(outlets), as_one_row or trace.batch is None, checks, are_complex
+    )
+
+
+def _restate_all(rows: Rows, applications: Sequence[Application], arguments: Sequence[Term]) -> None:
+    """Ops are taken in order where the batch's place is known. The rest wait until a use shows it."""
+    settled = {term for term in arguments if rows.batch == 1 or term in rows.natural}
+    for application in applications:
+        rows.natural.follow(application)
+    for application in applications:
+        if not settled.isdisjoint(application.operands):
+            settled.update(application.results)
+            rows.restate(application)
+        elif not application.results:  # A check of its one operand.
+            placement = rows.likely(application.operands[0])
+            rows.restate(application, None if placement is None else (0, placement))
