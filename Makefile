@@ -8,6 +8,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles only the modules that are used, and keeps them. Compiling all at install takes minutes.
 INSTALL := install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Random programs seldom repeat, and would push the user's own kernels out of the cache on disk.
+fuzz fuzz-programs fuzz-loops op-database: export ANYORDER_CACHE = 0
 
 .PHONY: demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
 .PHONY: test-arm test-tensorflow bench-tensorflow

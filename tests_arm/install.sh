@@ -36,7 +36,7 @@ wheels() {
 }
 # pip would choose torch's requirements for this machine, and so fetch CUDA.
 wheels --no-deps "torch==$TORCH"
-wheels filelock fsspec jinja2 networkx sympy typing-extensions numpy llvmlite pytest
+wheels filelock fsspec jinja2 networkx sympy typing-extensions numpy llvmlite platformdirs pytest
 
 cat > python <<SCRIPT
 #!/usr/bin/env bash

@@ -27,6 +27,10 @@ pytestmark = [
 WINDOWS = dataclasses.replace(host(), triple="x86_64-pc-windows-msvc")
 
 
+class Text(str):
+    links = ()
+
+
 def adapted(module):
     """`run` takes this system's calling convention, and the C library is called with it."""
     text = str(module).replace("define void @run(", "define void @windows_run(")
@@ -45,6 +49,8 @@ def adapted(module):
                 %result = call x86_64_sysvcc {returns} inttoptr (i64 {address} to ptr)({args})
                 ret {returns} %result
             }}"""
+    text = Text(text)
+    text.links = module.links
     return text
 
 

@@ -123,6 +123,7 @@ def test_ctrl_c_while_compiling(owner, name, monkeypatch, ctrl_c_raises):
         press_ctrl_c()
         return original(*args, **kwargs)
 
+    monkeypatch.setenv("ANYORDER_CACHE", "0")
     monkeypatch.setattr(owner, name, interrupted)
     with pytest.raises(KeyboardInterrupt):
         check_small_cell(3)
@@ -245,6 +246,7 @@ def test_a_killed_first_run_then_four_at_once_with_no_compiler_and_nowhere_to_wr
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = dict.fromkeys(("HOME", "TMPDIR", "PATH"), str(tmp_path))
     environment |= {"PYTHONPATH": os.pathsep.join(paths), "OMP_WAIT_POLICY": "PASSIVE"}
+    environment["ANYORDER_CACHE_DIR"] = os.path.join(os.devnull, "kernels")
 
     def start(first_line=""):
         code = f"{first_line}\nfrom support.children import check_lstm; check_lstm()"

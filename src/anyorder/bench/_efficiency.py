@@ -1,5 +1,7 @@
 """Sections on how well our layers use the machine."""
 
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -93,7 +95,12 @@ def first_call(session: Session) -> Iterator[Table]:
             label: session.in_new_process(problem, host, _first_call_seconds, build)
             for label, (host, build) in layer_contenders(problem).items()
         }
-        rows.append({**problem.labels(), **times})
+        host, build = layer_contenders(problem)[OURS.name]
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(2):
+                again = session.in_new_process(problem, host, _first_call_seconds, build, folder)
+        stored = {"with kernels on disk": again, "× faster with them": ratio(times[OURS.name], again)}
+        rows.append({**problem.labels(), **times, **stored})
     caption = "Seconds, in a new process, after the imports. LayerNormLSTM is traced, as a user's cell is."
     yield Table("First call", caption, rows)
 
@@ -118,5 +125,7 @@ def _backward_step(problem: Problem, last: float, earlier: float) -> Step:
     return step
 
 
-def _first_call_seconds(build: Callable[[], Step]) -> float:
+def _first_call_seconds(build: Callable[[], Step], kernel_folder: str | None = None) -> float:
+    if kernel_folder:
+        os.environ.update(ANYORDER_CACHE="1", ANYORDER_CACHE_DIR=kernel_folder)
     return prepare("first call", build)[0]

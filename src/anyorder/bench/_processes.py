@@ -104,6 +104,7 @@ def _import_all(modules: tuple[str, ...]) -> None:
     np.empty(30 << 20, np.uint8)
     # `sru` builds itself with the ninja beside this interpreter, and the environment may not be activated.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    os.environ["ANYORDER_CACHE"] = "0"  # A first call is timed with its compiling.
     # It warns of having no CUDA when it is imported, and of running on a CPU at every call.
     warnings.filterwarnings("ignore", module=r"sru\.")
     warnings.simplefilter("error", FallbackWarning)  # A slow path must never pass for the real thing.

@@ -58,7 +58,7 @@ def _emit_packing(task: GroupTask) -> None:
             panel_width = task.tile(matrix.packed).panel_width(matrix.width)
             panels = _share_of_weights(task, -(-matrix.width // panel_width))
             function.call(
-                function.at(task.runtimes(matrix.packed.dtype).pack),
+                function.linked(task.runtimes(matrix.packed.dtype).pack),
                 [task.packed(matrix, head), source, matrix.depth, matrix.width, *steps, panel_width, *panels],
             )
 

@@ -286,9 +286,15 @@ class Function:
     def address_of(self, name: str) -> Register:
         return Register(self, POINTER, f"@{name}")
 
-    def at(self, address: int) -> Register:
-        """A pointer to code that is already in this process."""
-        return Register(self, POINTER, f"inttoptr (i64 {address} to ptr)")
+    def linked(self, address: int) -> Register:
+        """A pointer to code that is already in this process.
+
+        The loader writes it to a table, so that the module's text is the same in every process.
+        """
+        links = self.module.links
+        if address not in links:
+            links.append(address)
+        return (self.address_of("links") + 8 * links.index(address)).load(POINTER)
 
     def stack(self, type: Type, count: int = 1) -> Register:
         name = "%" + self._fresh_name()
@@ -360,12 +366,13 @@ class Function:
 
 
 class Module:
-    """Its text ends by naming attribute group #0, which `Target.compile` defines."""
+    """Its text ends by naming attribute group #0, which `Target.emit_object` defines."""
 
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
         self.globals: list[str] = []
+        self.links: list[int] = []
 
     def function(self, name: str, parameters: Sequence[Type], attributes: str = "") -> Function:
         function = self.functions[name] = Function(self, name, parameters, attributes)
@@ -373,7 +380,8 @@ class Module:
 
     def __str__(self) -> str:
         external = [text for name, text in self.declarations.items() if name not in self.functions]
-        return "\n".join([*self.globals, *external, *map(str, self.functions.values())])
+        table = [f"@links = dso_local global [{len(self.links)} x ptr] zeroinitializer"] * bool(self.links)
+        return "\n".join([*table, *self.globals, *external, *map(str, self.functions.values())])
 
 
 def _float_literal(number: float, type: Type) -> str:

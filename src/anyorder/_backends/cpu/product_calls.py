@@ -47,7 +47,7 @@ def emit_product(
 
 def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
     function, buffer = task.function, work.views[0].buffer
-    tile, routine = task.tile(buffer), function.at(task.runtimes(buffer.dtype).product)
+    tile, routine = task.tile(buffer), function.linked(task.runtimes(buffer.dtype).product)
     size, part = (
         (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
     )

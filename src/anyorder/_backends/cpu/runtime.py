@@ -90,7 +90,9 @@ def call_add_up(
     copy_step: Operand,
 ) -> None:
     """Sums `copies` matrices, in order, into a range of rows of another."""
-    function.call(function.at(runtime.add_up), [result, source, width, copies, copy_step, accumulate, *rows])
+    function.call(
+        function.linked(runtime.add_up), [result, source, width, copies, copy_step, accumulate, *rows]
+    )
 
 
 def _define_add_up(module: Module, tile: Tile) -> None:

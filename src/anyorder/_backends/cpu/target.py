@@ -1,5 +1,6 @@
 """The processor that code is generated for, and the step from LLVM assembly to machine code."""
 
+import ctypes
 import functools
 import os
 import threading
@@ -8,14 +9,19 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from anyorder._backends.cpu import disk_cache
 from anyorder._backends.cpu.llvm import Module
 
 # llvmlite has one global context, which two threads must not use at once.
 _LOCK = threading.RLock()
 # Machine code can be dropped on any thread at any moment, so it waits here until the lock is next held.
 _dropped: deque[Any] = deque()
+# The code is already vectorised and fused, so a few quick passes do all that the full pipeline would.
+_PASSES = ("always_inliner", "sroa", "simplify_cfg")
+_MACHINE = {"opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
 
 # Windows grows a stack a page at a time, so a function with a larger frame first calls this, with the size in
 # rax. The system's own lies too far away for a direct call, and the loader has no room for a linker's table.
@@ -70,16 +76,17 @@ class Target:
 
     def emit_object(self, module: Module) -> bytes:
         """Works for any target, not only this machine."""
-        _initialize()
         bits = self.vector_bits
         attributes = f'attributes #0 = {{ "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
         probe = "".join(f'module asm "{line}"\n' for line in _STACK_PROBE.splitlines()) * self.is_windows
+        text = f"{probe}{module}\n{attributes}"
+        toolchain = (llvmlite.__version__, llvm.llvm_version_info, _PASSES, _MACHINE)
+        return disk_cache.cached(f"{toolchain}\n{self}\n{text}", lambda: self._compile(text))
+
+    def _compile(self, text: str) -> bytes:
         with _LOCK:
             machine = _machine(self)
-            with (
-                llvm.create_context() as context,
-                llvm.parse_assembly(f"{probe}{module}\n{attributes}", context) as ir,
-            ):
+            with llvm.create_context() as context, llvm.parse_assembly(text, context) as ir:
                 ir.triple, ir.data_layout = self.jit_triple, str(machine.target_data)
                 ir.verify()
                 _tidy(ir, machine)
@@ -102,6 +109,9 @@ class MachineCode:
             weakref.finalize(self, _dropped.append, self._engine).atexit = False
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
+            if module.links:
+                table = ctypes.c_void_p * len(module.links)
+                table.from_address(self._engine.get_global_value_address("links"))[:] = module.links
 
     def address(self, name: str) -> int:
         with _LOCK:
@@ -146,8 +156,9 @@ def _initialize() -> None:
 
 
 def _new_machine(target: Target) -> Any:
+    _initialize()
     return llvm.Target.from_triple(target.jit_triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
+        cpu=target.cpu, features=target.features, **_MACHINE
     )
 
 
@@ -155,10 +166,8 @@ _machine = functools.cache(_new_machine)
 
 
 def _tidy(ir: Any, machine: Any) -> None:
-    """The code is already vectorised and fused, so a few quick passes do all that the full pipeline would."""
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     passes = llvm.create_new_module_pass_manager()
-    passes.add_always_inliner_pass()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
     passes.run(ir, builder)

@@ -53,7 +53,7 @@ def fork(function: Function, task: Register, count: Register, context: Register)
     with function.when(count.equals(1)):
         function.call(task, [0, 1, context])
     with function.when(count > 1):
-        function.call(function.at(parallel_for_address() or 0), [0, count, 1, task, context], INT32)
+        function.call(function.linked(parallel_for_address() or 0), [0, count, 1, task, context], INT32)
 
 
 def share(total: Operand, task: Register, tasks: Register) -> Register:
