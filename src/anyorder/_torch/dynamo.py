@@ -1,0 +1,60 @@
+"""`torch.compile`. Importing Dynamo takes seconds, so its names are looked up only while it runs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from anyorder._torch.names import needed, optional
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_compile_context = needed("torch._guards.CompileContext.try_get", lambda: None)
+_MODE_RESTORERS = needed("torch._C._set_grad_enabled"), needed("torch.amp.autocast_mode._exit_autocast")
+# Without these, a graph merely breaks many more times.
+_set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", None)
+_Strategy = optional("torch._C._dynamo.eval_frame._FrameExecStrategy", None)
+_SKIP = optional("torch._C._dynamo.eval_frame._FrameAction.SKIP", None)
+
+
+def is_compiling() -> bool:
+    """In older releases `torch.compiler.is_compiling` is false once Dynamo has handed its graph on."""
+    return torch.compiler.is_compiling() or _compile_context() is not None
+
+
+def is_transforming(target: object) -> bool:
+    """Whether a node of Dynamo's graph belongs to a `torch.func` transform, or takes a gradient."""
+    return target is torch.autograd.grad or "_functorch" in (getattr(target, "__module__", None) or "")
+
+
+def restores_mode(target: object) -> bool:
+    """Whether a node of Dynamo's graph may stand for the end of a `no_grad` or `autocast` block."""
+    return target in _MODE_RESTORERS
+
+
+def subgraph_operator() -> Callable[..., Any]:
+    """`operator(wrap, body)` has Dynamo trace `body` into a graph, and later runs `wrap(graph)` instead."""
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+
+    return dynamo_bypassing_wrapper
+
+
+def draws_that_dynamo_defers() -> int:
+    """Calls of Python's `random` so far in the trace, which compiled code makes before its graph runs."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(InstructionTranslator.current_tx().output.random_calls)
+
+
+def graph_breaker() -> Callable[[str], None]:
+    return torch._dynamo.graph_break  # type: ignore[no-any-return]
+
+
+def never_compile_alone(function: Function) -> Function:
+    """When uncompiled code calls the function, Dynamo leaves it and all that it calls alone.
+
+    Unlike `torch.compiler.disable`, this lets Dynamo inline it, imports nothing and adds no time to a call.
+    """
+    if None not in (_set_strategy, _Strategy, _SKIP):
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function

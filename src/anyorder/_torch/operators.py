@@ -1,0 +1,64 @@
+"""ATen's operators: their schemas and decompositions, and the private ones that we call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from anyorder._torch.names import needed
+
+needed("torch.ops.aten.add.Tensor._schema")
+needed("torch.ops.aten.add.Tensor._can_decompose")
+HigherOrderOperator = needed("torch._ops.HigherOrderOperator")
+assert_in_graph: Callable[[Tensor, str], None] = needed("torch._assert_async", lambda *_: None)
+weight_norm = needed("torch._weight_norm")
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = needed("torch._decomp.decomposition_table")
+_AUTOCAST = needed("torch._C.DispatchKey.AutocastCPU")
+
+
+def is_third_party(definition: Any) -> bool:
+    """Whether a function, class or operator is neither PyTorch's nor ours, and so may do anything."""
+    module = getattr(definition, "__module__", None) or "torch"
+    if module.startswith("torch._ops."):
+        return module.split(".")[2] not in ("aten", "prim", "prims", "anyorder")
+    return module.partition(".")[0] not in ("torch", "anyorder")
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
+    """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
+    if op._can_decompose():
+        return op.decompose  # type: ignore[no-any-return]
+    return _DECOMPOSITIONS.get(op) if from_table else None
+
+
+def lets_autocast_in(op: Any) -> bool:
+    """Whether autocast passes the op by, and then meets the ops that it is made of."""
+    return op._can_decompose() and not op.has_kernel_for_dispatch_key(_AUTOCAST)
+
+
+def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Of an op that is marked as random: attention and dropout are so only at a rate above zero."""
+    given = _by_name(op, args, kwargs)
+    names = [parameter.name for parameter in op._schema.arguments]
+    return given.get("dropout_p", 0) != 0 if "dropout_p" in names else given.get("train") is not False
+
+
+def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call writes to. Batch norm's schema does not own up to its statistics."""
+    is_batch_norm = "batch_norm" in op.__name__ or "instance_norm" in op.__name__
+    if not op._schema.is_mutable and not is_batch_norm:
+        return []
+    given = _by_name(op, args, kwargs)
+    names = [p.name for p in op._schema.arguments if p.alias_info is not None and p.alias_info.is_write]
+    names += ["running_mean", "running_var"] * bool(given.get("training") or given.get("use_input_stats"))
+    written = [given.get(name) for name in names]
+    tensors = [x for value in written for x in (value if isinstance(value, (list, tuple)) else [value])]
+    return [x for x in tensors if x is not None]
+
+
+def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {parameter.name: arg for parameter, arg in zip(op._schema.arguments, args, strict=False)} | kwargs

@@ -1,0 +1,61 @@
+"""What a tensor keeps to itself: its version, its base and its memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._torch.names import needed, optional
+
+needed("torch.Tensor._version")
+needed("torch.Tensor._base")
+# Unlike `as_subclass`, this dispatches no operator that a mode or a transform could see.
+make_tensor_subclass: Callable[[type, Tensor], Any] = needed("torch.Tensor._make_subclass")
+_is_alias_of: Callable[[Tensor, Tensor], bool] = needed("torch._C._is_alias_of")
+_TensorGuards = optional("torch._C._dynamo.guards.TensorGuards", None)
+
+
+def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+copy_each = optional("torch._foreach_copy_", _copy_in_turn)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def share_memory(x: Tensor, y: Tensor) -> bool:
+    return x is y or (x.layout is y.layout is torch.strided and _is_alias_of(x, y))
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is a NumPy array's or a buffer's, which others may read."""
+    return type(tensor) is Tensor and not tensor.is_sparse and not tensor.untyped_storage().resizable()
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Nested forward mode passes these. They have no memory behind them."""
+    return bool(getattr(tensor, "_is_zerotensor", bool)())
+
+
+def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors have the same types, dispatch keys, dtypes, devices, shapes and strides."""
+    last = {id(tensor): position for position, tensor in enumerate(tensors)}
+    if len(last) < len(tensors):  # Dynamo's guards refuse a tensor that comes twice.
+        is_alike, places = likeness_test([tensors[at] for at in last.values()]), list(last.values())
+        twins = [(at, last[id(tensor)]) for at, tensor in enumerate(tensors) if at not in places]
+        return lambda *xs: all(xs[a] is xs[b] for a, b in twins) and is_alike(*[xs[at] for at in places])
+    try:
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except TypeError:  # It is missing, or takes other arguments.
+        return lambda *_: False
+    return guards.check  # type: ignore[no-any-return]
