@@ -79,6 +79,25 @@ _LIBRARY.impl(
 OWN, KEEP = torch.ops.anyorder.own.default, torch.ops.anyorder.keep.default
 CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.inner_gradient.default
 
+# Gives `x` if the flag is set. Otherwise it gives zeros, which have no derivative.
+_LIBRARY.define("only_if(Tensor x, Tensor flag) -> Tensor")
+_LIBRARY.impl("only_if", lambda x, flag: torch.where(flag, x, 0), "CompositeImplicitAutograd")
+ONLY_IF = torch.ops.anyorder.only_if.default
+
+
+def choose(flag: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Within a recorded step: `a if flag else b`, for a boolean with no axes and two tensors that are alike.
+
+    Unlike `torch.where`, it gives the side that is not taken no derivative at all, rather than a zero one. So
+    an infinity or NaN that is computed there reaches no gradient, at any order.
+    """
+    if a.is_complex():
+        return torch.complex(choose(flag, a.real, b.real), choose(flag, a.imag, b.imag))
+    if a.is_floating_point():
+        a, b = ONLY_IF(a, flag), ONLY_IF(b, flag.logical_not())
+    return torch.where(flag, a, b)
+
+
 # The real part of a complex tensor, or with an index of 1 its imaginary part.
 _LIBRARY.define("part(Tensor x, int index) -> Tensor")
 _LIBRARY.impl("part", lambda x, index: (x.imag if index else x.real).clone(), "CompositeImplicitAutograd")

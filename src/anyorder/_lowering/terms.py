@@ -10,7 +10,7 @@ import torch
 
 from anyorder._ir.ops import Shape
 from anyorder._lowering.complex.parts import join, on_parts
-from anyorder._lowering.operators import KEEP, OWN
+from anyorder._lowering.operators import KEEP, ONLY_IF, OWN
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 
@@ -113,7 +113,7 @@ class Terms:
             return [whole]
         application = Application(op, arguments, self._entry, self._name)
         mapped(list(arguments.values()), Term, application.operands.append)
-        is_invariant = op not in (*DRAWS, OWN) and all(
+        is_invariant = op not in (*DRAWS, OWN, ONLY_IF) and all(
             operand.is_invariant for operand in application.operands
         )
         application.results = [

@@ -29,6 +29,13 @@ def own(site: Site, x: Value) -> Value:
     return x.graph.add(Op.ALIAS, [x], (len(x.graph.nodes),))
 
 
+@rule("only_if", axes=broadcasting)
+def only_if(site: Site, x: Value, flag: Value) -> Value:
+    if flag.shape:
+        raise site.refuse("on a condition for each sample")
+    return x.graph.add(Op.GUARD, [x, flag])
+
+
 @rule("keep", axes=unrelated)
 def keep(site: Site, x: Value) -> None:
     """`terms` has already seen to it that nothing changes the tensor."""
