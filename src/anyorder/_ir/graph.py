@@ -119,6 +119,23 @@ class Graph:
             half_products,
         )
 
+    def finish_like(
+        self,
+        original: Scan,
+        results: Sequence[tuple[Role, Value | Sequence[Value]]],
+        *,
+        reverse: bool | None = None,
+        live: Value | None = None,
+    ) -> Scan:
+        """As `finish`, for a scan made from another, whose flags it keeps."""
+        return self.finish(
+            results,
+            reverse=original.reverse if reverse is None else reverse,
+            live=live,
+            keep_subnormals=original.keep_subnormals,
+            half_products=original.half_products,
+        )
+
     def _intern(self, node: Node) -> Value:
         index = self._positions.get(node)
         if index is None:

@@ -107,7 +107,7 @@ def _summary(scan: Scan, recurrent: list[int], entries: list[tuple[int, int]]) -
             if any(arg in slopes for arg in scan.nodes[index].args):
                 slopes[index] = _linear_part(graph, scan.nodes[index], values, slopes)
         results += [slopes.get(scan.next_value(row), values[row].full(0)) for row in rows]
-    return graph.finish([(Role.CARRY, value) for value in results], reverse=scan.reverse)
+    return graph.finish_like(scan, [(Role.CARRY, value) for value in results])
 
 
 def _linear_part(graph: Graph, node: Node, values: dict[int, Value], slopes: dict[int, Value]) -> Value:

@@ -36,7 +36,7 @@ def bundle(scan: Scan, rows: int) -> Scan | None:
     for role, terms in scan.results:
         value = functools.reduce(operator.add, [values[term] for term in terms])
         results.append((role, counts.where(value, 0) if role is Role.INVARIANT else value))
-    return graph.finish(results, reverse=scan.reverse, keep_subnormals=scan.keep_subnormals)
+    return graph.finish_like(scan, results)
 
 
 def _bundled(graph: Graph, node: Node, args: list[Value], rows: int) -> Value:

@@ -204,12 +204,6 @@ def _only(link: Link, read: list[int]) -> tuple[Link, list[int]]:
     kept = sorted({*read, *(at for carry, at in scan.carries.items() if carry in needed)})
     results = [(scan.results[at].role, [values[term] for term in scan.results[at].terms]) for at in kept]
     live = None if scan.live is None else values[scan.live]
-    lean = graph.finish(
-        results,
-        reverse=scan.reverse,
-        live=live,
-        keep_subnormals=scan.keep_subnormals,
-        half_products=scan.half_products,
-    )
+    lean = graph.finish_like(scan, results, live=live)
     operands = tuple([link.operands[at] for at in inputs])
     return Link(lean, sum(at < link.visible for at in kept), link.order, operands), kept

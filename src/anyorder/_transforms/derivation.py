@@ -148,12 +148,11 @@ class Derivation:
             (Role.CARRY, [x], target) for i, (x, target) in sorted(self._carries.items()) if i in values
         ]
         results = [*carries, *self._results]
-        scan = graph.finish(
+        scan = graph.finish_like(
+            self.scan,
             [(role, [values[value.index] for value in terms]) for role, terms, _ in results],
             reverse=reverse,
             live=None if live is None else values[live],
-            keep_subnormals=self.scan.keep_subnormals,
-            half_products=self.scan.half_products,
         )
         targets = tuple(target for _, _, target in results)
         if self.scan.tracks_absence:

@@ -27,10 +27,8 @@ def cut_out(scan: Scan, known: Mapping[int, Role], results: Sequence[tuple[Role,
     reads = sorted(index for index in used if index in known and nodes[index].op is not Op.CONST)
     values = {index: graph.input(known[index], nodes[index].shape, nodes[index].dtype) for index in reads}
     graph.replay(nodes, values, used)
-    part = graph.finish(
-        [(role, values[index]) for role, index in results],
-        reverse=scan.reverse and bool(carries),
-        keep_subnormals=scan.keep_subnormals,
+    part = graph.finish_like(
+        scan, [(role, values[index]) for role, index in results], reverse=scan.reverse and bool(carries)
     )
     return Part(part, reads)
 

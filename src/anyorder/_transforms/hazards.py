@@ -24,7 +24,7 @@ class _Bounds(NamedTuple):
 
 
 def tracking_absence(scan: Scan) -> Scan:
-    """The scan, marked if its derivatives must track absence. With no carry or branch, all steps are alike."""
+    """The scan, marked if its derivatives must track absence. Without carries or branches none need."""
     if any(node.op is Op.GUARD for node in scan.nodes):  # The side of a branch that is not taken.
         return dataclasses.replace(scan, tracks_absence=True)
     bounds: list[_Bounds] = []

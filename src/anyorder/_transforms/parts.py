@@ -83,7 +83,7 @@ def one_part(scan: Scan, found: Independence, parts: int) -> Scan:
         else:
             values.append(graph.copy(node._replace(shape=shape), args))
     results = [(role, [values[term] for term in terms]) for role, terms in scan.results]
-    return graph.finish(results, reverse=scan.reverse, keep_subnormals=scan.keep_subnormals)
+    return graph.finish_like(scan, results)
 
 
 def _axes(node: Node) -> range:

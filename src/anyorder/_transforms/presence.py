@@ -115,11 +115,8 @@ def without_idle_witnesses(scan: Scan, visible: int) -> Lean:
     inputs = list(values)
     graph.replay(scan.nodes, values, range(count, len(scan.nodes)))
     kept = [result for position, result in enumerate(scan.results) if position not in blank]
-    lean = graph.finish(
-        [(role, [values[term] for term in terms]) for role, terms in kept],
-        reverse=scan.reverse,
-        live=None if scan.live is None else values[scan.live],
-        keep_subnormals=scan.keep_subnormals,
-        half_products=scan.half_products,
+    live = None if scan.live is None else values[scan.live]
+    lean = graph.finish_like(
+        scan, [(role, [values[term] for term in terms]) for role, terms in kept], live=live
     )
     return Lean(lean, inputs, blank)

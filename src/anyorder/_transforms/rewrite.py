@@ -38,10 +38,4 @@ def rewrite(scan: Scan, rule: NodeRule, result_rule: ResultRule | None = None) -
     for position, (role, terms) in enumerate(scan.results):
         values = [work.values[term] for term in terms]
         results.append((role, [result_rule(work, position, x) for x in values] if result_rule else values))
-    return work.graph.finish(
-        results,
-        reverse=scan.reverse,
-        live=work.live,
-        keep_subnormals=scan.keep_subnormals,
-        half_products=scan.half_products,
-    )
+    return work.graph.finish_like(scan, results, live=work.live)

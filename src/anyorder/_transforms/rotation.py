@@ -70,5 +70,5 @@ def _rotate(scan: Scan, moved: set[int]) -> Rotation:
     graph.replay(nodes, values, range(len(nodes)))
     results = [(x.role, values[x.node]) for at, x in enumerate(scan.results) if at not in delayed.values()]
     results += [(Role.CARRY, value) for value in (*map(values.__getitem__, carried), has_started.full(True))]
-    loop = graph.finish(results, reverse=scan.reverse, keep_subnormals=scan.keep_subnormals)
+    loop = graph.finish_like(scan, results)
     return Rotation(loop, tail, carried, list(delayed.values()))
