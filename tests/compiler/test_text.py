@@ -21,7 +21,7 @@ EXAMPLE = textwrap.dedent(text.__doc__.split("\n\n")[1])
 
 @pytest.mark.parametrize("make", ALL_BODIES)
 def test_derived_scans_are_valid_and_survive_a_round_trip(make):
-    scan = dataclasses.replace(make().scan(reverse=True, masked=True), keep_subnormals=True)
+    scan = dataclasses.replace(make().scan(reverse=True, masked=True), tracks_absence=True)
     scan = tracking_absence(scan)
     for _ in range(3):
         wanted = tuple(port.dtype.is_float for port in scan.inputs)

@@ -1,7 +1,5 @@
 """The generated kernels on every target, and under every way of splitting a launch."""
 
-import ctypes
-import dataclasses
 from unittest import mock
 
 import pytest
@@ -131,16 +129,10 @@ def decay():
     return Body([(ROW, (3,)), (CARRY, (3,))], [CARRY, SEQUENCE], build, build).scan(dtype=torch.float32)
 
 
-@pytest.mark.skipif(not host().is_x86, reason="only x86 is slow on subnormal numbers")
-def test_subnormal_results_are_flushed_and_the_mode_is_restored(threads):
+def test_subnormal_results_are_kept_on_every_thread(threads):
     threads(2)
-    operands = [torch.full((64, 3), 0.5), torch.ones(64, 3)]
-    _, flushed = launch(decay(), operands, 140, 64)
-    _, exact = launch(dataclasses.replace(decay(), keep_subnormals=True), operands, 140, 64)
-    assert flushed[-1].eq(0).all() and flushed[125].eq(2.0**-126).all()
-    assert exact[-1].eq(2.0**-140).all()
-    assert (torch.full((1 << 18,), 2.0**-126) / 4).ne(0).all()  # On each of PyTorch's threads.
-    assert ctypes.c_float(2.0**-140).value != 0
+    _, powers = launch(decay(), [torch.full((64, 3), 0.5), torch.ones(64, 3)], 140, 64)
+    assert powers[-1].eq(2.0**-140).all()
 
 
 @pytest.mark.parametrize("layout", ["transposed", "step 2", "stride 0", "negated"])

@@ -129,7 +129,7 @@ def _exclusive_product_step(product: Tensor, x: Tensor) -> tuple[list[Tensor], l
 @cache
 def _program(step: ScalarStep, inputs: int, dtype: torch.dtype, reverse: bool) -> Program:
     leaves = [with_rows((), dtype, Kind.CARRY), *[with_rows((), dtype, Kind.SEQUENCE)] * inputs]
-    return program_of(step, leaves, Looping(reverse, keep_subnormals=True))
+    return program_of(step, leaves, Looping(reverse))
 
 
 def _along(

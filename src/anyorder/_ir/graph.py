@@ -90,7 +90,6 @@ class Graph:
         *,
         reverse: bool = False,
         live: Value | None = None,
-        keep_subnormals: bool = False,
         half_products: str | None = None,
     ) -> Scan:
         """The scan of all the inputs, in the order they were made, and of the nodes that the results need."""
@@ -115,7 +114,6 @@ class Graph:
             tuple([Result(role, tuple([moved[value.index] for value in terms])) for role, terms in listed]),
             reverse,
             None if live is None else moved[live.index],
-            keep_subnormals,
             half_products,
         )
 
@@ -132,7 +130,6 @@ class Graph:
             results,
             reverse=original.reverse if reverse is None else reverse,
             live=live,
-            keep_subnormals=original.keep_subnormals,
             half_products=original.half_products,
         )
 

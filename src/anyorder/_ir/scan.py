@@ -70,8 +70,6 @@ class Scan:
     # The input, a sequence of booleans, that is false at padding. A dead step passes its carries on, writes
     # zeros and adds nothing to totals.
     live: int | None = None
-    # Otherwise a backend may flush subnormal results to zero, since they are very slow on some processors.
-    keep_subnormals: bool = False
     # "float16" or "bfloat16" if the step's products with weights were asked for in that type. A backend may
     # then round the factors and the results of a float32 MATMUL or OUTER to it.
     half_products: str | None = None

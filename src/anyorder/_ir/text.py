@@ -39,13 +39,13 @@ OPERATION = rf"%({NUMBER}) = (\w+)((?: %{NUMBER})*)((?: [\w.+-]+)*)"
 SHAPE = rf"\[({NUMBER}(?: {NUMBER})*)?\]"
 ROLES = {role.value: role for role in Role}
 
-_FLAGS = ("reverse", "keep_subnormals", "tracks_absence")
+_FLAGS = ("reverse", "tracks_absence")
 _INDENT = "  "
 _VERSION = re.compile(rf"anyorder-scan ({NUMBER})\b")
 _HEADER = re.compile(
-    f"anyorder-scan {FORMAT_VERSION}"
-    + "".join(f"( {flag})?" for flag in _FLAGS)
-    + f"(?: half_products=(b?float16))?(?: live=%({NUMBER}))?"
+    # Every scan keeps subnormal numbers, but stored ones may still ask for it.
+    f"anyorder-scan {FORMAT_VERSION}( reverse)?(?: keep_subnormals)?( tracks_absence)?"
+    f"(?: half_products=(b?float16))?(?: live=%({NUMBER}))?"
 )
 _NODE = re.compile(rf"{OPERATION} (\w+){SHAPE}", re.ASCII)
 _RESULT = re.compile(rf"return (\w+)((?: %{NUMBER})+)")

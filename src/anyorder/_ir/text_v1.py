@@ -14,7 +14,7 @@ from anyorder._ir.scan import Role, Scan
 from anyorder._ir.text import NUMBER, OPERATION, ROLES, SHAPE, node_positions, reading
 from anyorder._ir.verify import verify
 
-_HEADER = re.compile(rf"anyorder-scan 1( reverse)?( keep_subnormals)?(?: live=%({NUMBER}))?")
+_HEADER = re.compile(rf"anyorder-scan 1( reverse)?(?: keep_subnormals)?(?: live=%({NUMBER}))?")
 _VERSION = re.compile(r"anyorder-scan 1\b")
 _NODE = re.compile(f"{OPERATION} {SHAPE}")
 _RESULT = re.compile(rf"return (\w+) %({NUMBER})")
@@ -43,12 +43,12 @@ def parse_version_1(text: str, dtype: DType) -> tuple[Scan, int | None]:
             raise MalformedScan(f"cannot read the header {first[:80]!r}")
         graph = Graph()
         results = _read_body(graph, lines, dtype)
-        mask = None if header[3] is None else int(header[3])
+        mask = None if header[2] is None else int(header[2])
         masks = [x.index for x in graph.inputs if graph.roles[x.index] is Role.SEQUENCE and not x.shape]
         if mask is not None and mask not in masks:
             raise MalformedScan("the live steps must be an input sequence of scalars")
         live = None if mask is None else graph.input(Role.SEQUENCE, (), DType.BOOL)
-        scan = graph.finish(results, reverse=bool(header[1]), live=live, keep_subnormals=bool(header[2]))
+        scan = graph.finish(results, reverse=bool(header[1]), live=live)
         return verify(scan), mask
 
 

@@ -14,7 +14,7 @@ from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._bridge.padded_launch import launch_padded
 from anyorder._ir.graph import Value
 from anyorder._ir.limits import MOST_TRACED_OPS
-from anyorder._ir.ops import DType, Op
+from anyorder._ir.ops import DType
 from anyorder._ir.scan import Role, Scan
 from anyorder._lowering.axes import MixesRows, Placement
 from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
@@ -43,7 +43,6 @@ class Looping(NamedTuple):
     padded: bool = False
     is_one_step: bool = False  # Then the step has no carries, and its outputs have no axis of time.
     static_numbers: bool = False  # All its Python numbers are compiled in.
-    keep_subnormals: bool = False
     product_dtype: torch.dtype | None = None  # For a step that is recorded in float32, whatever it is run in.
 
 
@@ -277,13 +276,10 @@ def _close(
     values += [(Role.ROW, sum(counts[1:], counts[0]))] if counts else []
 
     live = rows.live_mask(LIVE) if looping.padded else None
-    keep_subnormals = looping.keep_subnormals or any(node.op is Op.RECUR for node in rows.graph.nodes)
     asked = {looping.product_dtype or dtype for dtype in rows.product_dtypes}
     half = HALF_NAMES.get(asked.pop()) if len(asked) == 1 else None
     scan = without_unit_axes(
-        rows.graph.finish(
-            values, reverse=looping.reverse, live=live, keep_subnormals=keep_subnormals, half_products=half
-        )
+        rows.graph.finish(values, reverse=looping.reverse, live=live, half_products=half)
     )
     if len(scan.nodes) > MOST_TRACED_OPS:
         raise Unfusable(*TOO_MANY_OPS)

@@ -54,8 +54,7 @@ def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
     # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
     worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
     tasks = task.frame.size("feature_tasks").at_most(-(-size // part)).at_most(worthwhile).at_least(1)
-    flush = (tasks > 1).select(int(not task.program.scan.keep_subnormals), 0)
-    fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks, flush=flush)))
+    fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks)))
     if isinstance(work, MatMul) and size % tile.lanes and size > tile.lanes:
         with function.when(task.reading(work.matrix).differs(Reading.PACKED)):
             function.call(routine, [0, 1, pack_context(function, _last_columns(product, work, tile))])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from anyorder._backends.cpu.arithmetic import load_where, store_where, transposed
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
-from anyorder._backends.cpu.threads import flushing_subnormals, share, task_function
+from anyorder._backends.cpu.threads import share, task_function
 from anyorder._backends.cpu.tiles import CACHE_LINE, IN_FLIGHT, Tile
 
 # The part of a panel that the tiles of one pass share, with the rows that they read, stays in the L2 cache.
@@ -34,7 +34,6 @@ class Product(NamedTuple):
     spare: Operand = 0  # How many lanes of the last vector lie beyond C, and must not be touched.
     tasks: Operand = 1
     split_rows: Operand = 0  # The tasks split the rows of C, and not its panels of columns.
-    flush: Operand = 0  # Whether a task must itself turn on the flushing of subnormal numbers.
 
 
 def define_product(module: Module, target: Target, tile: Tile) -> None:
@@ -106,11 +105,10 @@ def _define_general(module: Module, target: Target, tile: Tile) -> Function:
                 first.set(share(last.get(), begin, fields["tasks"]))
                 last.set(share(last.get(), end, fields["tasks"]))
     ranges = [edge.get() for edge in (*rows, *panels)]
-    with flushing_subnormals(function, target, fields["flush"].differs(0)):
-        with function.when(fields["by_dots"].equals(0)):
-            _emit_tiles(function, tile, fields, *ranges)
-        with function.when(fields["by_dots"].differs(0)):
-            _emit_dots(function, tile, fields, *ranges)
+    with function.when(fields["by_dots"].equals(0)):
+        _emit_tiles(function, tile, fields, *ranges)
+    with function.when(fields["by_dots"].differs(0)):
+        _emit_dots(function, tile, fields, *ranges)
     return function
 
 

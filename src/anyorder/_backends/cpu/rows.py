@@ -8,14 +8,13 @@ from anyorder._backends.cpu.places import Chunk, GroupTask
 from anyorder._backends.cpu.product_calls import emit_product
 from anyorder._backends.cpu.program import Space, Stage
 from anyorder._backends.cpu.row_work import Base, NextStep, RowStep, emit_row_work
-from anyorder._backends.cpu.threads import flushing_subnormals, share
+from anyorder._backends.cpu.threads import share
 from anyorder._transforms.schedule import Phase
 
 
 def emit_rows(task: GroupTask) -> None:
     function, frame = task.function, task.frame
-    flush = function.const(task.program.scan.keep_subnormals).equals(0)
-    with flushing_subnormals(function, task.target, flush), function.loop(task.begin, task.end) as row_task:
+    with function.loop(task.begin, task.end) as row_task:
         for total in task.program.totals:
             for buffer in filter(None, (total.recent, total.earlier)):
                 task.clear(task.total(buffer, row_task), buffer)

@@ -1,17 +1,16 @@
-"""Runs generated code on PyTorch's own thread pool, and sets the floating-point mode of each task."""
+"""Runs generated code on PyTorch's own thread pool."""
 
 import contextlib
 import ctypes
 import functools
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from anyorder._backends import forks
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register
-from anyorder._backends.cpu.target import Target
 from anyorder._backends.warning import warn_once
 
 # A task is `void task(begin, end, context)`. Tasks may run one after another, so none waits for another.
@@ -66,19 +65,3 @@ def pack_context(function: Function, fields: Sequence[Operand]) -> Register:
     for position, field in enumerate(fields):
         (context + 8 * position).store(function.integer(field))
     return context
-
-
-@contextlib.contextmanager
-def flushing_subnormals(function: Function, target: Target, enabled: Register) -> Iterator[None]:
-    """Subnormal results become zero within the block, and the thread's mode is then put back."""
-    if target.is_x86:
-        before, during = function.stack(INT32), function.stack(INT32)
-        with function.when(enabled):
-            function.call("llvm.x86.sse.stmxcsr", [before])
-            during.store(before.load(INT32) | 1 << 15)
-            function.call("llvm.x86.sse.ldmxcsr", [during])
-        yield
-        with function.when(enabled):
-            function.call("llvm.x86.sse.ldmxcsr", [before])
-    else:
-        yield  # Arm processors handle subnormal numbers at full speed.
