@@ -230,11 +230,6 @@ def rarely_branching():
     return lambda h, x: (h + x if torch.rand(()) < 0.999 else h, h), torch.get_rng_state
 
 
-def own_generator():
-    generator = torch.Generator().manual_seed(3)
-    return lambda h, x: (h + torch.rand(4, generator=generator), h), generator.get_state
-
-
 def python_random():
     random.seed(0)
     return lambda h, x: (x if random.random() < 0.5 else h + x, h), random.random
@@ -258,7 +253,6 @@ IMPURE = [
     power_iteration,
     iterating,
     rarely_branching,
-    own_generator,
     python_random,
     numpy_random,
 ]

@@ -1,6 +1,7 @@
-"""Draws in a step, against PyTorch's own samplers."""
+"""Draws in a step are those that the seed gives the plain loop."""
 
-import math
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ from support.steps import loop
 from torch import distributions as D
 
 import anyorder
-from anyorder._lowering.ports import Gathering
+from anyorder._lowering import noise, program
 
-STEPS, ROWS, WIDTH = 100, 50, 4
+STEPS, ROWS, WIDTH = 7, 5, 4
 WEIGHTS = torch.tensor([1.0, 0.0, 5.0, 2.0])
 RANKS = torch.arange(WIDTH)
 PRIOR = D.Normal(WEIGHTS, 2)
@@ -20,6 +21,26 @@ PRIOR = D.Normal(WEIGHTS, 2)
 # Each takes (ROWS, WIDTH) ones.
 DRAWS = {
     "randn of a size": lambda h: h * torch.randn(ROWS, WIDTH),
+    "rand_like": torch.rand_like,
+    "uniform_": lambda h: h.clone().uniform_(-1, 3),
+    "normal_": lambda h: h.new_empty(ROWS, 16).normal_(1, 2),
+    "complex": lambda h: torch.randn_like(h * 1j) + torch.rand(ROWS, WIDTH, dtype=torch.complex64),
+    "dropout": lambda h: F.dropout(h, 0.3),
+    "dropout in place": lambda h: F.dropout(h * 2, 0.3, inplace=True),
+    "bernoulli": lambda h: torch.bernoulli(h * WEIGHTS / 6),
+    "bernoulli_": lambda h: h.bool().bernoulli_(0.3),
+    "bernoulli_, of doubles": lambda h: h.clone().bernoulli_(WEIGHTS.double() / 6),
+    "attention": lambda h: F.scaled_dot_product_attention(*[h.view(ROWS, 1, 2, 2)] * 3, dropout_p=0.4),
+    "poisson of a weight": lambda h: h * torch.poisson(WEIGHTS),
+    "binomial of weights": lambda h: h * torch.binomial(WEIGHTS, WEIGHTS / 6),
+    "one number": lambda h: h * torch.rand(()),
+    "a vector": lambda h: h * torch.randn(WIDTH),
+    "a permutation": lambda h: h * torch.randperm(WIDTH),
+    "two alike": lambda h: torch.rand_like(h) * torch.rand(WIDTH),
+    "two short normals": lambda h: h * torch.randn(ROWS, 1) * torch.randn(WIDTH),
+    "a short and a long normal": lambda h: h * torch.randn(ROWS, 1) * torch.randn(16).sum(),
+    "several kinds": lambda h: F.dropout(torch.randn_like(h), 0.5) * torch.rand(WIDTH),
+    "one unused": lambda h: [torch.bernoulli(h / 2), torch.randn(3), torch.rand_like(h)][2],
     "exponential": lambda h: torch.empty_like(h).exponential_(2),
     "log-normal": lambda h: torch.empty_like(h).log_normal_(0.5, 0.3),
     "cauchy": lambda h: torch.empty_like(h).cauchy_(1, 2),
@@ -40,8 +61,8 @@ DRAWS = {
     "gumbel_softmax, hard": lambda h: F.gumbel_softmax(h * RANKS, hard=True).round(),
     "dropout1d": lambda h: F.dropout1d(h.view(ROWS, 2, 2), 0.75).flatten(1),
     "dropout2d": lambda h: F.dropout2d(h.view(ROWS, 2, 2, 1), 0.75).flatten(1),
-    "alpha_dropout": lambda h: (100 * F.alpha_dropout(h, 0.3, True)).round(),
-    "feature_alpha_dropout": lambda h: (100 * F.feature_alpha_dropout(h, 0.3, True)).round(),
+    "alpha_dropout": lambda h: F.alpha_dropout(h, 0.3, True),
+    "feature_alpha_dropout": lambda h: F.feature_alpha_dropout(h, 0.3, True),
     "Normal": lambda h: D.Normal(h, 2).sample(),
     "Normal, reparametrised": lambda h: D.Independent(D.Normal(h, h * 2), 1).rsample(),
     "Normal, several": lambda h: D.Normal(h, 2).sample((2,)).sum(0),
@@ -60,70 +81,110 @@ DRAWS = {
 }
 
 
-def drawn(draw, run=anyorder.scan, backend="eager", dtype=torch.float32):
+def drawn(draw, run=anyorder.scan, backend="eager", dtype=torch.float32, **options):
     with anyorder.backend(backend):
-        return run(lambda h, _: (h, draw(h)), torch.ones(ROWS, WIDTH, dtype=dtype), steps=STEPS)[1]
+        return run(lambda h, _: (h, draw(h)), torch.ones(ROWS, WIDTH, dtype=dtype), steps=STEPS, **options)[1]
 
 
-def assert_same_law(ours, theirs):
-    """Kolmogorov and Smirnov's test of each column, at a level of 1e-6."""
-    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    count = math.prod(ours.shape[:2])
-    samples = [x.reshape(count, -1).T.contiguous().sort().values for x in (ours, theirs)]
-    first, second = [torch.searchsorted(x, torch.cat(samples, 1), right=True) / count for x in samples]
-    assert (first - second).abs().max() < math.sqrt(math.log(2e6) / count)
+def assert_draws_as_the_loop(call):
+    """`call` takes `scan` or the plain loop. The numbers that follow show where the generator was left."""
+    found = []
+    for run in (anyorder.scan, loop):
+        torch.manual_seed(3)
+        found.append([call(run), torch.randn(3), torch.rand(3)])
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_a_draw_follows_its_law_in_every_row_and_step_and_repeats_under_a_seed(name):
+def test_a_seed_gives_the_loops_numbers(name):
     with rows_kept_apart():
-        ours = drawn(DRAWS[name])
-    assert_same_law(ours, drawn(DRAWS[name], loop))
-    assert (ours != ours[:1]).any() and (ours != ours[:, :1]).any()
-    assert not torch.equal(ours, drawn(DRAWS[name]))
-    torch.manual_seed(0)
-    assert torch.equal(ours, drawn(DRAWS[name]))
+        assert_draws_as_the_loop(functools.partial(drawn, DRAWS[name]))
+        assert_draws_as_the_loop(functools.partial(drawn, DRAWS[name], dtype=torch.float64, reverse=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["multinomial, not replaced", "gumbel_softmax", "randint_like"])
+@pytest.mark.parametrize("name", ["multinomial, not replaced", "gumbel_softmax", "several kinds"])
 def test_as_a_kernel(name, dtype):
-    assert_same_law(drawn(DRAWS[name], backend="cpu", dtype=dtype), drawn(DRAWS[name], loop, dtype=dtype))
+    assert_draws_as_the_loop(functools.partial(drawn, DRAWS[name], backend="cpu", dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [(1,), (15, 3), (16,), (48, 16), (17,), (16, 8), (40_000,)])
+def test_one_call_for_all_steps_is_made_only_where_it_gives_the_same_numbers(sizes, dtype):
+    for op, args in zip(noise.FILLS, [(0, 1), (1, 2), (0.3,), (2,)], strict=False):
+        draws = [noise.Draw(op, (size,), dtype, args, {}, None) for size in sizes]
+        torch.manual_seed(0)
+        ours, state = noise.draw_steps(draws, 9, False, torch.device("cpu")), torch.get_rng_state()
+        torch.manual_seed(0)
+        theirs = [[op(torch.empty(size, dtype=dtype), *args) for size in sizes] for _ in range(9)]
+        assert all(map(torch.equal, ours, map(torch.stack, zip(*theirs, strict=True))))
+        assert torch.equal(state, torch.get_rng_state())
+
+
+def test_generators_of_the_steps_own_are_given_at_each_launch():
+    def call(run):
+        first, second = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+
+        def draw(h):
+            picks = torch.multinomial(h, 1, generator=first) + torch.randperm(WIDTH, generator=second)
+            return picks + torch.randn(h.shape, generator=second) * torch.rand(WIDTH)
+
+        return drawn(draw, run), first.get_state(), second.get_state()
+
+    with rows_kept_apart():
+        assert_draws_as_the_loop(call)
+    with mock.patch.object(program, "Terms", side_effect=AssertionError("lowered again")):
+        assert_draws_as_the_loop(call)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_a_layer_with_dropout_inside_a_step(kind):
+    layer = kind(2, 3, 2, dropout=0.5, batch_first=True, bidirectional=kind is torch.nn.RNN)
+    with rows_kept_apart():
+        assert_draws_as_the_loop(functools.partial(drawn, lambda h: layer(h.view(ROWS, 2, 2))[0]))
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_under_vmap(randomness):
+    def call(run):
+        def sample(init):
+            return run(lambda h, _: (h + torch.randn(ROWS, WIDTH), h), init, steps=STEPS)
+
+        return torch.func.vmap(sample, randomness=randomness)(torch.ones(2, ROWS, WIDTH))
+
+    with anyorder.backend("eager"), rows_kept_apart():
+        assert_draws_as_the_loop(call)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_noise_is_made_in_blocks_where_nothing_saves_it(reverse, monkeypatch):
+    monkeypatch.setattr(program, "_MOST_NOISE_BYTES", 3 * 2 * ROWS * WIDTH * 4)
+    xs = torch.randn(STEPS, ROWS, WIDTH)
+
+    def step(h, x):
+        h = torch.normal(h * x, h.abs()) + torch.bernoulli(h.sigmoid())
+        return h, h
+
+    with anyorder.backend("cpu"), mock.patch.object(program, "draw_steps", wraps=noise.draw_steps) as draw:
+        assert_draws_as_the_loop(lambda run: run(step, xs[0], xs, reverse=reverse))
+    assert sorted(call.args[1] for call in draw.call_args_list) == [1, 3, 3]
+
+
+def test_a_sampler_has_its_own_derivative_by_a_weight():
+    def call(run):
+        shape = torch.tensor([0.5, 1, 2, 3], requires_grad=True)
+        return torch.autograd.grad(drawn(lambda h: h * torch._standard_gamma(shape), run).sum(), shape)
+
+    with rows_kept_apart():
+        assert_draws_as_the_loop(call)
 
 
 @pytest.mark.parametrize(
-    "draw",
-    [
-        lambda: torch.rand(()),
-        lambda: torch.randn(WIDTH),
-        lambda: torch.randperm(WIDTH),
-        lambda: WEIGHTS.multinomial(1),
-    ],
-    ids=["one number", "a vector", "a permutation", "multinomial"],
+    "draw", [torch.poisson, lambda h: D.Gamma(h, 1).sample(), lambda h: F.rrelu(h - RANKS, training=True)]
 )
-def test_a_draw_with_no_batch_axis_is_shared_by_rows(draw):
-    ys = drawn(lambda h: h * draw())
-    assert (ys == ys[:, :1]).all() and (ys != ys[:1]).any()
-    assert_same_law(ys[:, :1], drawn(lambda h: h * draw(), loop)[:, :1])
-
-
-def test_a_permutation_holds_every_position():
-    assert (drawn(lambda h: torch.randperm(WIDTH)).sort().values == RANKS).all()
-
-
-@pytest.mark.parametrize("extreme", [0, 1 - 2**-24])
-def test_the_ends_of_uniform_noise_give_finite_draws(extreme, monkeypatch):
-    make = Gathering.operand
-
-    def operand(self, port, wanted):
-        is_noise = port.term.application and port.term.application.op is torch.ops.aten.rand.default
-        return make(self, port, wanted).fill_(extreme) if is_noise else make(self, port, wanted)
-
-    monkeypatch.setattr(Gathering, "operand", operand)
-    for name in ("exponential", "cauchy", "geometric", "gumbel_softmax"):
-        ys = drawn(DRAWS[name], backend="cpu")
-        assert ys.isfinite().all() and (ys == ys[0, 0]).all()
-    assert (drawn(DRAWS["multinomial"]) == WEIGHTS.argmax()).all()
+def test_a_sampler_whose_count_of_numbers_depends_on_the_state_runs_as_written(draw):
+    with pytest.warns(anyorder.FallbackWarning, match="change from step to step|each negative element"):
+        assert_draws_as_the_loop(lambda run: run(lambda h, _: (h, draw(h)), torch.ones(3, WIDTH), steps=4))
 
 
 def test_a_reparametrised_draw_has_the_derivatives_of_its_formula():
@@ -147,7 +208,8 @@ def test_a_reparametrised_draw_has_the_derivatives_of_its_formula():
 def test_bad_parameters_raise_what_the_loop_raises(draw):
     errors = []
     for run in (loop, anyorder.scan):
+        torch.manual_seed(0)
         with pytest.raises(RuntimeError) as caught:
             run(lambda h, _: (h, draw(h)), torch.ones(ROWS, WIDTH), steps=2)
-        errors.append(str(caught.value))
+        errors.append((str(caught.value), torch.rand(()).item()))
     assert errors[0] == errors[1]

@@ -500,17 +500,17 @@ RANDOM = {
     "normal_": (lambda a: torch.empty_like(a).normal_(2, 0.5), 2.0, 0.5),
 }
 
-# Their laws are tested elsewhere.
+# Their numbers are tested elsewhere.
 SAMPLING = [
     lambda a, b, w: [getattr(a * 1, f"{name}_")() for name in ("exponential", "log_normal", "cauchy")],
     lambda a, b, w: (
         (a * 1).geometric_(0.5),
         (a * 1).random_(3),
         (a * 1).random_(1, 3),
-        F.rrelu(a, training=True),
     ),
     lambda a, b, w: (torch.normal(a, b.exp()), torch.normal(0.0, 1.0, a.shape), a.softmax(1).multinomial(1)),
     lambda a, b, w: (torch.randint_like(a, 3), torch.randint_like(a, 1, 3), torch.randint(3, a.shape)),
+    lambda a, b, w: (torch.rand(a.shape), torch.randn(a.shape)),
     lambda a, b, w: (torch.randint(1, 3, a.shape), a[:, torch.randperm(6)]),
 ]
 

@@ -115,8 +115,6 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
         return results[: len(loop.carries)], results[len(loop.carries) :], found.structure
     # The step is pure, so running it again repeats no effect. It then raises just what it would have.
     plain = run_plainly(loop)
-    if found.program.draws:  # These draws were others, and happened to pass.
-        raise RuntimeError(f"anyorder: {reason}")
     report_plain_loop(reason)
     return plain
 

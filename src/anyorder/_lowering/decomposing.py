@@ -19,11 +19,13 @@ from anyorder import _torch
 from anyorder._lowering import decompositions, rules  # noqa: F401  They fill the tables.
 from anyorder._lowering.complex.formulas import formula_for
 from anyorder._lowering.decompositions.borrowed import reads_memory
+from anyorder._lowering.noise import FILLS, is_draw
 from anyorder._lowering.refusal import OUTSIDE_THE_STEP, Fault, ReadsValues, Unfusable
 from anyorder._lowering.rules.creation import require
 from anyorder._lowering.table import BORROWED, CHECKED, DECOMPOSITIONS, RULES, entry_for
 from anyorder._lowering.tape import (
     ANY_BATCH,
+    GENERATOR,
     Call,
     Decomposed,
     Effect,
@@ -33,7 +35,6 @@ from anyorder._lowering.tape import (
     Spec,
     mapped,
 )
-from anyorder._lowering.terms import DRAWS
 
 aten = torch.ops.aten
 
@@ -58,7 +59,6 @@ _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _MOST_REAL_ELEMENTS = 1 << 26  # Of a call's tensors, broadcast together.
 _AS_IT_IS = contextlib.nullcontext()
 _BRANCH_ONLY_TO_RAISE = {"gaussian_nll_loss"}
-_DRAW_BEFORE = "draw before the loop and pass that in xs"
 _IN_WORDS = {
     "__getitem__": "indexing",
     "__setitem__": "an assignment",
@@ -134,7 +134,7 @@ class _WithoutDraws(_torch.QuickDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags and _torch.draws(op, args, kwargs or {}):
+        if is_draw(op) and _torch.draws(op, args, kwargs or {}):
             raise _NoRule
         return op(*args, **kwargs or {})
 
@@ -173,6 +173,7 @@ class _Tracer(_torch.QuickDispatchMode):
         self._refs: dict[int, Ref] = {}
         self._arguments = 0
         self._numbers: dict[float, Ref] = {}
+        self._generator: Ref | None = None
         self._bases: dict[Ref, Ref] = {}
         self._written: set[Ref] = set()
         self._open: list[Any] = []  # The ops that are being decomposed.
@@ -183,6 +184,9 @@ class _Tracer(_torch.QuickDispatchMode):
             if frozen.shape is not None:
                 stand_in = _unreadable(torch.zeros(frozen.shape, dtype=frozen.dtype))
                 return self._tensors[self._note(stand_in).number]
+            if frozen == GENERATOR:
+                self._generator = self._note(torch.Generator())
+                return self._tensors[-1]
             number = _STAND_IN_NUMBERS[frozen.dtype] + len(self._numbers)
             self._numbers[number] = self._note(number)
             return number
@@ -242,8 +246,6 @@ class _Tracer(_torch.QuickDispatchMode):
             "anyorder",
         ):  # It may share a name with one of these, or have an effect.
             raise _NoRule
-        if kwargs.get("generator") is not None:
-            raise Unfusable("draws from a generator of its own", _DRAW_BEFORE)
         if _torch.schema_of(op).is_mutable:
             return self._in_place(op, args, kwargs)
         if op is aten.is_nonzero.default and self._name in _BRANCH_ONLY_TO_RAISE:
@@ -259,6 +261,8 @@ class _Tracer(_torch.QuickDispatchMode):
                 return result
         if entry_for(RULES, op) is not None:
             return self._core(op, args, kwargs)
+        if op in FILLS:
+            return self._fill(op, args, kwargs)
         start = len(self._instructions), len(self._tensors), dict(self._refs)
         try:
             is_borrowed = op.overloadpacket.__name__ in BORROWED
@@ -272,11 +276,7 @@ class _Tracer(_torch.QuickDispatchMode):
             return result
         if not _READS_VALUES.isdisjoint(op.tags):
             raise ReadsValues
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unfusable(
-                f"uses {self._name}, which is not fused", f"{_DRAW_BEFORE}, if the state has no say in it"
-            )
-        if self._open or op.is_view:
+        if not _is_sampler(op) and (self._open or op.is_view or is_draw(op)):
             raise _NoRule
         # It may yet run before the launch. If not, the step's other obstacles can be listed beside it.
         del self._instructions[start[0] :], self._tensors[start[1] :]
@@ -318,6 +318,15 @@ class _Tracer(_torch.QuickDispatchMode):
             self._emit(op, arguments, results)
         return result
 
+    def _fill(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """The draw reads no value of the step. The zeros that are added to it tell where the batch lies."""
+        x, *parameters = args
+        with self:
+            blank = torch.zeros(x.shape, dtype=x.dtype)
+        noise: Tensor = self._core(op, [blank, *parameters], kwargs)
+        with self:
+            return torch.zeros_like(x) + noise
+
     def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An in-place op is its ordinary form, and then a write."""
         name, target = op.overloadpacket.__name__, args[0]
@@ -355,6 +364,7 @@ class _Tracer(_torch.QuickDispatchMode):
                 else kwargs.get(parameter.name, parameter.default_value)
             )
             given = number(given) if type(given) in (int, float) else mapped(given, Tensor, self._ref)
+            given = self._generator if isinstance(given, torch.Generator) else given
             arguments[parameter.name if position else "x"] = given
         return arguments
 
@@ -397,9 +407,20 @@ def _spec(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype)
 
 
+def _generator_position(op: Any) -> int | None:
+    names = [parameter.name for parameter in _torch.schema_of(op).arguments]
+    return names.index("generator") if "generator" in names else None
+
+
+def _is_sampler(op: Any) -> bool:
+    """Such as `poisson`. It can be called for each step before the launch, if its arguments stay the same."""
+    return is_draw(op) and _generator_position(op) is not None and len(_torch.schema_of(op).returns) == 1
+
+
 def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if op in DRAWS:  # The generator must not advance.
-        return torch.zeros(args[0], dtype=kwargs.get("dtype"))
+    if is_draw(op):  # The user's generators must not advance.
+        count = _generator_position(op)
+        return torch.zeros_like(op(*args[:count], **kwargs | {"generator": torch.Generator()}))
     if op is aten._assert_async.msg:
         return None
     try:

@@ -102,3 +102,11 @@ def choose(flag: Tensor, a: Tensor, b: Tensor) -> Tensor:
 _LIBRARY.define("part(Tensor x, int index) -> Tensor")
 _LIBRARY.impl("part", lambda x, index: (x.imag if index else x.real).clone(), "CompositeImplicitAutograd")
 PART = torch.ops.anyorder.part.default
+
+# Ones where dropout at this rate keeps an element, and zeros elsewhere. `noise.py` draws them.
+_LIBRARY.define(
+    "survivors(Tensor x, float rate, *, Generator? generator=None) -> Tensor",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+_LIBRARY.impl("survivors", lambda x, rate, generator=None: torch.zeros_like(x), "CompositeImplicitAutograd")
+SURVIVORS: Callable[[Tensor, float], Tensor] = torch.ops.anyorder.survivors.default

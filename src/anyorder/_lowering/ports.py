@@ -1,6 +1,6 @@
 """Where each operand of a launch comes from, and how a result becomes the tensor that the user expects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,10 @@ from anyorder._ir.scan import Input, Role
 from anyorder._lowering.axes import Placement
 from anyorder._lowering.complex.parts import split
 from anyorder._lowering.devices import on_device
-from anyorder._lowering.dtypes import held_as
+from anyorder._lowering.noise import FILLS, Draw
 from anyorder._lowering.results import standalone
 from anyorder._lowering.tape import ANY_BATCH
-from anyorder._lowering.terms import DRAWS, Term
+from anyorder._lowering.terms import Application, Term
 
 aten = torch.ops.aten
 
@@ -82,19 +82,33 @@ class Gathering:
             return self._values[term.position][term.part]
         if application not in self._values:
             op = aten.reshape.default if application.op is aten.view.default else application.op
-            parameters = _torch.schema_of(application.op).arguments
-            given = dict(zip(parameters, map(self._argument, application.arguments.values()), strict=True))
-            args = [value for parameter, value in given.items() if not parameter.kwarg_only]
-            kwargs = {parameter.name: value for parameter, value in given.items() if parameter.kwarg_only}
-            if op in DRAWS:
-                args = [[self._steps, *args[0]]]
-                kwargs["dtype"] = TORCH_DTYPES[held_as(term.dtype)]
+            args, kwargs = self._arguments(application)
             if "device" in kwargs:
                 kwargs["device"] = self._device
             with _torch.without_autocast():  # Its casts are among the terms.
                 self._values[application] = op(*args, **kwargs)
         result = self._values[application]
         return result[term.position] if isinstance(result, (tuple, list)) else result
+
+    def draw(self, application: Application) -> Draw:
+        (term,) = application.results
+        args, options = self._arguments(application, skipped=application.op in FILLS)
+        generator = options.pop("generator")
+        return Draw(application.op, tuple(self._argument(term.shape)), term.dtype, args, options, generator)
+
+    def take_noise(self, draws: Sequence[Application], noise: Sequence[Tensor], steps: int) -> None:
+        self._values.update(zip(draws, noise, strict=True))
+        self._steps = steps
+
+    def _arguments(self, application: Application, skipped: int = 0) -> tuple[Any, dict[str, Any]]:
+        parameters = _torch.schema_of(application.op).arguments
+        args, kwargs = [], {}
+        for parameter, value in list(zip(parameters, application.arguments.values(), strict=True))[skipped:]:
+            if parameter.kwarg_only or parameter.name == "generator":
+                kwargs[parameter.name] = self._argument(value)
+            else:
+                args.append(self._argument(value))
+        return tuple(args), kwargs
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # A constant, which a compiler's modes must see being made.

@@ -1,6 +1,7 @@
 """The one way from a recorded step to a scan, and from there to a launch."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,8 +18,10 @@ from anyorder._ir.limits import MOST_TRACED_OPS
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Role, Scan
 from anyorder._lowering.axes import MixesRows, Placement
+from anyorder._lowering.blocks import launch_in_blocks
 from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.dtypes import HALF_NAMES
+from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
 from anyorder._lowering.ports import Gathering, Outlet, Port
 from anyorder._lowering.refusal import Unfusable
@@ -26,12 +29,14 @@ from anyorder._lowering.rows import EMPTY, TOO_MANY_OPS, Rows
 from anyorder._lowering.sources import prepare_gradients
 from anyorder._lowering.table import RULES, entry_for
 from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
-from anyorder._lowering.terms import DRAWS, Application, Obstacle, Term, Terms
+from anyorder._lowering.terms import Application, Obstacle, Term, Terms
 from anyorder._transforms.analysis import closure
 from anyorder._transforms.unit_axes import without_unit_axes
 
 _NEVER_ALONE = (CUSTOM, GRADIENT, JOIN, PART)  # These have a meaning only with the ops around them.
 LIVE = -1  # The slot of the (T, B) mask that is false at padding.
+# Unless a backward needs it, noise is made this much at a time, since the plain loop's does not pile up.
+_MOST_NOISE_BYTES = 4 << 20
 
 Relaunch = Callable[[Sequence[Tensor | None]], list[Tensor]]
 
@@ -67,6 +72,7 @@ class Program:
     is_one_row: bool
     checks: str  # What can go wrong, in words.
     are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
+    draws: tuple[Application, ...]  # In the step's order. Even one that nothing reads moves its generator.
     _slots: list[int | None] = field(init=False)
     _constants: dict[tuple[int, torch.device], Tensor | None] = field(default_factory=dict)
 
@@ -74,20 +80,38 @@ class Program:
         self._slots = list(map(Port.slot_as_it_is, self.ports, self.scan.inputs))
 
     @property
-    def draws(self) -> bool:
-        return any(port.term.application and port.term.application.op in DRAWS for port in self.ports)
+    def noise_bytes(self) -> int:
+        """For one step."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for draw in self.draws for x in draw.results)
+
+    def generators(self, given: Mapping[int, Any], device: torch.device) -> Callable[[], None]:
+        """A function that puts the generators that `run` draws from back as they are now."""
+        leaves = [draw.arguments["generator"] for draw in self.draws]
+        return remember([leaf and given[leaf.position] for leaf in leaves], device)
 
     def run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
-        """`given` holds what is in each leaf's slot. A carry that starts at zero may be None."""
+        """`given` holds what is in each leaf's slot. A carry that starts at zero may be None.
+
+        It draws what the plain loop would. If it raises CheckFailed, the generators are as they were.
+        """
         batch = 1 if self.is_one_row else batch
-        if None in self._slots or device.type != "cpu":  # There a scalar may still be on the host.
-            operands = self._operands(given, steps, batch, device)
+        put_back = self.generators(given, device) if self.draws and self.checks else None
+        if self.draws:
+            results = self._launch_with_noise(given, steps, batch, device)
+        elif None in self._slots or device.type != "cpu":  # There a scalar may still be on the host.
+            results = self._launch(
+                self._operands(Gathering(given, steps, batch, device), given, device), steps, batch
+            )
         else:
-            operands = [given[slot] for slot in self._slots]  # type: ignore[index]
-        results = (launch if self.scan.live is None else launch_padded)(self.scan, operands, steps, batch)
+            results = self._launch([given[slot] for slot in self._slots], steps, batch)  # type: ignore[index]
         if self.checks:
             failures = results.pop()
-            self._check(failures)
+            try:
+                self._check(failures)
+            except CheckFailed:
+                if put_back is not None:
+                    put_back()
+                raise
             if torch.compiler.is_exporting():  # Any exported program may go on to become ONNX.
                 results = failing_at_run_time(results, failures)
         restored = [
@@ -100,14 +124,44 @@ class Program:
         """`run`, for tensors of the shapes and dtypes of an earlier run, if it has only to launch them."""
         slots, scan = [slot for slot in self._slots if slot is not None], self.scan
         shapes = [scan.nodes[result.node].shape for result in scan.results]
-        if len(slots) < len(self._slots) or self.checks or self.is_one_row or True in self.are_complex:
+        if (
+            len(slots) < len(self._slots)
+            or self.checks
+            or self.draws
+            or self.is_one_row
+            or True in self.are_complex
+        ):
             return None
         if not all(map(Outlet.is_as_launched, self.outlets, shapes)):
             return None
         return lambda given: launch(scan, [given[slot] for slot in slots], steps, batch)
 
-    def _operands(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Any]:
-        gathering, operands = Gathering(given, steps, batch, device), []
+    def _launch(self, operands: Sequence[Tensor | None], steps: int, batch: int) -> list[Tensor]:
+        return (launch if self.scan.live is None else launch_padded)(self.scan, operands, steps, batch)
+
+    def _launch_with_noise(
+        self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device
+    ) -> list[Tensor]:
+        scan, gathering = self.scan, Gathering(given, steps, batch, device)
+        draws = list(map(gathering.draw, self.draws))
+        operands = self._operands(gathering, given, device)
+
+        def with_noise(operands: list[Any], steps: int) -> list[Tensor]:
+            with _torch.without_autocast():
+                gathering.take_noise(self.draws, draw_steps(draws, steps, scan.reverse, device), steps)
+            for position, port in enumerate(self.ports):
+                if port.term.application in self.draws:
+                    operands[position] = gathering.operand(port, scan.inputs[position])
+            return self._launch(operands, steps, batch)
+
+        is_saved = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+        length = max(1, _MOST_NOISE_BYTES // max(1, self.noise_bytes))
+        if is_saved or _torch.is_recording() or steps <= length:
+            return with_noise(operands, steps)
+        return launch_in_blocks(with_noise, scan, operands, steps, length)
+
+    def _operands(self, gathering: Gathering, given: Mapping[int, Any], device: torch.device) -> list[Any]:
+        operands: list[Any] = []
         may_keep = not _torch.is_recording()
         for position, (slot, port, wanted) in enumerate(
             zip(self._slots, self.ports, self.scan.inputs, strict=True)
@@ -115,6 +169,8 @@ class Program:
             application = port.term.application
             if slot is not None and (wanted.shape or given[slot] is None or given[slot].device == device):
                 operands.append(given[slot])
+            elif application in self.draws:
+                operands.append(None)
             elif may_keep and wanted.role is Role.INVARIANT and application and not application.operands:
                 if (position, device) not in self._constants:
                     with _torch.undisturbed():
@@ -197,7 +253,7 @@ def _may_fail(application: Application) -> bool:
 
 
 def _varies(application: Application) -> bool:
-    return application.op not in DRAWS and not all(term.is_invariant for term in application.operands)
+    return not all(term.is_invariant for term in application.operands)
 
 
 def _lacks_rules(applications: Sequence[Application]) -> bool:
@@ -286,9 +342,9 @@ def _close(
     if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):
         raise Unfusable("has a width that depends on the batch size")
     checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))
-    return Program(
-        scan, tuple(rows.ports), tuple(outlets), as_one_row or trace.batch is None, checks, are_complex
-    )
+    draws = tuple([application for application in applications if is_draw(application.op)])
+    is_one_row = as_one_row or trace.batch is None
+    return Program(scan, tuple(rows.ports), tuple(outlets), is_one_row, checks, are_complex, draws)
 
 
 def _restate_all(rows: Rows, applications: Sequence[Application], arguments: Sequence[Term]) -> None:

@@ -17,11 +17,12 @@ from anyorder._ir.scan import Role
 from anyorder._ir.signatures import VIEWS
 from anyorder._lowering.axes import MixesRows, Placement, Placements, placements, row_shape
 from anyorder._lowering.dtypes import converted, held_as, is_held, stored_as
+from anyorder._lowering.noise import is_draw
 from anyorder._lowering.ports import Port
 from anyorder._lowering.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._lowering.table import RULES, Rule, entry_for
 from anyorder._lowering.tape import ANY_BATCH, Kind, Leaf, Spec, mapped
-from anyorder._lowering.terms import DRAWS, Application, Obstacle, Term
+from anyorder._lowering.terms import Application, Obstacle, Term
 
 aten = torch.ops.aten
 
@@ -143,7 +144,7 @@ class Rows:
     def _lower(self, term: Term, placement: Placement | None) -> None:
         application = term.application
         rule = None if application is None else entry_for(RULES, application.op)
-        is_outside = application is None or application.op in DRAWS
+        is_outside = application is None or is_draw(application.op)
         if not is_outside and not (term.is_invariant and (rule is None or rule.is_costly)):
             assert application is not None
             try:
@@ -278,6 +279,9 @@ EMPTY = "uses an empty tensor", "skip that work where a size is zero"
 def _rule_for(site: Site) -> Rule:
     application = site.application
     rule: Rule | None = entry_for(RULES, application.op)
+    if rule is None and is_draw(application.op):
+        reason = f"uses {application.name} with parameters that change from step to step, which is not fused"
+        raise Unfusable(reason, "draw before the loop, if the state has no say in it")
     if rule is None:
         raise Unfusable(f"uses {application.name}, which is not fused", OUTSIDE_THE_STEP)
     parameters = _torch.schema_of(application.op).arguments

@@ -22,6 +22,10 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
+# A `torch.Generator` is given at each launch too, so that a new one lowers nothing again.
+GENERATOR = Spec(None, torch.uint8)
+
+
 class Kind(IntEnum):
     CARRY = auto()
     SEQUENCE = auto()

@@ -10,12 +10,12 @@ import torch
 
 from anyorder._ir.ops import Shape
 from anyorder._lowering.complex.parts import join, on_parts
+from anyorder._lowering.noise import is_draw
 from anyorder._lowering.operators import KEEP, ONLY_IF, OWN
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 
 aten = torch.ops.aten
-DRAWS = (aten.rand.default, aten.randn.default)
 
 
 class Obstacle(Unfusable):
@@ -113,9 +113,8 @@ class Terms:
             return [whole]
         application = Application(op, arguments, self._entry, self._name)
         mapped(list(arguments.values()), Term, application.operands.append)
-        is_invariant = op not in (*DRAWS, OWN, ONLY_IF) and all(
-            operand.is_invariant for operand in application.operands
-        )
+        is_per_step = op in (OWN, ONLY_IF) or is_draw(op)
+        is_invariant = not is_per_step and all(operand.is_invariant for operand in application.operands)
         application.results = [
             Term(spec.shape or (), spec.dtype, is_invariant, application, None, position)
             for position, spec in enumerate(specs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyorder._torch.names import needed
@@ -62,3 +63,17 @@ def changed_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ten
 
 def _by_name(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {parameter.name: arg for parameter, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
+
+
+def stride_of_one_stream(fill: Callable[..., Tensor], dtype: torch.dtype, sizes: Sequence[int]) -> int | None:
+    """The stride of a CPU tensor in which one call puts the numbers that calls of these sizes give in turn.
+
+    Uniform floats and integers are drawn one by one. So are normal floats, in a tensor that is short or has
+    gaps, and otherwise 16 at a time. Other samplers may seed a stream of MKL's at each call, and give None.
+    """
+    is_wide = dtype in (torch.float32, torch.float64)
+    if fill is Tensor.random_ or (fill is Tensor.uniform_ and is_wide):
+        return 1
+    if fill is Tensor.normal_ and is_wide:
+        return 2 if max(sizes) < 16 else None if any(size % 16 for size in sizes) else 1
+    return None

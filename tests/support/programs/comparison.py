@@ -7,7 +7,6 @@ from unittest import mock
 import torch
 from support.programs.observing import observe
 from support.programs.oracle import plain_loop
-from support.programs.pieces import UNSEEN_DRAW
 
 import anyorder
 from anyorder._backends.warning import forget_warnings
@@ -46,8 +45,6 @@ def compare(program, backend="eager"):
         expected = observe(code, program.mode, calling(loop), actual.get("without a graph", ()))
     said = [str(warning.message) for warning in caught if warning.category is anyorder.FallbackWarning]
     fell_back = bool(said)
-    if UNSEEN_DRAW in program.source and (not fell_back or program.calls > 1):
-        del expected["torch's generator"]
     if program.calls > 1:  # A call that no gradient reaches gives zeros.
         expected.pop("unreached", None)
     try:

@@ -222,8 +222,6 @@ EFFECTS = _pieces(
     sees_all_rows=True,
 )
 
-# A kernel's draws are not the loop's, so those from PyTorch's own generator leave no trace in the values.
-UNSEEN_DRAW = " > 2)"
 DRAWS = _pieces(
     "r = a if random.random() < 0.5 else b",
     "r = a * random.choice([0.5, -1.0])",
@@ -232,9 +230,9 @@ DRAWS = _pieces(
     ("r = a + rng@@.gauss(0, 1)", "rng@@ = random.Random(1)"),
     ("r = a + torch.as_tensor(rng@@.normal(size=H), dtype=D)", "rng@@ = np.random.default_rng(1)"),
     ("r = a + torch.rand(H, dtype=D, generator=rng@@)", "rng@@ = torch.Generator().manual_seed(1)"),
-    f"r = a + (torch.rand_like(b){UNSEEN_DRAW}",
-    f"r = a + (torch.rand(()){UNSEEN_DRAW}",
-    f"r = a + (F.dropout(b.tanh()){UNSEEN_DRAW}",
+    "r = a + torch.rand(b.shape, dtype=D)",
+    "r = a + torch.rand(())",
+    "r = a + b * F.dropout(torch.ones(b.shape, dtype=D))",
 )
 
 ERRORS = _pieces(

@@ -19,7 +19,6 @@ from anyorder._lowering.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._lowering.rows import Site
 from anyorder._lowering.table import DECOMPOSITIONS, RULES, entry_for, rule
 from anyorder._lowering.tape import mapped
-from anyorder._lowering.terms import DRAWS
 
 aten = torch.ops.aten
 
@@ -28,8 +27,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {}
 _MAKE_COMPLEX = (aten.polar.default, aten.view_as_complex.default, JOIN)
 # Of our decompositions, only these are known to hold for complex numbers too.
 _GENERAL_MODULES = ("creation", "cumulative", "indexing", "movement")
-_GENERAL_OPS = ("linear", "addmm", "baddbmm", "addmv", "bilinear")
-_REAL_OPS = ("uniform", "normal_functional", "bernoulli")
+_GENERAL_OPS = ("linear", "addmm", "baddbmm", "addmv", "bilinear", "rand", "randn", "rand_like", "randn_like")
 _MOST_MULTIPLIED = 64
 
 
@@ -44,7 +42,7 @@ def formula_for(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str)
     flat = [x for arg in (*args, *kwargs.values()) for x in (arg if type(arg) in (list, tuple) else [arg])]
     if op in ON_EACH_PART or op is PART or not (op in _MAKE_COMPLEX or any(map(_is_complex, flat))):
         return None
-    if op in DRAWS:
+    if op in (aten.uniform.default, aten.normal_functional.default):
         return functools.partial(_drawn, op)
     formula, own = entry_for(_FORMULAS, op), entry_for(DECOMPOSITIONS, op)
     if formula is not None:
@@ -55,7 +53,7 @@ def formula_for(op: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str)
         is_known = entry_for(RULES, op) is None or op is aten.lift_fresh_copy.default
     else:
         is_known = own.__module__.endswith(_GENERAL_MODULES) or packet in _GENERAL_OPS
-    if not is_known or packet in _REAL_OPS:
+    if not is_known:
         raise Unfusable(f"calls {name} on complex numbers, which is not fused", OUTSIDE_THE_STEP)
     return None
 
@@ -90,9 +88,11 @@ def _pair(x: Tensor | complex, dtype: torch.dtype) -> Pair:
     return Pair(*[torch.ones((), dtype=dtype) * part for part in parts])
 
 
-def _drawn(op: Any, size: Sequence[int], dtype: torch.dtype, **options: Any) -> Tensor:
-    scale = math.sqrt(0.5) if op is aten.randn.default else 1
-    return torch.complex(*[op(size, dtype=dtype.to_real()) * scale for _ in range(2)])
+def _drawn(op: Any, x: Tensor, first: float = 0, second: float = 1, **options: Any) -> Tensor:
+    """PyTorch fills the pairs as one real tensor. The parts of a normal number share its variance."""
+    blank = torch.zeros_like(PART(x, 0).unsqueeze(-1).expand(*x.shape, 2))
+    pairs = op(blank, first, second if op is aten.uniform.default else second / math.sqrt(2), **options)
+    return torch.complex(*pairs.unbind(-1))
 
 
 def _elementwise(names: str, formula: Callable[..., Any]) -> None:

@@ -1,4 +1,4 @@
-"""Constant tensors as `full`, and random ones as functions of uniform and normal noise."""
+"""Constant tensors as `full`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._lowering.rules.creation import require
 from anyorder._lowering.table import decomposition
 
 aten = torch.ops.aten
@@ -47,40 +46,3 @@ decomposition("arange.start")(lambda start, end, **options: aten.arange.start_st
 @decomposition("copy", "fill.Tensor")
 def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(x.dtype).expand(x.shape).clone()
-
-
-def _noise(draw: Callable[..., Tensor], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The zeros tell where the batch lies."""
-    dtype = dtype or (like.dtype if like.is_floating_point() else torch.float32)
-    return torch.zeros_like(like, dtype=dtype) + draw(like.shape, dtype=dtype)
-
-
-def uniform_like(x: Tensor) -> Tensor:
-    """In float32 at least."""
-    return _noise(torch.rand, x, torch.promote_types(x.dtype, torch.float32))
-
-
-decomposition("rand_like")(lambda x, **options: _noise(torch.rand, x, _dtype(options, x.dtype)))
-decomposition("randn_like")(lambda x, **options: _noise(torch.randn, x, _dtype(options, x.dtype)))
-
-
-@decomposition("uniform")
-def uniform(x: Tensor, low: float = 0, high: float = 1, generator: None = None) -> Tensor:
-    return torch.rand_like(x) * (high - low) + low
-
-
-@decomposition("normal_functional")
-def normal_like(x: Tensor, mean: float = 0, std: float = 1, generator: None = None) -> Tensor:
-    if std < 0:
-        raise ValueError("std is negative")
-    return torch.randn_like(x) * std + mean
-
-
-@decomposition("bernoulli")
-def bernoulli(x: Tensor, p: Tensor | float | None = None, generator: None = None) -> Tensor:
-    p = x if p is None else p
-    if isinstance(p, Tensor):
-        require((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
-    elif not 0 <= p <= 1:
-        raise ValueError("p is not between 0 and 1")
-    return (uniform_like(x) < p).to(x.dtype)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._lowering.table import decomposition
 
 aten = torch.ops.aten
@@ -151,7 +152,8 @@ def lstm(
     directions, finals = 1 + bidirectional, []
     count, sequence = len(weights) // (layers * directions), list(x.unbind(int(batch_first)))
     for layer in range(layers):
-        sequence = [F.dropout(below, rate, training and layer > 0) for below in sequence]
+        if rate and training and layer:  # One draw for all its steps, as in PyTorch.
+            sequence = list(F.dropout(torch.stack(sequence), rate).unbind())
         outputs = []
         for at in range(layer * directions, (layer + 1) * directions):
             own, h, c = weights[at * count : (at + 1) * count], state[0][at], state[1][at]
@@ -169,24 +171,27 @@ def lstm(
     return torch.stack(sequence, int(batch_first)), *map(torch.stack, zip(*finals, strict=True))
 
 
-@decomposition("dropout.default")
-def dropout(x: Tensor, p: float, train: bool) -> Tensor:
-    """Where nothing is dropped, the result is the operand itself."""
-    if not 0 <= p <= 1:
-        raise ValueError("p is not between 0 and 1")
-    if not train or not p:
-        return x
-    return x * (torch.empty_like(x).bernoulli_(1 - p).div_(1 - p) if p < 1 else x.new_zeros(()))
+def _with_dropout_between_layers(op: Any) -> Any:
+    """PyTorch's own decomposition leaves that dropout out."""
+    one_layer: Any = _torch.decomposition_of(op, False)
+
+    def run_layers(x: Tensor, h: Tensor, weights: Sequence[Tensor], *options: Any) -> Any:
+        has_biases, layers, rate, training, bidirectional, batch_first = options
+        if not (rate and training and layers > 1):
+            return NotImplemented
+        x, count, finals = x.transpose(0, int(batch_first)), len(weights) // layers, []
+        for layer, start in enumerate(h.chunk(layers)):
+            own = weights[layer * count : (layer + 1) * count]
+            below = F.dropout(x, rate, layer > 0)
+            x, final = one_layer(below, start, own, has_biases, 1, 0.0, False, bidirectional, False)
+            finals.append(final)
+        return x.transpose(0, int(batch_first)), torch.cat(finals)
+
+    return run_layers
 
 
-@decomposition("rrelu.default")
-def rrelu(
-    x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: None = None
-) -> Tensor:
-    if lower > upper:
-        raise ValueError("the bounds are out of order")
-    slope = torch.empty_like(x).uniform_(lower, upper) if training else (lower + upper) / 2
-    return torch.where(x > 0, x, x * slope)
+for _name in ("gru", "rnn_tanh", "rnn_relu"):
+    decomposition(f"{_name}.input")(_with_dropout_between_layers(getattr(aten, _name).input))
 
 
 @decomposition("addbmm.default", checked=True)

@@ -1,123 +1,125 @@
-"""Draws from other laws, as functions of uniform and normal noise. None has a derivative, as in PyTorch."""
+"""Samplers as functions of draws that no value of the step enters. None has a derivative, as in PyTorch.
+
+Each makes the draws that PyTorch's CPU kernel makes, so a seed gives the plain loop's numbers.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from anyorder._lowering.decompositions.creation import uniform_like
+from anyorder._lowering.operators import SURVIVORS
+from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.rules.creation import require
 from anyorder._lowering.table import decomposition
 
-# Integers come from the 53 bits of a uniform double. Up to this many, each has its share to within 0.1%.
-_MOST_INTEGERS = 2**43
+aten = torch.ops.aten
 
 
-def _open_uniform(like: Tensor) -> Tensor:
-    """Never 0 or 1, so that no logarithm of it, nor of an exponential draw, is infinite."""
-    noise = uniform_like(like)
-    return noise.clamp(min=torch.finfo(noise.dtype).eps / 4)
+def _of_size(fill: Callable[..., Tensor], *parameters: int) -> Callable[..., Tensor]:
+    def draw(size: Sequence[int], **options: Any) -> Tensor:
+        blank = torch.empty(size, dtype=options.get("dtype"))
+        return fill(blank, *parameters, generator=options.get("generator"))
+
+    return draw
 
 
-def _standard_exponential(like: Tensor) -> Tensor:
-    return -torch.log1p(-_open_uniform(like))
+def _alike(fill: Callable[..., Tensor], *parameters: int) -> Callable[..., Tensor]:
+    def draw(x: Tensor, **options: Any) -> Tensor:
+        blank = torch.empty_like(x, dtype=options.get("dtype"))
+        return fill(blank, *parameters, generator=options.get("generator"))
+
+    return draw
 
 
-def _check_law(x: Tensor, is_valid: bool) -> None:
-    if not is_valid or not x.is_floating_point():
-        raise ValueError("expected a tensor of floats, and parameters in range")
+decomposition("rand")(_of_size(Tensor.uniform_))
+decomposition("randn")(_of_size(Tensor.normal_))
+decomposition("rand_like")(_alike(Tensor.uniform_))
+decomposition("randn_like")(_alike(Tensor.normal_))
+decomposition("randperm.default")(lambda n, **options: aten.randperm.generator(n, generator=None, **options))
 
 
-@decomposition("exponential.default")
-def exponential(x: Tensor, rate: float = 1, generator: None = None) -> Tensor:
-    _check_law(x, rate > 0)
-    return (_standard_exponential(x) / rate).to(x.dtype)
+@decomposition("randint")
+def randint(*args: Any, **options: Any) -> Tensor:
+    *bounds, size = args
+    return _of_size(Tensor.random_, *bounds)(size, **options | {"dtype": options.get("dtype") or torch.int64})
 
 
-@decomposition("log_normal.default")
-def log_normal(x: Tensor, mean: float = 1, std: float = 2, generator: None = None) -> Tensor:
-    _check_law(x, std > 0)
-    return (torch.randn_like(x) * std + mean).exp()
-
-
-@decomposition("cauchy.default")
-def cauchy(x: Tensor, median: float = 0, sigma: float = 1, generator: None = None) -> Tensor:
-    _check_law(x, sigma > 0)
-    angle = math.pi * _open_uniform(x)
-    return (median + sigma * angle.cos() / angle.sin()).to(x.dtype)
-
-
-@decomposition("geometric.default")
-def geometric(x: Tensor, p: float, generator: None = None) -> Tensor:
-    if not 0 < p < 1:
-        raise ValueError("p is not between 0 and 1")
-    return ((_standard_exponential(x) / -math.log1p(-p)).floor() + 1).to(x.dtype)
-
-
-@decomposition("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
-def normal(mean: Tensor | float, std: Tensor | float = 1, generator: None = None) -> Tensor:
-    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
-    _check_law(tensors[0], isinstance(std, Tensor) or std >= 0)
-    if isinstance(std, Tensor):
-        require(std >= 0, "a standard deviation is negative")
-    noise = torch.randn_like(sum(tensors[1:], tensors[0]), dtype=tensors[0].dtype)
-    return (noise * std + mean).to(noise.dtype).detach()
+@decomposition("randint_like")
+def randint_like(x: Tensor, *bounds: Any, **options: Any) -> Any:
+    return NotImplemented if isinstance(bounds[0], Tensor) else _alike(Tensor.random_, *bounds)(x, **options)
 
 
 @decomposition("normal.float_float")
 def normal_of_size(mean: float, std: float, size: Sequence[int], **options: Any) -> Tensor:
-    return torch.empty(size, dtype=options.get("dtype")).normal_(mean, std)
+    return torch.empty(size, dtype=options.get("dtype")).normal_(
+        mean, std, generator=options.get("generator")
+    )
+
+
+@decomposition("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
+def normal(mean: Tensor | float, std: Tensor | float = 1, generator: Generator | None = None) -> Tensor:
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    blank = torch.empty_like(sum(tensors[1:], tensors[0]), dtype=tensors[0].dtype)
+    if not isinstance(std, Tensor):
+        return (blank.normal_(0, std, generator=generator) + mean).detach()
+    require(std >= 0, "a standard deviation is negative")
+    return (blank.normal_(generator=generator) * std + mean).to(blank.dtype).detach()
+
+
+@decomposition("bernoulli.default", "bernoulli.Tensor")
+def bernoulli(x: Tensor, p: Tensor | None = None, generator: Generator | None = None) -> Tensor:
+    p = x if p is None else p
+    if not p.is_floating_point():
+        raise TypeError("the probabilities are not floats")
+    require((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
+    blank = torch.empty_like(x, dtype=torch.promote_types(p.dtype, torch.float32))
+    return (blank.uniform_(generator=generator) < p.expand(x.shape)).to(x.dtype)
 
 
 @decomposition("multinomial.default")
-def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: None = None) -> Tensor:
-    """A race of exponential clocks, each running at its category's rate."""
-    _check_law(weights, weights.ndim in (1, 2) and count > 0)
+def multinomial(
+    weights: Tensor, count: int, replacement: bool = False, generator: Generator | None = None
+) -> Tensor:
+    if not weights.is_floating_point() or weights.ndim not in (1, 2) or count <= 0:
+        raise ValueError("expected a vector or a matrix of floats, and a count above zero")
     weights = weights.detach()
     peak = weights.amax(-1, keepdim=True)
     require((weights >= 0) & (peak > 0) & (peak < math.inf), "the weights of a draw are not a distribution")
-    rates = weights / peak
-    if replacement or count == 1:
-        rates = rates.unsqueeze(-2).expand(*rates.shape[:-1], count, -1)
-        return (rates / _standard_exponential(rates)).argmax(-1)
-    return (rates / _standard_exponential(rates)).topk(count)[1]
+    if count == 1 or not replacement:  # A race of exponential clocks, each running at its category's rate.
+        speeds = weights / torch.empty_like(weights).exponential_(generator=generator)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count)[1]
+    totals = weights.cumsum(-1)
+    blank = torch.empty_like(peak.expand(*peak.shape[:-1], count), dtype=torch.float64)
+    points = blank.uniform_(generator=generator).unsqueeze(-1)
+    return ((totals / totals[..., -1:]).unsqueeze(-2) < points).sum(-1)
 
 
-@decomposition("random.from")
-def integers(x: Tensor, low: int, high: int | None, generator: None = None) -> Any:
-    if high is None or high - low > _MOST_INTEGERS:
-        return NotImplemented
-    if x.is_floating_point():
-        most = int(2 / torch.finfo(x.dtype).eps)
-        least = -most
-    else:
-        least, most = (
-            (0, 1) if x.dtype is torch.bool else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+@decomposition("dropout.default")
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """Where nothing is dropped, the result is the operand itself."""
+    if not 0 <= p <= 1:
+        raise ValueError("p is not between 0 and 1")
+    if not train or not p:
+        return x
+    return x * (SURVIVORS(x, p).div_(1 - p) if p < 1 else x.new_zeros(()))
+
+
+@decomposition("rrelu.default")
+def rrelu(
+    x: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Generator | None = None,
+) -> Tensor:
+    if lower > upper:
+        raise ValueError("the bounds are out of order")
+    if training:
+        raise Unfusable(
+            "uses rrelu in training, which draws a number only for each negative element",
+            "write torch.where(x > 0, x, x * torch.empty_like(x).uniform_(lower, upper))",
         )
-    if not least <= low < high <= most + 1:
-        raise ValueError("the range is empty, or does not fit the dtype")
-    return ((torch.rand_like(x, dtype=torch.float64) * (high - low)).long() + low).to(x.dtype)
-
-
-@decomposition("randint_like.low_dtype")
-def randint_like(x: Tensor, low: int, high: int, **options: Any) -> Any:
-    return integers(torch.zeros_like(x, dtype=options.get("dtype")), low, high)
-
-
-@decomposition("randint.low", "randint.low_generator")
-def randint(low: int, high: int, size: Sequence[int], **options: Any) -> Any:
-    return integers(torch.zeros(size, dtype=options.get("dtype") or torch.int64), low, high)
-
-
-decomposition("random.to")(lambda x, high, generator=None: integers(x, 0, high))
-decomposition("randint_like.default")(lambda x, high, **options: randint_like(x, 0, high, **options))
-decomposition("randint.default", "randint.generator")(
-    lambda high, size, **options: randint(0, high, size, **options)
-)
-
-
-@decomposition("randperm.default", "randperm.generator")
-def randperm(count: int, **options: Any) -> Tensor:
-    return torch.rand(count, dtype=torch.float64).argsort().to(options.get("dtype") or torch.int64)
+    return torch.where(x > 0, x, x * ((lower + upper) / 2))

@@ -1,4 +1,4 @@
-"""Copies, casts, constant tensors, random draws and checks."""
+"""Copies, casts, constant tensors and checks."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def arange(site: Site, x: float, end: float, step: float) -> Value:
     return positions * site.value_of(step, wide) + site.value_of(x, wide)
 
 
-@rule("rand.default", "randn.default", "lift_fresh_copy", axes=unrelated, costly=True)
+@rule("lift_fresh_copy", axes=unrelated, costly=True)
 def made_before_the_launch(site: Site, x: Any) -> Value:
     raise Unfusable("makes a tensor that cannot be made before the launch")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.tape import ANY_BATCH, Call, Literal, Spec
+from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Call, Literal, Spec
 from anyorder._torch import example_of, is_any_autocast_enabled, is_compiling, is_recording
 from anyorder._tracing.recording.proxy import Proxy
 
@@ -111,6 +111,9 @@ class Freezer:
         if isinstance(item, Tensor):
             operands.append(item)
             return self.spec_of(item)
+        if isinstance(item, torch.Generator):
+            operands.append(item)
+            return GENERATOR
         if isinstance(item, (tuple, list)):
             members = self._freeze(item, operands, False)
             if type(item) is torch.Size:  # `new` takes it for a shape, and a tuple for data.

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from anyorder import _torch
 from anyorder._ir.ops import Shape
 from anyorder._lowering.decomposing import decompose, name_of
+from anyorder._lowering.noise import is_draw
 from anyorder._lowering.refusal import Fault, HasEffect, Unfusable
-from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Spec, mapped
-from anyorder._lowering.terms import DRAWS
+from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Entry, Kind, Leaf, Spec, mapped
 from anyorder._tracing.recording.freezing import Freezer
 from anyorder._tracing.recording.outside import Draws, Outside
 from anyorder._tracing.recording.proxy import Proxy, holds_proxy
@@ -71,7 +71,7 @@ class Recorder(TorchFunctionMode):
 
     def draws_since(self, entries: int) -> bool:
         calls = [entry.call for entry in self.tape[entries:] if isinstance(entry, Entry)]
-        return any(instruction.op in DRAWS for call in calls for instruction in call.instructions)
+        return any(is_draw(instruction.op) for call in calls for instruction in call.instructions)
 
     def note_grad_mode(self) -> None:
         if self.gradients_since is None and torch.is_grad_enabled():
@@ -95,7 +95,9 @@ class Recorder(TorchFunctionMode):
             if operand.recorder is not self:
                 raise Unfusable("uses a tensor that it kept from another step", "pass it on in the carry")
             return operand.slot
-        if not isinstance(operand, Tensor):
+        if isinstance(operand, torch.Generator):
+            spec = GENERATOR
+        elif not isinstance(operand, Tensor):
             spec = Spec(None, torch.int64 if isinstance(operand, torch.SymInt) else torch.float64)
         elif id(operand) in self._captured:
             return self._captured[id(operand)]
