@@ -14,6 +14,7 @@ from anyorder._backends.eager import EagerKernel
 from anyorder._backends.kernel import Extent, Kernel, Prepared, Unsupported
 from anyorder._backends.warning import warn_once
 from anyorder._bridge.explain import Launch, record
+from anyorder._bridge.faults import fault_in_words, never_fails
 from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import schedule
@@ -64,7 +65,7 @@ class Choice:
     """The kernel for one scan and device."""
 
     def __init__(self, scan: Scan, device: torch.device, forced: str | None) -> None:
-        self._schedule = schedule(scan)
+        self._schedule = never_fails(schedule)(scan)
         self._forced = forced
         self.reason: str | None = None
         self.backend = forced or _USUAL.get(device.type, "")
@@ -73,6 +74,8 @@ class Choice:
                 self.kernel = self._compile(device)
         except Unsupported as error:
             self.fall_back(str(error))
+        except Exception as error:
+            self.fall_back(f"the step {fault_in_words(error)}")
 
     def fall_back(self, reason: str) -> None:
         report_fallback(reason, "the eager backend", self._forced)
@@ -86,6 +89,13 @@ class Choice:
         except Unsupported as error:
             self.fall_back(str(error))
             return self.kernel(operands, extent)
+        except Exception as error:  # A kernel may generate more code when it meets new sizes.
+            if self.backend == "eager":
+                raise
+            reason = f"the step {fault_in_words(error)}"
+        results = EagerKernel(self._schedule)(operands, extent)  # This raises if the operands are to blame.
+        self.fall_back(reason)
+        return results
 
     def prepared(self, operands: Sequence[Tensor | None], extent: Extent) -> Prepared:
         """`run`, for operands with the strides of these."""

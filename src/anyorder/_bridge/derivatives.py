@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from anyorder._bridge.faults import never_fails
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
@@ -14,7 +15,11 @@ from anyorder._transforms.vjp import vjp as _vjp
 
 T = TypeVar("T")
 
-_remember = functools.lru_cache(maxsize=512)
+
+def _remember(transform: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
+    return functools.lru_cache(maxsize=512)(never_fails(transform))
+
+
 with_saved, vjp, jvp = _remember(saving.with_saved), _remember(_vjp), _remember(_jvp)
 tracking_absence = _remember(hazards.tracking_absence)
 with_carry_witnesses = _remember(presence.with_carry_witnesses)

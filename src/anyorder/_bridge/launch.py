@@ -15,9 +15,11 @@ from anyorder._bridge.checkpointing import Settings, as_first_run
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
+from anyorder._bridge.faults import Fault
 from anyorder._bridge.functionalize import allow_functionalize
 from anyorder._bridge.recompute import chunk_for, chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.subclasses import overridable
+from anyorder._bridge.underived import gradients_by_autograd
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.ops import DType, Shape
@@ -91,16 +93,19 @@ class ScanFunction(torch.autograd.Function):
         operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
         wanted = wanted_gradients(ctx, call.scan, operands)
         seeded = tuple([cotangent is not None for cotangent in cotangents])
-        derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
-        if derivative is None:
-            # Under nested transforms an operand can need a gradient without having said so.
-            fuller = derivatives.with_saved(call.scan, call.visible, wanted)
-            results = tuple(run(call.of(fuller, call.visible), operands))
-            derivative = derivatives.vjp(
-                fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
-            )
-            assert derivative is not None
-        gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
+        try:
+            derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
+            if derivative is None:
+                # Under nested transforms an operand can need a gradient without having said so.
+                fuller = derivatives.with_saved(call.scan, call.visible, wanted)
+                results = tuple(run(call.of(fuller, call.visible), operands))
+                derivative = derivatives.vjp(
+                    fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
+                )
+                assert derivative is not None
+            gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
+        except Fault as fault:
+            gradients = gradients_by_autograd(fault, call, operands, cotangents, wanted)
         if call.order == 0:
             for position, is_behind in enumerate(call.inputs_behind(seeded)):
                 if not is_behind or not wanted[position]:

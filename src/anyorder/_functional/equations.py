@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anyorder._bridge.capture import opaque
 from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words
 from anyorder._bridge.promotion import common_dtype
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
@@ -85,36 +86,39 @@ def run_equations(
             Looping(reverse, live is not None, product_dtype=_half(first, dtype)),
             None if marks is None else len(restart),
         )
-    if isinstance(program, str):
-        start = _zeros(first[0], state_shapes) if state is None else state
-        flat = _flat(step, SimpleNamespace(**weights, **rows), settings)
-        mask = None if live is None else _as_mask(live)
-        loop = Loop(
-            flat,
-            start,
-            inputs,
-            (0,) * count,
-            (0,) * len(inputs),
-            first.shape[0],
-            first.shape[1],
-            reverse,
-            mask,
-        )
-        if program:
-            report_plain_loop(program)
-        finals, outputs, _ = run_plainly(loop if marks is None else resetting(loop, marks, reset_state))
-        return tuple(finals[:count]), tuple(outputs)
+    if not isinstance(program, str):
+        waits = marks is not None and reverse
+        slots = tensors if marks is None else [*tensors[:count], *[None] * waits, *tensors[count:], marks]
+        given = dict(enumerate(slots))
+        if live is not None:
+            given[LIVE] = _as_mask(live)
+        try:
+            results = program.run(given, first.shape[0], first.shape[1], first.device)
+        except Fault as fault:
+            program = f"the layer {fault_in_words(fault)}"
+        else:
+            if launches is not None and live is None and marks is None:
+                launches += _relaunches(program, first, first.shape[0], first.shape[1])
+            return _as(results[:count], dtype), _as(results[count + waits :], dtype)
 
-    waits = marks is not None and reverse
-    given = dict(
-        enumerate(tensors if marks is None else [*tensors[:count], *[None] * waits, *tensors[count:], marks])
+    start = _zeros(first[0], state_shapes) if state is None else state
+    flat = _flat(step, SimpleNamespace(**weights, **rows), settings)
+    mask = None if live is None else _as_mask(live)
+    loop = Loop(
+        flat,
+        start,
+        inputs,
+        (0,) * count,
+        (0,) * len(inputs),
+        first.shape[0],
+        first.shape[1],
+        reverse,
+        mask,
     )
-    if live is not None:
-        given[LIVE] = _as_mask(live)
-    results = program.run(given, first.shape[0], first.shape[1], first.device)
-    if launches is not None and live is None and marks is None:
-        launches += _relaunches(program, first, first.shape[0], first.shape[1])
-    return _as(results[:count], dtype), _as(results[count + waits :], dtype)
+    if program:
+        report_plain_loop(program)
+    finals, outputs, _ = run_plainly(loop if marks is None else resetting(loop, marks, reset_state))
+    return tuple(finals[:count]), tuple(outputs)
 
 
 @opaque
@@ -146,9 +150,14 @@ def apply_equations(
             None,
         )
         if not isinstance(program, str):
-            if launches is not None:
-                launches += _relaunches(program, first, 1, first.shape[0])
-            return _as(program.run(dict(enumerate(tensors)), 1, first.shape[0], first.device), dtype)
+            try:
+                results = program.run(dict(enumerate(tensors)), 1, first.shape[0], first.device)
+            except Fault as fault:
+                program = f"the layer {fault_in_words(fault)}"
+            else:
+                if launches is not None:
+                    launches += _relaunches(program, first, 1, first.shape[0])
+                return _as(results, dtype)
         report_plain_loop(program)
     return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
 
@@ -247,6 +256,8 @@ def trace_equations(
     The slots are the states, a waiting mark if resets run backwards, the inputs, the weights and row
     constants that are not None, the states after a reset, and the marks.
     """
+    if UNKNOWN_TORCH:
+        return UNKNOWN_TORCH
     # NumPy's numbers equal Python's as keys, so a program that held one would be handed to both.
     settings = _specialised(settings)
     carried, stepped = (Kind.CONSTANT,) * 2 if looping.is_one_step else (Kind.CARRY, Kind.SEQUENCE)
@@ -281,3 +292,5 @@ def trace_equations(
         if isinstance(refusal.__cause__, RuntimeError):  # PyTorch's own error, as for a misshapen weight.
             raise refusal.__cause__ from None
         return f"the layer {refusal.reason}"
+    except Exception as error:
+        return f"the layer {fault_in_words(error)}"

@@ -12,7 +12,9 @@ from torch.nn.utils import parametrize
 
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.faults import UNKNOWN_TORCH
 from anyorder._functional.classes import change_class
+from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 from anyorder._tracing.trees import describe
 
 T = TypeVar("T")
@@ -78,6 +80,9 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # A compiler gets the code as written.
         if not torch.compiler.is_dynamo_compiling() and exporting_to_onnx():
             report_plain_loop(_UNROLLED_IN_ONNX)
+        return function(*args, **kwargs)
+    if unknown := UNKNOWN_TORCH or UNKNOWN_PYTHON:
+        report_plain_loop(unknown)
         return function(*args, **kwargs)
     # Imported here, so that `import anyorder` does not wait for it.
     from anyorder._loops.adapting import call_fused

@@ -15,9 +15,13 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.capture import opaque
+from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words, never_fails
 from anyorder._bridge.promotion import common_dtype
 from anyorder._functional.options import from_numpy
 from anyorder._loops.equations import program_of, with_rows
+from anyorder._loops.loop import Loop
+from anyorder._loops.plain import run_plainly
 from anyorder._lowering.decompositions import cumulative
 from anyorder._lowering.ports import number_operand
 from anyorder._lowering.program import Looping, Program
@@ -127,6 +131,7 @@ def _exclusive_product_step(product: Tensor, x: Tensor) -> tuple[list[Tensor], l
 
 
 @cache
+@never_fails
 def _program(step: ScalarStep, inputs: int, dtype: torch.dtype, reverse: bool) -> Program:
     leaves = [with_rows((), dtype, Kind.CARRY), *[with_rows((), dtype, Kind.SEQUENCE)] * inputs]
     return program_of(step, leaves, Looping(reverse))
@@ -145,12 +150,28 @@ def _along(
     rows = math.prod(others)
     operands = [x.movedim(dim, 0) if dim else x for x in sequences]
     operands = [x if x.ndim == 2 else x.reshape(steps, rows) for x in operands]
-    program = _program(step, len(sequences), common_dtype(sequences[0].dtype, torch.float32), bool(reverse))
-    states = program.run(dict(enumerate([start(rows), *operands])), steps, rows, sequences[0].device)[1]
+    states = _states(step, start(rows), operands, bool(reverse))
     states = states if len(shape) == 2 else states.reshape(steps, *others)
     if len(shape) == 2 and not dim:
         return states.contiguous()
     return standalone(states.movedim(0, dim).contiguous())
+
+
+def _states(step: ScalarStep, first: Tensor | None, sequences: list[Tensor], reverse: bool) -> Tensor:
+    """Of (steps, rows) sequences."""
+    (steps, rows), device, reason = sequences[0].shape, sequences[0].device, UNKNOWN_TORCH
+    dtype = common_dtype(sequences[0].dtype, torch.float32)
+    if reason is None:
+        try:
+            program = _program(step, len(sequences), dtype, reverse)
+            return program.run(dict(enumerate([first, *sequences])), steps, rows, device)[1]
+        except Fault as fault:
+            reason = f"the scan {fault_in_words(fault)}"
+    report_plain_loop(reason)
+    start = torch.zeros(rows, dtype=dtype, device=device) if first is None else first.to(dtype)
+    axes = (0,) * len(sequences)
+    loop = Loop(lambda _, h, xs: step(*h, *xs), [start], sequences, (0,), axes, steps, rows, reverse, None)
+    return run_plainly(loop)[1][0]
 
 
 def _check_float_tensor(name: str, value: Any, may_be_complex: bool = False) -> None:

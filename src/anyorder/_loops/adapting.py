@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 
 from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.faults import fault_in_words
 from anyorder._loops import deferred, driving, iterables
 from anyorder._loops.rewriting import Site, rewritten
 from anyorder._loops.source import codes_in, source_of
@@ -122,7 +123,10 @@ def _form_of(function: FunctionType) -> CodeType | str | None:
             if is_library or code.co_name == "<lambda>"
             else f"{reason} (to fuse it, import it from a file)"
         )
-    form = rewritten(source, _Runtime)
+    try:
+        form = rewritten(source, _Runtime)
+    except Exception as error:
+        return f"{code.co_name} {fault_in_words(error)}"
     _NESTED.update({id(nested): nested for nested in codes_in(form)})
     return form
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
+from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words
 from anyorder._bridge.onnx_export import reporting_fixed_sizes
 from anyorder._loops.loop import Loop, directly
 from anyorder._loops.plain import PlainLoop, Results, run_plainly
@@ -29,6 +30,7 @@ from anyorder._lowering.tape import ANY_BATCH, Kind, Leaf, Spec, Trace
 from anyorder._lowering.terms import Obstacle
 from anyorder._tracing.host import Host
 from anyorder._tracing.purity import place_of
+from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 from anyorder._tracing.recording.recorder import Recorder, check_plain_class
 from anyorder._tracing.trees import Structure, flatten
 
@@ -108,6 +110,8 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
         results = found.program.run(given, loop.steps, loop.batch or 1, loop.device)
     except CheckFailed as failure:
         reason = f"in the fused step, {failure}"
+    except Fault as fault:
+        return _finish(loop, _Refused(f"the step {fault_in_words(fault)}", False))
     else:
         found.host.autograd.guard(results)
         if loop.steps:
@@ -120,6 +124,8 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
 
 
 def _prove(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
+    if unknown := UNKNOWN_TORCH or (is_watched and UNKNOWN_PYTHON):
+        return _Refused(unknown, False)
     if not exporting_to_onnx():
         return _prove_for_any_batch(loop, is_watched, place)
     step = "the step" if place is None else f"the step at {place}"
@@ -171,6 +177,8 @@ def _attempt(
         refusals = obstacles.found
     except Unfusable as refusal:
         refusals = [*obstacles_in(tuple(recorder.tape)), refusal.with_traceback(None)]
+    except Exception as error:  # If the mistake is the user's, the first plain step raises it again.
+        refusals = [Unfusable(fault_in_words(error))]
     finally:
         host.close()
     reasons = dict.fromkeys([_in_words(refusal, recorder, place) for refusal in refusals])

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._bridge.faults import Fault, fault_in_words
 from anyorder._loops.aliases import (
     check_are_apart,
     check_are_used_up,
@@ -83,6 +84,10 @@ def launch_steps(site: Site, scope: FunctionType, items: Items, positions: range
         except Unfusable as refusal:
             if not (isinstance(refusal, Learnt) or trial.state.has_learnt):
                 raise trial.explained(refusal, bool(tensors)) from None
+        except Exception as error:
+            if trial.has_launched:
+                raise
+            raise Unfusable(fault_in_words(error)) from None
         finally:
             trial.close()
     raise Learnt
@@ -135,7 +140,7 @@ class _Trial:
         assert isinstance(watcher, LoopWatcher)
         watcher.recorder, watcher.sources = self.recorder, []
         watcher.stores = self.state = State(watcher, lessons, site.usage)
-        self._watcher = watcher
+        self._watcher, self.has_launched = watcher, False
 
     def close(self) -> None:
         """Breaks the cycles, so that tensors are freed as soon as the user drops them."""
@@ -260,7 +265,7 @@ class _Trial:
                 "draws random numbers that depend on its state, or within a larger op",
                 "transform noise from torch.rand, or call dropout by itself",
             )
-        put_back = recorder.noise.remembered()
+        put_back, self.has_launched = recorder.noise.remembered(), True
         try:
             given = recorder.given | {argument.proxy.slot: argument.make(direction) for argument in arguments}
             if self._site.usage.changed_later - self._site.usage.assigned and recorder.has_gradients:
@@ -272,6 +277,9 @@ class _Trial:
             raise MayRaise(
                 f"finds that {failure}" if isinstance(failure, CheckFailed) else str(failure)
             ) from None
+        except Fault as fault:
+            put_back()
+            raise Unfusable(fault_in_words(fault)) from None
         results = _Results(dict(zip(carried, tensors, strict=False)), direction)
         results.stacked = dict(zip(output_slots, tensors[len(carried) :], strict=True))
         results.in_place = [

@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._bridge.faults import Fault
 from anyorder._lowering import decompositions, rules  # noqa: F401  They fill the tables.
 from anyorder._lowering.complex.formulas import formula_for
 from anyorder._lowering.decompositions.borrowed import reads_memory
 from anyorder._lowering.noise import FILLS, is_draw
-from anyorder._lowering.refusal import OUTSIDE_THE_STEP, Fault, ReadsValues, Unfusable
+from anyorder._lowering.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
 from anyorder._lowering.rules.creation import require
 from anyorder._lowering.table import BORROWED, CHECKED, DECOMPOSITIONS, RULES, entry_for
 from anyorder._lowering.tape import (

@@ -1,4 +1,4 @@
-"""The one way to say that a step cannot be fused. Any other exception is a fault, and is raised."""
+"""The one way to say that a step cannot be fused. Any other exception is a fault: see `_bridge/faults.py`."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,6 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
-
-
-class Fault(Exception):
-    """A bug of ours. No handler in the step sees it, and it never becomes a refusal."""
 
 
 class Unfusable(Exception):

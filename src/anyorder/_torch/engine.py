@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -10,11 +11,22 @@ from torch import Tensor
 
 from anyorder._torch.names import needed, optional
 
+_Function = torch.autograd.Function
+_APPLY = getattr(_Function.apply, "__func__", None)
 _will_execute = optional("torch._C._will_engine_execute_node", lambda _: True)
 _top_hooks = needed("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 # A number for each call of the engine. Without it, each question is asked afresh.
 running_backward: Callable[[], int] = optional("torch._C._current_graph_task_id", itertools.count().__next__)
 is_profiling: Callable[[], bool] = optional("torch.autograd._profiler_enabled", lambda: True)
+
+
+def function_applied_by(method: Any) -> type | None:
+    """The `autograd.Function` whose stock `apply` this bound method is. From PyTorch 2.14 it is built in."""
+    if type(method) is BuiltinMethodType:
+        owner = method.__self__
+        is_apply = method.__name__ == "apply" and isinstance(owner, type) and issubclass(owner, _Function)
+        return owner if is_apply and _APPLY is None else None  # type: ignore[return-value]
+    return method.__self__ if type(method) is MethodType and method.__func__ is _APPLY else None  # type: ignore[return-value]
 
 
 def checkpoint_region() -> tuple[object | None, object | None]:

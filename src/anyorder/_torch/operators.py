@@ -9,11 +9,12 @@ from torch import Tensor
 from anyorder._torch.names import needed
 
 needed("torch.ops.aten.add.Tensor._schema")
-needed("torch.ops.aten.add.Tensor._can_decompose")
+_is_composite: Callable[[Any], bool] = needed("torch._ops.OpOverload._can_decompose", lambda _: False)
 HigherOrderOperator = needed("torch._ops.HigherOrderOperator")
 assert_in_graph: Callable[[Tensor, str], None] = needed("torch._assert_async", lambda *_: None)
+is_all_true = needed("torch._is_all_true")
 weight_norm = needed("torch._weight_norm")
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = needed("torch._decomp.decomposition_table")
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = needed("torch._decomp.decomposition_table", {})
 _AUTOCAST = needed("torch._C.DispatchKey.AutocastCPU")
 
 
@@ -31,14 +32,14 @@ def schema_of(op: Any) -> Any:
 
 def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
     """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
-    if op._can_decompose():
+    if _is_composite(op):
         return op.decompose  # type: ignore[no-any-return]
     return _DECOMPOSITIONS.get(op) if from_table else None
 
 
 def lets_autocast_in(op: Any) -> bool:
     """Whether autocast passes the op by, and then meets the ops that it is made of."""
-    return op._can_decompose() and not op.has_kernel_for_dispatch_key(_AUTOCAST)
+    return _is_composite(op) and not op.has_kernel_for_dispatch_key(_AUTOCAST)
 
 
 def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

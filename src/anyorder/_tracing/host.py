@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.rules.creation import require
+from anyorder._torch import function_applied_by
 from anyorder._tracing.differentiating import gradients
 from anyorder._tracing.differentiating.functions import apply_function
 from anyorder._tracing.differentiating.state import AutogradState
@@ -22,7 +23,6 @@ from anyorder._tracing.purity import Watcher
 from anyorder._tracing.recording.recorder import Recorder, as_one_call, check_no_foreign_mode
 from anyorder._tracing.recording.respelling import ANSWERS
 
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
 _local = threading.local()
 
 
@@ -68,10 +68,11 @@ class Host:
         return self.watcher.call(function, args)
 
     def intercept(self, function: Any) -> Callable[..., Any] | None:
-        if getattr(function, "__func__", None) is _FUNCTION_APPLY:
-            return functools.partial(apply_function, self, function.__self__)
-        replacement = gradients.replacement_for(function) if type(function) is FunctionType else None
-        return replacement and functools.partial(replacement, self)
+        if type(function) is FunctionType:
+            replacement = gradients.replacement_for(function)
+            return replacement and functools.partial(replacement, self)
+        applied = function_applied_by(function)
+        return None if applied is None else functools.partial(apply_function, self, applied)
 
     def assume(self, value: Tensor, truth: bool) -> None:
         if value.numel() != 1:

@@ -1,6 +1,6 @@
 """Runs a step's bytecode on its real values, and stops before the first thing not known to be harmless."""
 
-from anyorder._lowering.refusal import Fault
+from anyorder._bridge.faults import Fault
 from anyorder._tracing.purity import allowed, opcodes  # noqa: F401  They fill the tables.
 from anyorder._tracing.purity.decoding import Position, place_of
 from anyorder._tracing.purity.stores import OutsideStores

@@ -116,6 +116,9 @@ def _call_bound(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> An
             if rule is not None:
                 return rule(watcher, member, (owner, *args), kwargs)
     if issubclass(type(owner), type):  # A class method, or `__new__`.
+        replacement = watcher.intercept(method)
+        if replacement is not None:
+            return watcher.result_of(replacement, args, kwargs)
         rule = METHODS.get((owner, name)) or METHODS.get((type, name))
         if rule is not None:
             return rule(watcher, method, args, kwargs)

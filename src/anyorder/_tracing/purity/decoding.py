@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from anyorder._tracing.purity.frames import Frame
 
 VERSION = sys.version_info[:2]
+# A release may change what an opcode does to the stack and keep its name, so a newer one is not tried.
+UNKNOWN_PYTHON = (
+    f"it cannot read the bytecode of Python {VERSION[0]}.{VERSION[1]} (to fuse loops again, upgrade anyorder)"
+    if VERSION > (3, 15)
+    else None
+)
 
 # Returns the index of the next instruction, if that is not the one that follows.
 Handler = Callable[["Frame", Any], int | None]

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, NoReturn, TypeVar
 
-from anyorder._lowering.refusal import Fault, HasEffect, Unfusable
+from anyorder._bridge.faults import Fault
+from anyorder._lowering.refusal import HasEffect, Unfusable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _DEPUTIES: set[int] = set()

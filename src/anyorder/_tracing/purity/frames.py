@@ -132,6 +132,8 @@ def interpret(
         variables += function.__closure__
     frame = Frame(watcher, function, program, variables)
     if program.is_generator:
+        if VERSION >= (3, 15):  # A generator expression takes its iterator before it becomes a generator.
+            frame.run()
         watcher.generators.append(frame)
         return watcher.adopt(_generate(frame))
     return frame.run()

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from anyorder import _torch
 from anyorder._backends.warning import warn_once
+from anyorder._bridge.faults import UNKNOWN_TORCH, fault_in_words
 from anyorder._lowering.axes import MixesRows, Placement, Placements
 from anyorder._lowering.decomposing import decompose
 from anyorder._lowering.refusal import Unfusable
@@ -33,10 +34,11 @@ class Follower(TorchFunctionMode):
             id(x): (x, Placement(axis)) for x, axis in zip(tensors, axes, strict=True) if axis is not None
         }
         self._parts: dict[int, Tensor] = {}  # What is made of some rows, and has no axis for them.
+        self._is_lost = UNKNOWN_TORCH is not None
 
     def placement_of(self, tensor: Tensor) -> Placement | None:
         """If the batch was lost on the way, the first axis of its size."""
-        known = self._known.get(id(tensor))
+        known = None if self._is_lost else self._known.get(id(tensor))
         if known is not None and known[1].axis < tensor.ndim:
             axis, inner = known[1]
             if tensor.shape[axis] % (self._batch * inner) == 0:
@@ -53,6 +55,8 @@ class Follower(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
+        if self._is_lost:
+            return result
         tensors: list[Tensor] = []
         mapped([*args, *kwargs.values()], Tensor, tensors.append)
         sources = [self._known[id(x)] for x in tensors if id(x) in self._known]
@@ -113,4 +117,8 @@ class Follower(TorchFunctionMode):
             return None
         except MixesRows:
             return [] if entry_for(RULES, application.op) else None
+        except Exception as error:
+            fault_in_words(error)  # Recording met it too, and the loop's one warning says so.
+            self._is_lost = True
+            return None
         return [found.get(term) for term in results]

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from anyorder import _torch
+from anyorder._bridge.faults import Fault
 from anyorder._ir.ops import Shape
 from anyorder._lowering.decomposing import decompose, name_of
 from anyorder._lowering.noise import is_draw
-from anyorder._lowering.refusal import Fault, HasEffect, Unfusable
+from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Entry, Kind, Leaf, Spec, mapped
 from anyorder._tracing.recording.freezing import Freezer
 from anyorder._tracing.recording.outside import Draws, Outside

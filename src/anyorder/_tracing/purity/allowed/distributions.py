@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributions import Transform, constraints
 
+from anyorder import _torch
 from anyorder._lowering.refusal import HasEffect
 from anyorder._tracing.purity.calls import apply, program_of
 from anyorder._tracing.purity.frames import interpret
@@ -37,6 +38,13 @@ def _is_positive_definite(watcher: Watcher, method: Any, args: Args, kwargs: Kwa
     return interpret(watcher, method, program_of(method), args, kwargs)
 
 
+def _all_true(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Its caller raises unless this is true. That branch becomes a check only if it sees the tensor."""
+    if args and watcher.host.is_traced(args[0]):
+        return apply(watcher, _torch.is_all_true, args[:1])
+    return interpret(watcher, function, program_of(function), args, kwargs)
+
+
 def _weak_reference(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     """In older versions of PyTorch, that is how a transform holds its inverse."""
     if len(args) != 1 or kwargs or not issubclass(type(args[0]), Transform):
@@ -47,5 +55,6 @@ def _weak_reference(watcher: Watcher, cls: Any, args: Args, kwargs: Kwargs) -> A
 allow(_weak_reference, weakref.ref)
 PYTHON_FUNCTIONS["torch.distributions.kl", "kl_divergence"] = _kl_divergence
 PYTHON_FUNCTIONS[constraints.__name__, "_PositiveDefinite.check"] = _is_positive_definite
+PYTHON_FUNCTIONS["torch.distributions.distribution", "_all_true_or_runtime_assert"] = _all_true
 # Of symbolic sizes, it would lead into the exporter's own code.
 PYTHON_FUNCTIONS["torch.functional", "broadcast_shapes"] = computing

@@ -42,4 +42,4 @@ PYTHON_FUNCTIONS["torch._compile", "inner"] = unwrapped
 PYTHON_FUNCTIONS["torch._dynamo.eval_frame", "compile_wrapper"] = _as_written
 PYTHON_FUNCTIONS["torch._dynamo.eval_frame", "_fn"] = _as_written
 # Once anything has been compiled, every new module is noted in a weak table that only Dynamo reads.
-PYTHON_FUNCTIONS["torch._dynamo.mutation_guard", "GenerationTracker.tag"] = unchecked
+PYTHON_FUNCTIONS["torch._dynamo.mutation_guard", "tag"] = unchecked

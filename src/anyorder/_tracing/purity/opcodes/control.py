@@ -5,11 +5,15 @@ from typing import Any
 from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply
 from anyorder._tracing.purity.classes import MISSING
-from anyorder._tracing.purity.decoding import VERSION, opcode
+from anyorder._tracing.purity.decoding import VERSION, always, opcode
 from anyorder._tracing.purity.errors import natively
 from anyorder._tracing.purity.frames import RETURN, YIELD, Frame
 from anyorder._tracing.purity.iteration import iterate, iterator_of
 from anyorder._tracing.purity.operators import truth
+
+# From 3.15 on an iterator has a second slot above it, in which CPython may count. Here it stays empty.
+_HAS_COUNTER = VERSION >= (3, 15)
+_ITERATOR = -2 if _HAS_COUNTER else -1
 
 
 def _pop_jumps(test: str) -> str:
@@ -72,17 +76,25 @@ def jump_or_pop(frame: Frame, argument: tuple[int, bool]) -> int | None:
     return None
 
 
-@opcode("GET_ITER")
-def begin_loop(frame: Frame, _: None) -> None:
-    frame.stack[-1] = frame.watcher.looping(iterate(frame.watcher, frame.stack[-1]))
+def _looping(frame: Frame, iterable: Any) -> Any:
+    return frame.watcher.looping(iterate(frame.watcher, iterable))
+
+
+@opcode("GET_ITER", lambda instruction, _: _HAS_COUNTER and bool(instruction.arg))
+@opcode("GET_YIELD_FROM_ITER", always(True))
+def begin_loop(frame: Frame, delegates: bool) -> None:
+    stack = frame.stack
+    stack[-1] = iterator_of(frame.watcher, stack[-1]) if delegates else _looping(frame, stack[-1])
+    if _HAS_COUNTER:
+        stack.append(MISSING)
 
 
 @opcode("FOR_ITER")
 def advance(frame: Frame, end: int) -> int | None:
     stack = frame.stack
-    if not frame.watcher.owns(stack[-1]):  # A generator expression may leave GET_ITER to its own frame.
-        begin_loop(frame, None)
-    stack.append(natively(next, stack[-1], MISSING))
+    if not frame.watcher.owns(stack[_ITERATOR]):  # A generator expression may leave GET_ITER to its frame.
+        stack[_ITERATOR] = _looping(frame, stack[_ITERATOR])
+    stack.append(natively(next, stack[_ITERATOR], MISSING))
     if stack[-1] is not MISSING:
         return None
     if VERSION < (3, 12):  # Later ones have an opcode for this.
@@ -101,19 +113,20 @@ def return_constant(frame: Frame, value: Any) -> int:
     return RETURN
 
 
+@opcode("RETURN_GENERATOR", when=VERSION >= (3, 15))
+def pause_before_first_step(frame: Frame, _: None) -> int:
+    frame.stack += None, None  # What it yields, and what the first `next` sends.
+    return YIELD
+
+
 @opcode("YIELD_VALUE")
 def yield_value(frame: Frame, _: Any) -> int:
     return YIELD
 
 
-@opcode("GET_YIELD_FROM_ITER")
-def begin_delegating(frame: Frame, _: None) -> None:
-    frame.stack[-1] = iterator_of(frame.watcher, frame.stack[-1])
-
-
 def _resume(frame: Frame) -> bool:
     """Swaps the value that is sent for what the iterator beneath it yields (True) or returns (False)."""
-    watcher, (iterator, sent) = frame.watcher, frame.stack[-2:]
+    watcher, iterator, sent = frame.watcher, frame.stack[_ITERATOR - 1], frame.stack[-1]
     try:
         if sent is None:
             frame.stack[-1] = apply(watcher, next, (iterator,))
@@ -137,7 +150,7 @@ def send(frame: Frame, end: int) -> int | None:
 
 @opcode("END_SEND")
 def end_delegating(frame: Frame, _: None) -> None:
-    del frame.stack[-2]
+    del frame.stack[_ITERATOR - 1 : -1]
 
 
 @opcode("YIELD_FROM")

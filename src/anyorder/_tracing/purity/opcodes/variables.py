@@ -11,19 +11,33 @@ from anyorder._tracing.purity.decoding import VERSION, Program, always, by_numbe
 from anyorder._tracing.purity.errors import natively, throw
 from anyorder._tracing.purity.frames import Frame, new_cell
 
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_COMMON_CONSTANTS = (
+    AssertionError,
+    NotImplementedError,
+    tuple,
+    all,
+    any,
+    list,
+    set,
+    None,
+    "",
+    True,
+    False,
+    -1,
+)
 
 
 @opcode("LOAD_CONST LOAD_SMALL_INT")
 @opcode("PUSH_NULL", always(MISSING))
-@opcode("RETURN_GENERATOR", always(None))
+@opcode("RETURN_GENERATOR", always(None), when=VERSION < (3, 15))
 @opcode("LOAD_ASSERTION_ERROR", always(AssertionError))
 @opcode("LOAD_COMMON_CONSTANT", lambda instruction, _: _COMMON_CONSTANTS[instruction.arg or 0])
 def push(frame: Frame, value: Any) -> None:
     frame.stack.append(value)
 
 
-@opcode("POP_TOP POP_ITER", always(1))
+@opcode("POP_TOP", always(1))
+@opcode("POP_ITER", always(1 if VERSION < (3, 15) else 2))
 @opcode("END_FOR", always(2 if VERSION == (3, 12) else 1))
 def drop(frame: Frame, count: int) -> None:
     del frame.stack[-count:]
