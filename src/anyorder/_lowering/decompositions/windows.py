@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 # Along the first axis, a product for each tap saves copying the windows, if it is deep enough to be quick.
 _LEAST_DEPTH, _MOST_PRODUCTS = 32, 7
+_MOST_TAPS = 8  # That are joined at once. Doubling copies each twice as often.
 
 
 class Sweep(NamedTuple):
@@ -46,6 +47,23 @@ class Sweep(NamedTuple):
     def taps(self, x: Tensor, fill: float = 0) -> list[Tensor]:
         padded = _padded(x, self.dim, self.padding, self.extent, fill)
         return [cut(padded, self.dim, self.tap(number)) for number in range(self.size)]
+
+    def joined(self, x: Tensor, dim: int) -> Tensor:
+        """The taps, side by side along `dim`. Many are joined by doubling, which takes few ops to compile."""
+        if self.size <= _MOST_TAPS:
+            return torch.cat(self.taps(x), dim)
+        width, count = x.shape[dim], 1
+        x = _padded(x, self.dim, self.padding, self.extent)
+        while count < self.size:
+            more = min(count, self.size - count)
+            shift, step = more * self.dilation, self.stride if count + more == self.size else 1
+            first = cut(x, self.dim, range(0, x.shape[self.dim] - shift, step))
+            last = cut(x, self.dim, range(shift, x.shape[self.dim], step))
+            x, count = (
+                torch.cat([first, last.narrow(dim, (count - more) * width, more * width)], dim),
+                count + more,
+            )
+        return x
 
 
 def sweeps(first_dim: int, counts: Shape, *settings: Sequence[int]) -> list[Sweep]:
@@ -109,7 +127,7 @@ def convolution(
 
 def _windows(x: Tensor, moves: Sequence[Sweep], dim: int) -> Tensor:
     for sweep in moves:
-        x = torch.cat(sweep.taps(x), dim)
+        x = sweep.joined(x, dim)
     return x
 
 
