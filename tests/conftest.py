@@ -11,11 +11,18 @@ from support.strictness import no_unseen_fallback  # noqa: F401
 from anyorder._bridge.choice import choose
 from anyorder._ir.graph import Graph
 from anyorder._ir.verify import verify
+from anyorder._lowering.sizes.history import forget_histories
 
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def exact_sizes():
+    """Otherwise the widths of one test would be padded because of another's."""
+    forget_histories()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ It runs a function again during the backward, perhaps outside the `recompute` an
 first run or inside others, and fails unless the same tensors are saved.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,7 @@ class Settings(NamedTuple):
 
 _first_runs: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _repeats: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
+_decisions: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 def as_first_run(settings: T) -> T:
@@ -32,3 +33,14 @@ def as_first_run(settings: T) -> T:
         noted.append(settings)
         return settings
     return next(_repeats.setdefault(repeat, iter(noted)), settings)
+
+
+def as_first_decided(decide: Callable[..., T], *args: Hashable) -> T:
+    """For a decision that earlier calls bear on, and that a cache may spare either run from asking for."""
+    region, _ = _torch.checkpoint_region()
+    if region is None:
+        return decide(*args)
+    made: dict[Hashable, T] = _decisions.setdefault(region, {})
+    if (decide, args) not in made:
+        made[decide, args] = decide(*args)
+    return made[decide, args]

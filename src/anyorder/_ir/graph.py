@@ -159,6 +159,8 @@ class Graph:
             return self.const(first.number, shape, attrs[0])
         if op is Op.WHERE and first.op is Op.CONST:
             return args[1 if first.number else 2]
+        if op is Op.WHERE and args[1].index == args[2].index:
+            return args[1]
         if op is not Op.ALIAS and all(arg.node.op in (Op.BROADCAST, Op.CONST) for arg in args):
             return self._before_broadcast(op, args, attrs, shape)
         return None

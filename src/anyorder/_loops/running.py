@@ -172,7 +172,7 @@ def _attempt(
             raise Unfusable("returns no tensor")
         slots = [tuple(map(recorder.slot_of, tensors)) for tensors in (leaving, outputs)]
         looping = Looping(loop.reverse, padded=loop.live is not None)
-        return _Fused(assemble(Trace(tuple(recorder.tape), batch, *slots), looping), host, structure)
+        return _Fused(assemble(Trace(tuple(recorder.tape), batch, *slots), looping, place), host, structure)
     except Obstacles as obstacles:
         refusals = obstacles.found
     except Unfusable as refusal:

@@ -256,7 +256,9 @@ class _Trial:
         carried = tuple([next_slots[carry.proxy.slot] for carry in recorder.carries])
         try:
             program = assemble(
-                Trace(tuple(tape), batch, carried, tuple(output_slots)), Looping(direction < 0)
+                Trace(tuple(tape), batch, carried, tuple(output_slots)),
+                Looping(direction < 0),
+                self._site.place,
             )
         except Obstacles as obstacles:
             raise _copy_of(obstacles.found[0]) from None

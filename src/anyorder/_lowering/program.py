@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._bridge.checkpointing import as_first_decided
+from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.launch import launch
 from anyorder._bridge.onnx_export import failing_at_run_time
 from anyorder._bridge.padded_launch import launch_padded
@@ -24,8 +26,10 @@ from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
 from anyorder._lowering.ports import Gathering, Outlet, Port
-from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.refusal import KeepsChanging, Unfusable
 from anyorder._lowering.rows import EMPTY, TOO_MANY_OPS, Rows
+from anyorder._lowering.sizes.history import history_of
+from anyorder._lowering.sizes.padded import Padded
 from anyorder._lowering.sources import prepare_gradients
 from anyorder._lowering.table import RULES, entry_for
 from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
@@ -73,6 +77,7 @@ class Program:
     checks: str  # What can go wrong, in words.
     are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
     draws: tuple[Application, ...]  # In the step's order. Even one that nothing reads moves its generator.
+    padded: Padded | None = None  # If it shares its kernels with other sizes.
     _slots: list[int | None] = field(init=False)
     _constants: dict[tuple[int, torch.device], Tensor | None] = field(default_factory=dict)
 
@@ -137,7 +142,10 @@ class Program:
         return lambda given: launch(scan, [given[slot] for slot in slots], steps, batch)
 
     def _launch(self, operands: Sequence[Tensor | None], steps: int, batch: int) -> list[Tensor]:
-        return (launch if self.scan.live is None else launch_padded)(self.scan, operands, steps, batch)
+        way = launch if self.scan.live is None else launch_padded
+        if self.padded is not None:
+            return self.padded.launch(way, operands, steps, batch)
+        return way(self.scan, operands, steps, batch)
 
     def _launch_with_noise(
         self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device
@@ -188,16 +196,37 @@ class Program:
             raise CheckFailed(self.checks)
 
 
-def assemble(trace: Trace, looping: Looping) -> Program:
-    found = _assemble(trace, looping)
+def assemble(trace: Trace, looping: Looping, place: Hashable = None) -> Program:
+    """`place` tells the step from others that call the same functions, but have sizes of their own."""
+    is_exact = looping.static_numbers or _torch.is_recording() or _torch.is_compiling()
+    found = as_first_decided(_decided, trace, looping, place, is_exact)
     if not isinstance(found, Program):
         raise Obstacles(found)
     return found
 
 
+def _decided(trace: Trace, looping: Looping, place: Hashable, is_exact: bool) -> Program | list[Unfusable]:
+    try:
+        return _assemble(trace, looping, place, is_exact)
+    except KeepsChanging as refusal:
+        return [refusal.with_traceback(None)]
+
+
 @functools.lru_cache(maxsize=256)
-def _assemble(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
-    """Refusals are remembered too, so that falling back costs little."""
+def _assemble(trace: Trace, looping: Looping, place: Hashable, is_exact: bool) -> Program | list[Unfusable]:
+    """Refusals are remembered too, so that falling back costs little. `KeepsChanging` alone is not."""
+    if is_exact:
+        return _lowered(trace, looping)
+    history, may_refuse = history_of(trace, looping, place), forced_backend() is None
+    if may_refuse:
+        history.check(trace)
+    found = _lowered(trace, looping)
+    if isinstance(found, Program):
+        found.padded = history.padded(trace, found.scan, may_refuse)
+    return found
+
+
+def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
     terms = Terms()
     needed: list[Application] = []
     try:

@@ -33,3 +33,13 @@ class ReadsValues(Unfusable):
     def __init__(self, remedy: str = "keep them tensors, and select with torch.where or masked_fill") -> None:
         reason = "branches on a tensor's values, reads them into Python or lets them decide a shape"
         super().__init__(reason, remedy)
+
+
+class KeepsChanging(Unfusable):
+    """Unlike other refusals, this one must not be remembered: a size that recurs is fused after all."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "would be compiled again and again, because a size or a number in it keeps changing",
+            "pad to a few sizes, or replace Python loops over that size by ops on whole tensors",
+        )
