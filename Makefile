@@ -33,7 +33,7 @@ fuzz: $(VENV)/has-test
 fuzz-programs: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.programs $(ARGS)
 
-# The long run of random loops, fused and as written.
+# The long run of random loops in random callers, fused and as written.
 fuzz-loops: $(VENV)/has-test
 	PYTHONPATH=tests $(BIN)/python -m support.programs.loops $(ARGS)
 

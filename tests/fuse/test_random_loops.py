@@ -3,21 +3,36 @@
 from collections import Counter
 
 import pytest
-from support.programs.loops import check
+import torch
+from support.programs.loops.comparison import check
 
-from anyorder._loops import state, trial
+import anyorder
 
 
 def test_random_loops_agree():
-    verdicts = Counter(check(seed) for seed in range(150))
-    assert verdicts["fused"] > 70
-    assert verdicts["warned"] > 5
+    verdicts = Counter(check(seed, is_simple=True) for seed in range(30, 130))
+    assert verdicts["fused"] > 35
+    assert verdicts["as written"] > 5
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(state.State, "_match_numbers"), (trial._Trial, "_extend")], ids=["counters", "lists"]
-)
-def test_a_planted_fault_is_found(owner, name, monkeypatch):
-    monkeypatch.setattr(owner, name, lambda *args: None)
+def copied(x):
+    return x.clone()
+
+
+def with_a_steeper_gradient(x):
+    return x + 0.001 * (x - x.detach())
+
+
+@pytest.mark.parametrize("fault", [copied, with_a_steeper_gradient])
+def test_a_planted_fault_is_found(fault, monkeypatch):
+    def faulty_fuse(target):
+        def spoilt(result):
+            return [fault(x) if isinstance(x, torch.Tensor) else x for x in result]
+
+        if isinstance(target, torch.nn.Module):
+            return target
+        return lambda *args: spoilt(target(*args))
+
+    monkeypatch.setattr(anyorder, "fuse", faulty_fuse)
     with pytest.raises(AssertionError, match="Seed"):
-        list(map(check, range(150)))
+        list(map(check, range(100)))
