@@ -137,6 +137,12 @@ def store_where(mask: Register | None, pointer: Register, value: Register) -> No
         pointer.function.call(f"llvm.masked.store.{value.type.suffix}.p0", args)
 
 
+def prefetch(pointer: Register, locality: int) -> None:
+    """A hint, which never faults, wherever it points. Locality 3 is the L1 cache, and 2 the L2."""
+    flags = [pointer.function.const(flag, INT32) for flag in (0, locality, 1)]
+    pointer.function.call("llvm.prefetch.p0", [pointer, *flags])
+
+
 def across_lanes(value: Register, combine: Op) -> Register:
     while (half := value.type.lanes // 2) > 0:
         low, high = value.shuffle(value, range(half)), value.shuffle(value, range(half, 2 * half))

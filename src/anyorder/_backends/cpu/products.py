@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from anyorder._backends.cpu.arithmetic import load_where, store_where, transposed
+from anyorder._backends.cpu.arithmetic import load_where, prefetch, store_where, transposed
 from anyorder._backends.cpu.llvm import INT, INT32, POINTER, Function, Module, Operand, Register, Variable
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.threads import share, task_function
@@ -202,12 +202,12 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
     is_full_width = vectors == tile.vectors and sets == 1
     if is_full_width:
         for row, vector in cells:
-            _prefetch(c + c_row * row + vector * width)
+            prefetch(c + c_row * row + vector * width, locality=3)
     unrolled = max(sets, 1 + is_full_width)
     with function.loop(0, (depth - (unrolled - 1)) * CACHE_LINE, unrolled * CACHE_LINE) as fetched:
         for turn in range(unrolled):
             if is_full_width:  # The tiles of one panel bring in the next between them.
-                _prefetch(ahead + fetched + turn * CACHE_LINE, locality=2)
+                prefetch(ahead + fetched + turn * CACHE_LINE, locality=2)
             advance(sums[turn % sets])
     if unrolled > 1:
         with function.loop(0, depth % unrolled):
@@ -232,9 +232,3 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
 def _first_lanes(count: Register, tile: Tile) -> Register:
     numbers = count.function.literal(range(tile.lanes), INT32)
     return numbers < count.cast("trunc", INT32.scalar).splat(tile.lanes)
-
-
-def _prefetch(pointer: Register, locality: int = 3) -> None:
-    """A hint, which never faults, wherever it points."""
-    flags = [pointer.function.const(flag, INT32) for flag in (0, locality, 1)]
-    pointer.function.call("llvm.prefetch.p0", [pointer, *flags])

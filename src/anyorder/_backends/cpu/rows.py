@@ -5,6 +5,7 @@ from anyorder._backends.cpu.ends import emit_end, emit_start
 from anyorder._backends.cpu.held import Held
 from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.places import Chunk, GroupTask
+from anyorder._backends.cpu.prefetching import emit_prefetches
 from anyorder._backends.cpu.product_calls import emit_product
 from anyorder._backends.cpu.program import Space, Stage
 from anyorder._backends.cpu.row_work import Base, NextStep, RowStep, emit_row_work
@@ -96,6 +97,7 @@ class _Block:
             if stage.phase is not Phase.LOOP:
                 emit_row_work(self.task, stage.row_work, value_of, self.held.scratch)
                 return
+            emit_prefetches(self.chunk, stage, time, row)
             with self.function.when(self.chunk.rows > 1):
                 self.held.read_carries(step, row)
             emit_row_work(self.task, stage.row_work, value_of, self.held.in_loop)

@@ -17,6 +17,7 @@ from anyorder._transforms.schedule import Phase
 
 # The cost of handing work to other threads and waiting for them.
 WORTH_A_THREAD = 12_000
+_MEMORY_LATENCY = 3_000
 _ABOUT_A_SECOND = 4 * 10**9
 _TYPICAL_L2_BYTES = 1 << 20
 # A block of time stays in the L2 cache beside the weights...
@@ -45,6 +46,7 @@ class Split(NamedTuple):
     weight_tasks: int  # They split the packing of matrices and the adding up of totals.
     chunk_rows: int
     block_steps: int
+    steps_ahead: int  # How far ahead sequences are prefetched.
     task_bytes: int  # The workspace of one row task.
     group_bytes: int  # The workspace of one group task: the packed matrices, then its row tasks'.
     is_cancelled: int = 0  # Set while the kernel runs, which then skips its remaining blocks of time.
@@ -84,11 +86,13 @@ def split_launch(program: Program, target: Target, extent: Extent, threads: int)
     chunk_rows = _even_part(-(-rows // row_tasks), 1 if program.is_tiny else most_rows)
     block_steps = _even_part(steps, block_rows // chunk_rows)
 
+    steps_ahead = -(-_MEMORY_LATENCY // max(1, chunk_rows * program.row_cost))
+
     # A carry is written one step ahead. Loops may read one vector past the end of the workspace.
     task_bytes = chunk_rows * ((block_steps + 1) * sizes[Space.BLOCK] + sizes[Space.STEP]) + 2 * CACHE_LINE
     task_bytes += sizes[Space.SCRATCH] + sizes[Space.TOTAL]
     group_bytes = sizes[Space.PACKED] + row_tasks * task_bytes
-    pieces = (*tasks, weight_tasks, chunk_rows, block_steps, task_bytes, group_bytes)
+    pieces = (*tasks, weight_tasks, chunk_rows, block_steps, steps_ahead, task_bytes, group_bytes)
     return cost(tasks), Split(steps, extent.batch, rows, groups, *pieces)
 
 

@@ -6,7 +6,7 @@ from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arithmetic import INSTRUCTIONS, across_lanes, first_lanes, identity, lanes_for
 from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.elementary import FUNCTIONS
-from anyorder._backends.cpu.llvm import INT32, Function, Register, Variable
+from anyorder._backends.cpu.llvm import Function, Register, Variable
 from anyorder._backends.cpu.program import Loop, Store
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE
@@ -111,7 +111,7 @@ class Sweep:
         for at, piece in enumerate(pieces):
             for plane in self.ahead:
                 if at * self.lanes * plane.view.itemsize % CACHE_LINE == 0:
-                    _prefetch(plane.at(row, piece[0]).pointer)
+                    arithmetic.prefetch(plane.at(row, piece[0]).pointer, locality=2)
             values = scalars | fixed[at]
             values |= {index: self._load(line, piece) for index, line in lines.items() if index not in values}
             arithmetic.compute(self.function, self.target, self.lanes, self.nodes, self.loop.computes, values)
@@ -163,13 +163,6 @@ class Sweep:
     def _nothing(self, store: Store) -> Register:
         type = store.target.buffer.scalar.times(self.lanes)
         return self.function.const(identity(store.combine or Op.ADD, type), type)
-
-
-def _prefetch(pointer: Register) -> None:
-    """To read data, into the L2 cache. No address can fault."""
-    pointer.function.call(
-        "llvm.prefetch.p0", [pointer, *[pointer.function.const(n, INT32) for n in (0, 2, 1)]]
-    )
 
 
 def _is_flat(array: Array) -> bool:

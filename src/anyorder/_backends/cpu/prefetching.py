@@ -1,0 +1,55 @@
+"""Fetches the coming steps of each sequence while the loop computes.
+
+A chunk reads a short run of each step and then jumps, often backwards, which the processor cannot foresee.
+"""
+
+import math
+
+from anyorder._backends.cpu.arithmetic import prefetch
+from anyorder._backends.cpu.llvm import Register
+from anyorder._backends.cpu.places import Chunk
+from anyorder._backends.cpu.program import Program, RowWork, Space, Stage, Transfer
+from anyorder._backends.cpu.tiles import CACHE_LINE, STORED
+from anyorder._ir.scan import Role
+from anyorder._transforms.schedule import Phase
+
+_MOST_BYTES = 4096  # The processor follows a longer run by itself.
+_MOST_UNROLLED_LINES = 4
+
+
+def emit_prefetches(chunk: Chunk, stage: Stage, time: Register, row: Register) -> None:
+    """For one row, in a stage of the loop."""
+    function, program, frame = chunk.task.function, chunk.task.program, chunk.task.frame
+    in_loop = [each for each in program.stages if each.phase is Phase.LOOP and each.row_work]
+    distances = {
+        Phase.BEFORE: frame.size("block_steps"),
+        Phase.LOOP: frame.size("steps_ahead"),
+        Phase.AFTER: 0,
+    }
+    for tensor, (user, size) in _first_uses(program).items():
+        if size <= _MOST_BYTES and stage is (user if user.phase is Phase.LOOP else in_loop[0]):
+            start = chunk.in_tensor(tensor, time + distances[user.phase], row)
+            for first, count in function.runs(size, _MOST_UNROLLED_LINES * CACHE_LINE):
+                for offset in range(0, count, CACHE_LINE):
+                    prefetch(start + first + offset, locality=2)
+
+
+def _first_uses(program: Program) -> dict[int, tuple[Stage, int]]:
+    """For each sequence, the stage that first touches it, and its bytes for one row."""
+    scan = program.scan
+    ports = [(port.role, index) for index, port in enumerate(scan.inputs[: program.operands])]
+    ports += [(result.role, result.node) for result in scan.results]
+    uses: dict[int, tuple[Stage, int]] = {}
+    for stage in program.stages:
+        for tensor in (tensor for work in stage.row_work for tensor in _tensors(work)):
+            role, index = ports[tensor]
+            if role is Role.SEQUENCE:
+                node = scan.nodes[index]
+                uses.setdefault(tensor, (stage, math.prod(node.shape) * STORED[node.dtype].itemsize))
+    return uses
+
+
+def _tensors(work: RowWork) -> list[int]:
+    if isinstance(work, Transfer):
+        return [work.tensor]
+    return [view.buffer.start for view in work.views if view.buffer.space is Space.TENSOR]
