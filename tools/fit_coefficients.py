@@ -102,6 +102,25 @@ def fits(bits: int) -> dict[str, Fit]:
     }
 
 
+def fits_for_powers() -> dict[str, tuple[Fit, int]]:
+    """Each with the bits to which it must be right. A power magnifies the error of its logarithm."""
+    log2 = Fit(
+        "2 atanh(s) / ln(2) = 2 s / ln(2) + s³ P(s²), for |s| ≤ 3 − 2√2",
+        lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z / mp.ln2,
+        lambda z: z * mp.ln2 / 2,
+        mpf(0),
+        (SLACK * (3 - 2 * mp.sqrt(2))) ** 2,
+    )
+    exp2 = Fit(
+        "2^r = 1 + r ln(2) + r² P(r), for |r| ≤ 1 / 2",
+        lambda r: (2**r - 1 - r * mp.ln2) / r**2,
+        lambda r: r**2 / 2**r,
+        -SLACK * mpf(0.5),
+        SLACK * mpf(0.5),
+    )
+    return {"LOG2": (log2, 32), "EXP2": (exp2, 27)}
+
+
 def minimax(fit: Fit, terms: int) -> tuple[list[mpf], mpf]:
     """The coefficients, lowest power first, and the largest weighted error."""
     angles = [mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS)]
@@ -126,9 +145,9 @@ def minimax(fit: Fit, terms: int) -> tuple[list[mpf], mpf]:
             reference.pop(0 if abs(errors[reference[0]]) < abs(errors[reference[-1]]) else -1)
 
 
-def shortest(fit: Fit, bits: int) -> list[mpf]:
+def shortest(fit: Fit, right_bits: int) -> list[mpf]:
     candidates = (minimax(fit, terms) for terms in itertools.count(2))
-    return next(coefficients for coefficients, error in candidates if error < 2.0 ** -(PRECISION[bits] + 2))
+    return next(coefficients for coefficients, error in candidates if error < 2.0**-right_bits)
 
 
 def pieces(number: mpf, *widths: int) -> list[mpf]:
@@ -151,7 +170,11 @@ def print_table(name: str, comment: str, rows: dict[int, list[mpf]]) -> None:
 def main() -> None:
     print('"""Written by tools/fit_coefficients.py. Keyed by the bits of a float; lowest power first."""')
     for name, fit in fits(32).items():
-        print_table(name, fit.comment, {bits: shortest(fits(bits)[name], bits) for bits in PRECISION})
+        rows = {bits: shortest(fits(bits)[name], precision + 2) for bits, precision in PRECISION.items()}
+        print_table(name, fit.comment, rows)
+    for name, (fit, right_bits) in fits_for_powers().items():
+        print_table(name, fit.comment, {32: shortest(fit, right_bits)})
+    print_table("LOG2_E_PIECES", "They add up to 1 / ln(2).", {32: pieces(1 / mp.ln2, 24)})
     print_table(
         "LN2_PIECES",
         "They add up to ln(2). The first times any exponent is exact.",
@@ -159,8 +182,8 @@ def main() -> None:
     )
     print_table(
         "HALF_PI_PIECES",
-        "They add up to π / 2. All but the last, times a whole number under 2²⁶, are exact.",
-        {64: pieces(mp.pi / 2, 27, 27, 27)},
+        "They add up to π / 2. Of the doubles, all but the last, times a whole number under 2²⁶, are exact.",
+        {32: pieces(mp.pi / 2, 24, 24), 64: pieces(mp.pi / 2, 27, 27, 27)},
     )
 
 

@@ -104,6 +104,9 @@ def samples(op, dtype, count):
         )
         x = x[x != 1]
         y = (rng.uniform(lowest - 2, highest + 2, len(x)) / np.log(x.astype(np.float64))).astype(dtype)
+        plain = np.exp(rng.normal(0, 1, len(x)) * rng.choice([0.3, 3, 15], len(x))).astype(dtype)
+        x = np.concatenate([x, plain])
+        y = np.concatenate([y, (rng.uniform(-17, 17, len(y)) * rng.choice([0.1, 1], len(y))).astype(dtype)])
         return np.concatenate([x, -x[::4]]), np.concatenate([y, np.round(y[::4])])
     if op is Op.FMOD:
         y = np.concatenate([any_size, rng.normal(0, 1, count)]).astype(dtype)
@@ -119,7 +122,8 @@ def samples(op, dtype, count):
     ]
     if op in (Op.SIN, Op.COS):
         turns = np.round(np.exp(rng.uniform(0, 19, count // 3)))
-        parts += [with_neighbours([1e8, *(turns * (math.pi / 2))], dtype), rng.uniform(0, 2e8, count)]
+        parts += [with_neighbours([2**18, 1e8, *(turns * (math.pi / 2))], dtype), rng.uniform(0, 2e8, count)]
+        parts += [rng.uniform(0, 2**18, count)]
     elif op in (Op.LOG, Op.LOG1P):
         parts += [with_neighbours([info.tiny, 0.5**0.5, 1, 2**0.5], dtype), 1 - parts[-1]]
     else:

@@ -11,7 +11,7 @@ from anyorder._ir.ops import DType, Node, Op
 
 INSTRUCTIONS: dict[Op, Callable[..., Register]] = {
     Op.NEG: Register.__neg__,
-    Op.ABS: lambda x: x.intrinsic("fabs") if x.type.is_float else (x < 0).select(-x, x),
+    Op.ABS: abs,
     Op.SIGN: lambda x: (x > 0).select(x.like(1), (x < 0).select(x.like(-1), 0)),
     Op.SQRT: lambda x: x.intrinsic("sqrt"),
     Op.ADD: Register.__add__,

@@ -6,7 +6,9 @@ import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Type(NamedTuple):
@@ -116,6 +118,9 @@ class Register:
 
     def __neg__(self) -> Register:
         return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __abs__(self) -> Register:
+        return self.intrinsic("fabs") if self.type.is_float else (self < 0).select(-self, self)
 
     def __and__(self, other: Operand) -> Register:
         return self.binary("and", other)
@@ -249,6 +254,7 @@ class Function:
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._names = 0
+        self._shared: dict[object, Any] = {}
 
     def __str__(self) -> str:
         parameters = ", ".join(map(str, self.parameters))
@@ -314,6 +320,12 @@ class Function:
         self.do(text)
         return Register(self, VOID, "")
 
+    def once(self, key: object, make: Callable[[], T]) -> T:
+        """What `make` emits, or the same from an earlier call with this key that is sure to have run."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[no-any-return]
+
     def leave(self) -> None:
         """Returns early."""
         self.do(f"ret void\n{self._fresh_name()}:")
@@ -322,7 +334,8 @@ class Function:
     def when(self, condition: Register) -> Iterator[None]:
         then, after = self._fresh_name(), self._fresh_name()
         self.do(f"br {condition}, label %{then}, label %{after}\n{then}:")
-        yield
+        with self._optional():
+            yield
         self.do(f"br label %{after}\n{after}:")
 
     @contextmanager
@@ -337,7 +350,8 @@ class Function:
         body, after = self._fresh_name(), self._fresh_name()
         self.do(f"br {first < stop}, label %{body}, label %{after}\n{body}:")
         index = counter.get()
-        yield index
+        with self._optional():
+            yield index
         following = index + step
         counter.set(following)
         self.do(f"br {following < stop}, label %{body}, label %{after}\n{after}:")
@@ -359,6 +373,14 @@ class Function:
                 yield start, most
         if whole < size:
             yield self.const(whole), size - whole
+
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        """Round code that may be skipped, so that nothing after it shares its values."""
+        before = len(self._shared)
+        yield
+        while len(self._shared) > before:
+            self._shared.popitem()
 
     def _fresh_name(self) -> str:
         self._names += 1

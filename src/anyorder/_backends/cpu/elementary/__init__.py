@@ -8,7 +8,8 @@ infinities and signed zeros are treated as in C.
 from collections.abc import Callable
 
 from anyorder._backends.cpu.elementary.exponential import erf, erfc, exp, expm1, sigmoid, tanh
-from anyorder._backends.cpu.elementary.logarithm import log, log1p, power
+from anyorder._backends.cpu.elementary.logarithm import log, log1p
+from anyorder._backends.cpu.elementary.power import power
 from anyorder._backends.cpu.elementary.remainder import fmod
 from anyorder._backends.cpu.elementary.trigonometric import atan, cos, sin
 from anyorder._backends.cpu.llvm import Register

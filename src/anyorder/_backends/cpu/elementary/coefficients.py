@@ -231,6 +231,35 @@ ATAN = {
     ),
 }
 
+# 2 atanh(s) / ln(2) = 2 s / ln(2) + s³ P(s²), for |s| ≤ 3 − 2√2
+LOG2 = {
+    32: (
+        0.9617967,
+        0.5770829,
+        0.4117043,
+        0.34025934,
+    ),
+}
+
+# 2^r = 1 + r ln(2) + r² P(r), for |r| ≤ 1 / 2
+EXP2 = {
+    32: (
+        0.24022648,
+        0.05550362,
+        0.009618528,
+        0.0013390274,
+        0.00015320974,
+    ),
+}
+
+# They add up to 1 / ln(2).
+LOG2_E_PIECES = {
+    32: (
+        1.442695,
+        1.925963e-08,
+    ),
+}
+
 # They add up to ln(2). The first times any exponent is exact.
 LN2_PIECES = {
     32: (
@@ -243,8 +272,13 @@ LN2_PIECES = {
     ),
 }
 
-# They add up to π / 2. All but the last, times a whole number under 2²⁶, are exact.
+# They add up to π / 2. Of the doubles, all but the last, times a whole number under 2²⁶, are exact.
 HALF_PI_PIECES = {
+    32: (
+        1.5707964,
+        -4.371139e-08,
+        -1.7151245e-15,
+    ),
     64: (
         1.570796325802803,
         9.920935739593517e-10,

@@ -41,7 +41,7 @@ def expm1(target: Target, x: Register) -> Register:
     r = add_multiple(clamped, n, LN2_PIECES[bits], -1)
     scale = power_of_two(biased)
     half = (r * r).multiply_add(polynomial(r, EXP[bits]), r).multiply_add(scale, scale - 0.5)
-    is_tiny = x.intrinsic("fabs") < 2.0 ** -(layout.fraction_bits + 2)
+    is_tiny = abs(x) < 2.0 ** -(layout.fraction_bits + 2)
     return is_tiny.select(x, half + half)
 
 
@@ -69,7 +69,7 @@ def tanh(target: Target, x: Register) -> Register:
     This follows from exp(2h) = (c + h) / (c − h). Near zero w = 0, so small arguments need no path of their
     own. Within 2.8 ulp for floats and 3.1 for doubles; exactly odd, and never beyond ±1.
     """
-    size = x.intrinsic("fabs").at_most(_DWARFS_ONE / 2)
+    size = abs(x).at_most(_DWARFS_ONE / 2)
     n, biased = nearest_whole(size, 2 / _LN2, format_of(x).bias - 1)
     h = n.multiply_add(-_LN2 / 2, size)  # One piece of ln(2) will do: tanh flattens as the error grows.
     c = polynomial(h * h, (1, *COTH[x.type.bits]))
@@ -79,7 +79,7 @@ def tanh(target: Target, x: Register) -> Register:
 
 def erf(target: Target, x: Register) -> Register:
     """An odd polynomial for |x| < 1, and 1 − exp(a polynomial) beyond. Within 2 ulp everywhere."""
-    bits, size = x.type.bits, x.intrinsic("fabs")
+    bits, size = x.type.bits, abs(x)
     log_erfc = polynomial(size.at_most(_ERF_IS_ONE[bits]) - 1, LOG_ERFC[bits])
     n, biased = nearest_whole(log_erfc, 1 / _LN2, format_of(x).bias)
     far = (-power_of_two(biased)).multiply_add(_exp_of_remainder(log_erfc, n), 1)
@@ -89,7 +89,7 @@ def erf(target: Target, x: Register) -> Register:
 def erfc(target: Target, x: Register) -> Register:
     """exp(−x²) times a polynomial in (|x| − 3) / (|x| + 3), over 1 + 2|x|. Within 4 ulp, in the tail too."""
     bits, layout = x.type.bits, format_of(x)
-    size = x.intrinsic("fabs").at_most(_ERFC_IS_ZERO[bits])
+    size = abs(x).at_most(_ERFC_IS_ZERO[bits])
     # exp would magnify the rounding of x², so x is cut into a head whose square is exact, and the rest.
     head = from_bits(to_bits(size) & -(1 << layout.fraction_bits // 2 + 1))
     n, twice_biased = nearest_whole(size * size, -1 / _LN2, 2 * layout.bias)

@@ -1,10 +1,8 @@
-"""log, and the functions built on it."""
+"""log and log1p."""
 
 import math
 
-from anyorder._backends.cpu.elementary.c_library import call_per_lane
 from anyorder._backends.cpu.elementary.coefficients import ATANH, LN2_PIECES
-from anyorder._backends.cpu.elementary.exponential import exp
 from anyorder._backends.cpu.elementary.floats import format_of, from_bits, polynomial, to_bits
 from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.target import Target
@@ -14,7 +12,7 @@ def log(target: Target, x: Register) -> Register:
     """n ln(2) + log(m) for x = 2ⁿ m, with m within √2 of 1. Within 1.5 ulp everywhere, subnormals too."""
     layout = format_of(x)
     is_subnormal = x < 2.0 ** (1 - layout.bias)
-    n, m = _split(is_subnormal.select(x * 2.0**layout.fraction_bits, x))
+    n, m = split_exponent(is_subnormal.select(x * 2.0**layout.fraction_bits, x))
     n = is_subnormal.select(n - layout.fraction_bits, n)
     return _with_log_limits(x, _log_of_parts(n, m, -0.0))
 
@@ -22,32 +20,12 @@ def log(target: Target, x: Register) -> Register:
 def log1p(target: Target, x: Register) -> Register:
     """log(1 + x), corrected to first order for what rounding took from the sum. Within 2 ulp everywhere."""
     total = x + 1
-    value = _log_of_parts(*_split(total), (x - (total - 1)) / total)
+    value = _log_of_parts(*split_exponent(total), (x - (total - 1)) / total)
     # For a tiny x the correction is the whole result, and must not be flushed or lose the sign of zero.
     return total.equals(1).select(x, _with_log_limits(total, value))
 
 
-def power(target: Target, x: Register, y: Register) -> Register:
-    """exp(y log|x|) in double precision, with C's special cases. Within 1 ulp everywhere.
-
-    Doubles have no wider type to work in, so they go to the C library.
-    """
-    if x.type.bits == 64:
-        return call_per_lane("pow", x, y)
-    size = x.intrinsic("fabs")
-    exponent = y.cast("fpext", "double") * log(target, size.cast("fpext", "double"))
-    value = exp(target, exponent).cast("fptrunc", "float")
-    value = (size.equals(1) | y.equals(0)).select(x.like(1), value)  # Even where the other is not finite.
-    is_whole = _is_whole(y)
-    value = (is_whole & ~_is_whole(y * 0.5)).select(value.intrinsic("copysign", x), value)
-    return ((x < 0) & (x > -math.inf) & ~is_whole).select(x.like(math.nan), value)
-
-
-def _is_whole(x: Register) -> Register:
-    return x.intrinsic("floor").equals(x)
-
-
-def _split(x: Register) -> tuple[Register, Register]:
+def split_exponent(x: Register) -> tuple[Register, Register]:
     """n and m with x = 2ⁿ m and √½ ≤ m < √2, for a positive normal x."""
     layout, bits = format_of(x), to_bits(x)
     n = (bits - to_bits(x.like(math.sqrt(0.5)))) >> layout.fraction_bits

@@ -14,7 +14,7 @@ def fmod(target: Target, x: Register, y: Register) -> Register:
     """
     if not target.has_fma:
         return call_per_lane("fmod", x, y)
-    layout, a, b = format_of(x), x.intrinsic("fabs"), y.intrinsic("fabs")
+    layout, a, b = format_of(x), abs(x), abs(y)
     n = (a / b).intrinsic("floor")
     rest = (-n).intrinsic("fma", b, a)
     value = (a < b).select(a, (rest < 0).select(rest + b, rest)).intrinsic("copysign", x)
