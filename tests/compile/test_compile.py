@@ -142,6 +142,12 @@ def test_a_step_that_mixes_rows_is_fused_for_each_batch_size():
         assert_same_as_eager(fast, module, sequence(4, batch))
 
 
+def test_a_draw_from_the_state_leaves_the_batch_free():
+    module = Calls(lambda m, x: anyorder.scan(lambda h, x: (h, x.exp().multinomial(1)), x[0], x)[1])
+    program = torch.export.export(module, (sequence(4, 3),), dynamic_shapes=[{1: torch.export.Dim("rows")}])
+    assert set(program.module()(torch.zeros(4, 99, WIDTH)).unique().tolist()) == set(range(WIDTH))
+
+
 def test_a_draw_by_shape_differs_by_step_and_row_for_any_batch():
     fast = compiled(
         lambda x: anyorder.scan(lambda h, x: (h, x + torch.rand(h.shape)), x[0], x)[1], dynamic=True

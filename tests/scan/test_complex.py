@@ -1,5 +1,7 @@
 """Complex numbers in a step and in the linear scans, against plain loops."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support.steps import loop, randn
 from torch.utils._pytree import tree_leaves
 
 import anyorder
+from anyorder._lowering import program
 
 
 def crandn(*shape, dtype=torch.cdouble, scale=0.5):
@@ -189,3 +192,21 @@ def test_layers_give_torchs_numbers(kind):
     with anyorder.backend("eager"):
         actual = torch.func.functional_call(ours, dict(stock.named_parameters()), x)
         assert_same(actual, stock(x), [x, *stock.parameters()])
+
+
+@pytest.mark.parametrize("dtype", [torch.cfloat, torch.cdouble])
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.conj(), lambda x: x.mT.contiguous().mT])
+def test_a_kernel_reads_and_writes_complex_sequences_where_they_lie(dtype, layout):
+    decay, init, xs = crandn(19, dtype=dtype), crandn(3, 19, dtype=dtype), crandn(4, 3, 19, dtype=dtype)
+
+    def step(z, x):
+        z = decay * z + x
+        return z, (z, z.T * 2, z.sum(-1))
+
+    with anyorder.backend("cpu"), mock.patch.object(program, "launch", wraps=program.launch) as launch:
+        actual = anyorder.scan(step, init, layout(xs))
+    is_read_in_place = xs.data_ptr() in [operand.data_ptr() for operand in launch.call_args.args[1]]
+    assert is_read_in_place == (layout(xs) is xs)
+    assert launch.call_args.args[0].result_shapes(4, 3)[2] == (4, 3, 19, 2)
+    assert all(y.is_contiguous() and not y._is_view() for y in actual[1])
+    assert_same(actual, loop(step, init, layout(xs)), [decay, init, xs])

@@ -419,9 +419,9 @@ def _is_sampler(op: Any) -> bool:
 
 
 def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if is_draw(op):  # The user's generators must not advance.
-        count = _generator_position(op)
-        return torch.zeros_like(op(*args[:count], **kwargs | {"generator": torch.Generator()}))
+    if is_draw(op):  # The user's generators must not advance. Fake tensors draw nothing, and refuse one.
+        generator = None if _torch.is_recording() else torch.Generator()
+        return torch.zeros_like(op(*args[: _generator_position(op)], **kwargs | {"generator": generator}))
     if op is aten._assert_async.msg:
         return None
     try:

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge.checkpointing import as_first_decided
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.launch import launch
@@ -21,11 +22,13 @@ from anyorder._ir.ops import DType
 from anyorder._ir.scan import Role, Scan
 from anyorder._lowering.axes import MixesRows, Placement
 from anyorder._lowering.blocks import launch_in_blocks
+from anyorder._lowering.complex.in_place import in_pairs
 from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.dtypes import HALF_NAMES
+from anyorder._lowering.gathering import Gathering, write_gathering
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
-from anyorder._lowering.ports import Gathering, Outlet, Port
+from anyorder._lowering.ports import Outlet, Port
 from anyorder._lowering.refusal import KeepsChanging, Unfusable
 from anyorder._lowering.rows import EMPTY, TOO_MANY_OPS, Rows
 from anyorder._lowering.sizes.history import history_of
@@ -77,12 +80,21 @@ class Program:
     checks: str  # What can go wrong, in words.
     are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
     draws: tuple[Application, ...]  # In the step's order. Even one that nothing reads moves its generator.
+    rows: int  # The batch size in the terms' shapes.
     padded: Padded | None = None  # If it shares its kernels with other sizes.
-    _slots: list[int | None] = field(init=False)
-    _constants: dict[tuple[int, torch.device], Tensor | None] = field(default_factory=dict)
+    _gatherings: dict[tuple[torch.device, bool], Gathering] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._slots = list(map(Port.slot_as_it_is, self.ports, self.scan.inputs))
+        results = zip(self.outlets, self.scan.results, strict=False)
+        # For each result that is not yet as the step returned it: its position, and its axes of time.
+        self._to_restore = [
+            (position, int(result.role is Role.SEQUENCE))
+            for position, (outlet, result) in enumerate(results)
+            if outlet.changes((node := self.scan.nodes[result.node]).shape, TORCH_DTYPES[node.dtype])
+        ]
+        has_complex = True in self.are_complex or any(port.term.part is not None for port in self.ports)
+        pairs = in_pairs(self.scan, self.ports, self.outlets, self.are_complex) if has_complex else None
+        self._in_pairs = pairs and replace(self, **pairs._asdict())
 
     @property
     def noise_bytes(self) -> int:
@@ -99,16 +111,19 @@ class Program:
 
         It draws what the plain loop would. If it raises CheckFailed, the generators are as they were.
         """
+        is_recording = _torch.is_recording()
+        if self._in_pairs is not None and device.type == "cpu" and not (is_recording or self.padded):
+            return self._in_pairs.run(given, steps, batch, device)
+        gathering = self._gatherings.get((device, is_recording))
+        if gathering is None:
+            gathering = write_gathering(self.ports, self.scan.inputs, self.draws, self.rows, device)
+            self._gatherings[device, is_recording] = gathering
         batch = 1 if self.is_one_row else batch
         put_back = self.generators(given, device) if self.draws and self.checks else None
         if self.draws:
-            results = self._launch_with_noise(given, steps, batch, device)
-        elif None in self._slots or device.type != "cpu":  # There a scalar may still be on the host.
-            results = self._launch(
-                self._operands(Gathering(given, steps, batch, device), given, device), steps, batch
-            )
+            results = self._launch_with_noise(gathering, given, steps, batch, device)
         else:
-            results = self._launch([given[slot] for slot in self._slots], steps, batch)  # type: ignore[index]
+            results = self._launch(gathering.operands(given, steps, batch), steps, batch)
         if self.checks:
             failures = results.pop()
             try:
@@ -119,27 +134,17 @@ class Program:
                 raise
             if torch.compiler.is_exporting():  # Any exported program may go on to become ONNX.
                 results = failing_at_run_time(results, failures)
-        restored = [
-            outlet.restore(result, int(port.role is Role.SEQUENCE), batch)
-            for outlet, result, port in zip(self.outlets, results, self.scan.results, strict=False)
-        ]
-        return rejoined(restored, self.are_complex) if True in self.are_complex else restored
+        for position, lead in self._to_restore:
+            results[position] = self.outlets[position].restore(results[position], lead, batch)
+        return rejoined(results, self.are_complex) if True in self.are_complex else results
 
     def relaunch(self, steps: int, batch: int) -> Relaunch | None:
         """`run`, for tensors of the shapes and dtypes of an earlier run, if it has only to launch them."""
-        slots, scan = [slot for slot in self._slots if slot is not None], self.scan
-        shapes = [scan.nodes[result.node].shape for result in scan.results]
-        if (
-            len(slots) < len(self._slots)
-            or self.checks
-            or self.draws
-            or self.is_one_row
-            or True in self.are_complex
-        ):
+        gathering, scan = self._gatherings.get((torch.device("cpu"), False)), self.scan
+        if gathering is None or self.checks or self.draws or self._to_restore or True in self.are_complex:
             return None
-        if not all(map(Outlet.is_as_launched, self.outlets, shapes)):
-            return None
-        return lambda given: launch(scan, [given[slot] for slot in slots], steps, batch)
+        gather: Any = gathering.operands
+        return lambda given: launch(scan, gather(given, steps, batch), steps, batch)
 
     def _launch(self, operands: Sequence[Tensor | None], steps: int, batch: int) -> list[Tensor]:
         way = launch if self.scan.live is None else launch_padded
@@ -148,18 +153,16 @@ class Program:
         return way(self.scan, operands, steps, batch)
 
     def _launch_with_noise(
-        self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device
+        self, gathering: Gathering, given: Mapping[int, Any], steps: int, batch: int, device: torch.device
     ) -> list[Tensor]:
-        scan, gathering = self.scan, Gathering(given, steps, batch, device)
-        draws = list(map(gathering.draw, self.draws))
-        operands = self._operands(gathering, given, device)
+        scan, draws = self.scan, gathering.draws(given, steps, batch)
+        operands = gathering.operands(given, steps, batch)
 
         def with_noise(operands: list[Any], steps: int) -> list[Tensor]:
             with _torch.without_autocast():
-                gathering.take_noise(self.draws, draw_steps(draws, steps, scan.reverse, device), steps)
-            for position, port in enumerate(self.ports):
-                if port.term.application in self.draws:
-                    operands[position] = gathering.operand(port, scan.inputs[position])
+                noise = draw_steps(draws, steps, scan.reverse, device)
+            for position, operand in gathering.noise(noise, steps, batch).items():
+                operands[position] = operand
             return self._launch(operands, steps, batch)
 
         is_saved = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
@@ -167,26 +170,6 @@ class Program:
         if is_saved or _torch.is_recording() or steps <= length:
             return with_noise(operands, steps)
         return launch_in_blocks(with_noise, scan, operands, steps, length)
-
-    def _operands(self, gathering: Gathering, given: Mapping[int, Any], device: torch.device) -> list[Any]:
-        operands: list[Any] = []
-        may_keep = not _torch.is_recording()
-        for position, (slot, port, wanted) in enumerate(
-            zip(self._slots, self.ports, self.scan.inputs, strict=True)
-        ):
-            application = port.term.application
-            if slot is not None and (wanted.shape or given[slot] is None or given[slot].device == device):
-                operands.append(given[slot])
-            elif application in self.draws:
-                operands.append(None)
-            elif may_keep and wanted.role is Role.INVARIANT and application and not application.operands:
-                if (position, device) not in self._constants:
-                    with _torch.undisturbed():
-                        self._constants[position, device] = gathering.operand(port, wanted)
-                operands.append(self._constants[position, device])
-            else:
-                operands.append(gathering.operand(port, wanted))
-        return operands
 
     def _check(self, failures: Tensor) -> None:
         # While a graph is recorded the values are not known yet, so the graph checks them.
@@ -373,7 +356,9 @@ def _close(
     checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))
     draws = tuple([application for application in applications if is_draw(application.op)])
     is_one_row = as_one_row or trace.batch is None
-    return Program(scan, tuple(rows.ports), tuple(outlets), is_one_row, checks, are_complex, draws)
+    return Program(
+        scan, tuple(rows.ports), tuple(outlets), is_one_row, checks, are_complex, draws, rows.batch
+    )
 
 
 def _restate_all(rows: Rows, applications: Sequence[Application], arguments: Sequence[Term]) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._torch.names import needed, optional
+from anyorder._torch.transforms import transforms_active
 
 count_dispatch_modes: Callable[[], int] = needed("torch._C._len_torch_dispatch_stack", int)
 is_any_autocast_enabled: Callable[[], bool] = optional("torch._C._is_any_autocast_enabled", lambda: True)
@@ -90,6 +91,8 @@ def _has_dispatch_modes() -> bool:
 
 def any_in_any_sample(tensor: Tensor) -> bool:
     """Whether any element is not zero, in any of the samples that `vmap` hides."""
+    if type(tensor) is Tensor and not (count_dispatch_modes() or transforms_active()):
+        return bool(tensor.any())
     with undisturbed():
         return bool(torch.func.debug_unwrap(tensor).any())
 

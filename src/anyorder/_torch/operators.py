@@ -30,6 +30,10 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def returns_one_tensor(op: Any) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
 def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
     """How PyTorch states an op in others. A composite's derivative is that of its parts by definition."""
     if _is_composite(op):
