@@ -21,6 +21,17 @@ class Gone:
         raise AttributeError("hidden")
 
 
+def refusing(owner, name):
+    find = type(owner).__getattr__
+
+    def find_others(asked, asked_name):
+        if asked is owner and asked_name == name:
+            raise AttributeError("hidden")
+        return find(asked, asked_name)
+
+    return find_others
+
+
 @contextlib.contextmanager
 def hidden(paths):
     places = [(pkgutil.resolve_name(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in paths]
@@ -29,9 +40,11 @@ def hidden(paths):
             if name in vars(owner):
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 delattr(owner, name)
-            if hasattr(owner, name):  # It is inherited.
-                cls = owner if isinstance(owner, type) else type(owner)
-                stack.enter_context(mock.patch.object(cls, name, Gone(), create=True))
+            if hasattr(owner, name) and isinstance(owner, type):  # It is inherited.
+                stack.enter_context(mock.patch.object(owner, name, Gone()))
+            elif hasattr(owner, name):  # An operator is made when it is asked for.
+                delattr(owner, name)
+                stack.enter_context(mock.patch.object(type(owner), "__getattr__", refusing(owner, name)))
         yield
 
 

@@ -40,7 +40,7 @@ def together():
 
 
 def test_this_version_has_every_name():
-    assert [path for path in _torch.looked_up if _torch.optional(path, None) is None] == []
+    assert [path for path in NEEDED + OPTIONAL if _torch.optional(path, None) is None] == []
 
 
 def test_without_the_needed_names_all_runs_as_written(together):
@@ -61,7 +61,7 @@ def test_new_bytecode_leaves_only_our_own_cells_fused(together):
 
 def test_each_name_is_missed_by_itself():
     own = [name for name in sys.modules if name.startswith("anyorder._torch")]
-    for path in _torch.looked_up:
+    for path in NEEDED + OPTIONAL:
         with mock.patch.dict(sys.modules), mock.patch("anyorder._torch"), hiding.hidden([path]):
             for name in own:
                 del sys.modules[name]
@@ -71,6 +71,6 @@ def test_each_name_is_missed_by_itself():
 
 @pytest.mark.full_length
 def test_a_program_runs_without_each_name():
-    paths = list(_torch.looked_up)
+    paths = NEEDED + OPTIONAL
     for path, (backends, said) in zip(paths, outcomes([[path] for path in paths]), strict=True):
         assert (backends, len(said)) == ((AS_WRITTEN, 1) if path in NEEDED else (FUSED, 0)), path

@@ -16,9 +16,7 @@ T = TypeVar("T")
 
 # Why nothing can be recorded, if so.
 UNKNOWN_TORCH = (
-    f"PyTorch {torch.__version__} has no {_torch.missing[0]} (to fuse loops again, upgrade anyorder)"
-    if _torch.missing
-    else None
+    f"{_torch.what_is_missing()} (to fuse loops again, upgrade anyorder)" if _torch.missing else None
 )
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

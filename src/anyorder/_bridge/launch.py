@@ -16,7 +16,6 @@ from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.faults import Fault
-from anyorder._bridge.functionalize import allow_functionalize
 from anyorder._bridge.recompute import chunk_for, chunk_steps_in_force, run_in_chunks
 from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.underived import gradients_by_autograd
@@ -145,7 +144,7 @@ class ScanFunction(torch.autograd.Function):
         return tuple(results), tuple(axes)
 
 
-allow_functionalize(ScanFunction, run)
+_torch.allow_functionalize(ScanFunction, run)
 
 
 def _differentiable(call: Call) -> Call:

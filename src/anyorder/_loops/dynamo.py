@@ -41,6 +41,8 @@ def capture_loop(loop: Loop) -> tuple[list[Tensor], Any]:
         finals, stacked = _leave(entered, leaving, outputs, loop.steps)
         return finals, structure.build(stacked)
 
+    if _with_subgraph is None:
+        break_graph("anyorder cannot capture a scan with this version of PyTorch")
     return _with_subgraph(_as_scan, body)  # type: ignore[no-any-return]
 
 

@@ -422,7 +422,7 @@ def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if is_draw(op):  # The user's generators must not advance. Fake tensors draw nothing, and refuse one.
         generator = None if _torch.is_recording() else torch.Generator()
         return torch.zeros_like(op(*args[: _generator_position(op)], **kwargs | {"generator": generator}))
-    if op is aten._assert_async.msg:
+    if op is _torch.ASSERT:
         return None
     try:
         return op(*args, **kwargs)

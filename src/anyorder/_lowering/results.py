@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from anyorder import _torch
+
 
 def standalone(view: Tensor) -> Tensor:
     """The same memory and strides, no longer marked as a view.
@@ -12,4 +14,4 @@ def standalone(view: Tensor) -> Tensor:
     """
     if torch.compiler.is_compiling():
         return view
-    return torch.ops.aten._unsafe_view.default(view, view.shape)  # type: ignore[no-any-return]
+    return _torch.unsafe_view(view, view.shape)

@@ -294,7 +294,7 @@ def _rule_for(site: Site) -> Rule:
 def _before_rounding(term: Term) -> Term:
     """A body takes half precision as it comes, and does not round to it, so neither cast need be made."""
     application = term.application
-    if application is None or application.op is not aten._to_copy.default:
+    if application is None or application.op is not _torch.TO_COPY.default:
         return term
     (source,) = application.operands
     return _before_rounding(source) if held_as(source.dtype) is held_as(term.dtype) else term

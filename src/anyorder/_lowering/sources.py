@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anyorder import _torch
 from anyorder._lowering.operators import GRADIENT, OWN
 from anyorder._lowering.tape import Entry, Leaf, Spec, mapped
 from anyorder._lowering.terms import Application, Obstacle, Term, Terms
@@ -116,7 +117,7 @@ def _before_sums(terms: Terms, arguments: dict[str, Any]) -> tuple[list[Term], l
         x, other, alpha = [made and made.arguments.get(name) for name in ("x", "other", "alpha")]
         if is_number and seed.shape:
             seed = apply(aten.view.default, seed, x=seed, size=[])
-        if op in (aten.sum, aten.view, aten.clone, aten._to_copy):
+        if op in (aten.sum, aten.view, aten.clone, _torch.TO_COPY):
             shares = [(x, seed)]
         elif op is aten.mean:
             shares = [(x, apply(aten.div.Tensor, term, x=seed, other=math.prod(x.shape)))]

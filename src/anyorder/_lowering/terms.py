@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from anyorder import _torch
 from anyorder._ir.ops import Shape
 from anyorder._lowering.complex.parts import join, on_parts
 from anyorder._lowering.noise import is_draw
@@ -128,7 +129,7 @@ class Terms:
             name: mapped(value, Ref, lambda ref: self._read(tensors[ref.number]))
             for name, value in given.items()
         }
-        if op is aten._assert_async.msg:
+        if op is _torch.ASSERT:
             arguments["x"] = self._everywhere(arguments["x"])
         if op is KEEP:
             tensors[given["x"].number].root.is_kept = True
@@ -150,7 +151,7 @@ class Terms:
     def _everywhere(self, condition: Term) -> Term:
         """A check of `all(x)`, or of `not any(x)`, is one of each element, and so mixes no rows."""
         op, source = _made_by(condition)
-        if op in (aten.all, aten._is_all_true):
+        if op in (aten.all, _torch.IS_ALL_TRUE):
             return self._everywhere(source)
         if op is aten.logical_not:
             inner, each = _made_by(source)

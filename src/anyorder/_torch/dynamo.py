@@ -11,6 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _compile_context = needed("torch._guards.CompileContext.try_get", lambda: None)
 _MODE_RESTORERS = needed("torch._C._set_grad_enabled"), needed("torch.amp.autocast_mode._exit_autocast")
+_TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 # Without these, a graph merely breaks many more times.
 _set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", None)
 _Strategy = optional("torch._C._dynamo.eval_frame._FrameExecStrategy", None)
@@ -32,22 +33,23 @@ def restores_mode(target: object) -> bool:
     return target in _MODE_RESTORERS
 
 
-def subgraph_operator() -> Callable[..., Any]:
-    """`operator(wrap, body)` has Dynamo trace `body` into a graph, and later runs `wrap(graph)` instead."""
-    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+def subgraph_operator() -> Any:
+    """`operator(wrap, body)` has Dynamo trace `body` into a graph, and later runs `wrap(graph)` instead.
 
-    return dynamo_bypassing_wrapper
+    None if this version cannot, or cannot answer `draws_that_dynamo_defers`.
+    """
+    operator = optional("torch._higher_order_ops.wrap.dynamo_bypassing_wrapper", None)
+    return None if optional(_TRANSLATOR, None) is None else operator
 
 
 def draws_that_dynamo_defers() -> int:
     """Calls of Python's `random` so far in the trace, which compiled code makes before its graph runs."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return len(InstructionTranslator.current_tx().output.random_calls)
+    return len(optional(_TRANSLATOR, None)().output.random_calls)
 
 
 def graph_breaker() -> Callable[[str], None]:
-    return torch._dynamo.graph_break  # type: ignore[no-any-return]
+    breaker = optional("torch._dynamo.graph_break", None) or torch.compiler.disable(lambda reason: None)
+    return breaker  # type: ignore[no-any-return]
 
 
 def never_compile_alone(function: Function) -> Function:
@@ -58,3 +60,8 @@ def never_compile_alone(function: Function) -> Function:
     if None not in (_set_strategy, _Strategy, _SKIP):
         _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function
+
+
+def uncompiled(wrapper: Any) -> Any:
+    """The function that was given to `torch.compile` or `torch.compiler.disable`."""
+    return wrapper._torchdynamo_orig_callable

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anyorder._torch.names import needed, optional
 
+ContextBase: type = needed("torch._C._FunctionBase")  # Of every `ctx`.
 _Function = torch.autograd.Function
 _APPLY = getattr(_Function.apply, "__func__", None)
 _will_execute = optional("torch._C._will_engine_execute_node", lambda _: True)

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any, NoReturn
 
+import torch
+
 # The needed names that this PyTorch lacks. While there is one, nothing is recorded or compiled.
 missing: list[str] = []
 # Every path that was looked up, and whether it is needed.
@@ -33,6 +35,15 @@ def needed(path: str, otherwise: Any = _ABSENT) -> Any:
         raise NotImplementedError(f"this version of PyTorch has no {path}")
 
     return type("Missing", (), {"__new__": refuse}) if otherwise is _ABSENT else otherwise
+
+
+def built_in(names: str) -> list[Any]:
+    """Those of these functions and classes that PyTorch's C++ module has."""
+    return [found for name in names.split() if (found := _find(f"torch._C.{name}")) is not _ABSENT]
+
+
+def what_is_missing() -> str | None:
+    return f"PyTorch {torch.__version__} has no {missing[0]}" if missing else None
 
 
 def _find(path: str) -> Any:

@@ -17,6 +17,25 @@ weight_norm = needed("torch._weight_norm")
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = needed("torch._decomp.decomposition_table", {})
 _AUTOCAST = needed("torch._C.DispatchKey.AutocastCPU")
 
+TO_COPY = needed("torch.ops.aten._to_copy")
+IS_ALL_TRUE = needed("torch.ops.aten._is_all_true")
+ASSERT = needed("torch.ops.aten._assert_async.msg")
+# Reshapes, and does not mark the result as a view.
+unsafe_view: Callable[..., Tensor] = optional("torch.ops.aten._unsafe_view.default", lambda x, _: x.clone())
+
+# Where x equals its bound, clamp used to pass x the whole gradient. It now passes half, or none if the bound
+# is a number.
+CLAMP_PASSES_TIES = torch.__version__ < "2.14"
+
+# The built-in functions of these go to `__torch_function__`.
+FUNCTION_NAMESPACES = [
+    needed(f"torch._C.{name}")
+    for name in ("_VariableFunctions", "_nn", "_linalg", "_special", "_fft", "_sparse")
+]
+TensorBase: type = needed("torch._C.TensorBase")
+# The `__torch_function__` of a subclass that wants no say, such as `nn.Parameter`.
+DISABLED_TORCH_FUNCTION = needed("torch._C._disabled_torch_function_impl")
+
 
 def is_third_party(definition: Any) -> bool:
     """Whether a function, class or operator is neither PyTorch's nor ours, and so may do anything."""

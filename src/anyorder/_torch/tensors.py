@@ -14,6 +14,13 @@ needed("torch.Tensor._base")
 make_tensor_subclass: Callable[[type, Tensor], Any] = needed("torch.Tensor._make_subclass")
 _is_alias_of: Callable[[Tensor, Tensor], bool] = needed("torch._C._is_alias_of")
 _TensorGuards = optional("torch._C._dynamo.guards.TensorGuards", None)
+# What Inductor's code calls. It skips the dispatcher, and so takes half as long.
+empty_on_cpu: Callable[..., Tensor] = optional(
+    "torch._C._dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+_use_count = optional("torch._C._storage_Use_Count", None)
+COUNTS_HOLDERS = _use_count is not None and hasattr(torch.UntypedStorage, "_cdata")
 
 
 def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -59,3 +66,8 @@ def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
     except TypeError:  # It is missing, or takes other arguments.
         return lambda *_: False
     return guards.check  # type: ignore[no-any-return]
+
+
+def count_holders(storage: torch.UntypedStorage) -> int:
+    """Those in C++, such as tensors. Only if `COUNTS_HOLDERS`."""
+    return _use_count(storage._cdata)  # type: ignore[no-any-return]

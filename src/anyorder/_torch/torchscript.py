@@ -7,12 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from anyorder._torch.names import needed
+from anyorder._torch.names import needed, optional
 
 Scripted = TypeVar("Scripted", bound=Callable[..., Any])
 
 tracing_state = needed("torch._C._get_tracing_state", lambda: None)
 _set_tracing_state = needed("torch._C._set_tracing_state", lambda _: None)
+# It notes the module's name in the trace.
+stock_forward_under_jit_trace = optional(
+    "torch.nn.Module._slow_forward", lambda module, *args, **kwargs: module.forward(*args, **kwargs)
+)
 
 
 def set_forward_under_jit_trace(module_class: type, forward: Callable[..., Any]) -> None:

@@ -9,6 +9,9 @@ from anyorder._torch.names import optional
 _can_flatten = optional("torch._use_cudnn_rnn_flatten_weight", lambda: False)
 _flatten = optional("torch._cudnn_rnn_flatten_weight", None)
 
+HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
+HAS_ONEDNN_FLOAT16: bool = HAS_ONEDNN and optional("torch.ops.mkldnn._is_mkldnn_fp16_supported", bool)()
+
 
 def runs_cudnn_rnn(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether `torch.lstm` and its kin call cuDNN for such tensors. ROCm's devices are named "cuda" too."""

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from anyorder import _torch
 from anyorder._functional.equations import Relaunch, apply_equations, apply_plainly
 from anyorder._functional.tracers import exporting_to_onnx
 from anyorder.nn._adapters.autocast import stock_dtype
@@ -67,7 +68,7 @@ def _advance(
     look = Look(cell, (step, settings), (*state, x)) if state is not None and may_repeat(cell) else None
     if look and state and (units := look.recall()):
         ((relaunch, weight_names),) = units
-        return tuple(relaunch([*state, x, *map(cell._parameters.get, weight_names)]))
+        return tuple(relaunch([*state, x, *map(_torch.parameters_of(cell).get, weight_names)]))
     # Like torch.nn, this takes the sizes from the weights, which pruning changes.
     weight_ih, weight_hh = cell.weight_ih, cell.weight_hh
     input_size, hidden_size = weight_ih.shape[1], weight_hh.shape[1]

@@ -10,6 +10,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder import _torch
+
 # Ours calls these whenever the original does. Any other method of the original's may be one that it skips.
 _STILL_CALLED = {
     "__init__",
@@ -83,7 +85,7 @@ def check_weights(layer: Any, holders: Iterable[nn.Module]) -> None:
 
     `holders` are the layer and the modules around it, whose methods and hooks might put others in the list.
     """
-    if layer._flat_weights_names != _usual_weight_names(layer):
+    if _torch.weight_names_of(layer) != _torch.usual_weight_names(layer):
         raise Unsafe("its _flat_weights_names are not the usual ones")
     if hasattr(type(layer), "_flat_weights") or not _list_mirrors_attributes(layer):
         raise Unsafe("its _flat_weights are not its parameters")
@@ -93,27 +95,19 @@ def check_weights(layer: Any, holders: Iterable[nn.Module]) -> None:
                 raise Unsafe(f"{function.__qualname__} may change its _flat_weights")
 
 
-def _usual_weight_names(layer: nn.RNNBase) -> list[str]:
-    kinds = ["weight_ih", "weight_hh"]
-    kinds += ["bias_ih", "bias_hh"] * bool(layer.bias) + ["weight_hr"] * bool(layer.proj_size)
-    ends = ("", "_reverse") if layer.bidirectional else ("",)
-    return [f"{kind}_l{depth}{end}" for depth in range(layer.num_layers) for end in ends for kind in kinds]
-
-
 def _list_mirrors_attributes(layer: Any) -> bool:
     if parametrize.is_parametrized(layer):  # Such a weight is new at each call, so the list is rebuilt.
         return True
     # An entry that is merely stale is still the tensor that torch.nn last saw, and it would be refreshed.
-    entries = zip(layer._flat_weights_names, layer._flat_weights, layer._flat_weight_refs, strict=False)
     return all(
         weight is getattr(layer, name, None) or (last_seen is not None and weight is last_seen())
-        for name, weight, last_seen in entries
+        for name, weight, last_seen in _torch.listed_weights(layer)
     )
 
 
 def _users_functions(module: nn.Module) -> Iterator[Any]:
     """Its methods, patches and pre-hooks, the methods of those that are objects, and their helpers."""
-    hooks = list(module._forward_pre_hooks.values())
+    hooks = _torch.pre_hooks_of(module)
     classes = [cls for owner in (module, *hooks) for cls in type(owner).__mro__]
     members = [member for cls in classes if _is_users(cls) for member in vars(cls).values()]
     pending = [f for member in (*members, *vars(module).values(), *hooks) for f in _functions_of(member)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from anyorder import _torch
 from anyorder._functional.equations import Relaunch, run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.native import may_be_native
@@ -41,7 +42,7 @@ class _FusedLayer(OpacusAware, nn.RNNBase):
     @property
     def _flat_weights(self) -> list[Any]:
         """torch.nn stores this list, which goes stale or keeps graphs alive when weights are swapped."""
-        return [getattr(self, name, None) for name in self._flat_weights_names]
+        return [getattr(self, name, None) for name in _torch.weight_names_of(self)]
 
     @_flat_weights.setter
     def _flat_weights(self, weights: list[Any]) -> None:
@@ -175,7 +176,7 @@ _settings_of = attrgetter(
 
 
 def _repeat(layer: _FusedLayer, units: Units, input: Any, members: State) -> tuple[Tensor, Any]:
-    is_lstm, get = isinstance(layer, nn.LSTM), layer._parameters.get
+    is_lstm, get = isinstance(layer, nn.LSTM), _torch.parameters_of(layer).get
     starts = list(zip(*[x.unbind() for x in members], strict=True)) or [(None,) * (1 + is_lstm)] * len(units)
 
     def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:

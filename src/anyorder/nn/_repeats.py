@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyorder import _torch
 from anyorder._functional.equations import Relaunch, is_in_a_step, likeness_test
 from anyorder.nn._adapters.opacus import OpacusAware
 
@@ -31,7 +32,7 @@ class Look:
     __slots__ = ("_form", "_module", "_tensors")
 
     def __init__(self, module: nn.Module, settings: object, arguments: Sequence[Any]) -> None:
-        own = module._parameters
+        own = _torch.parameters_of(module)
         weights, is_unshadowed = own.values(), not module.__dict__.keys() & own.keys()
         self._module, self._tensors = module, [*arguments, *[w for w in weights if w is not None]]
         self._form = (type(module), is_unshadowed, settings, len(arguments), *own, *map(type, weights))
@@ -44,7 +45,7 @@ class Look:
 
     def remember(self, launches: Sequence[Relaunch], weights: Sequence[Mapping[str, Tensor | None]]) -> None:
         """Takes each launch's weights by their attributes' names. A hook may have put others there."""
-        own = self._module._parameters
+        own = _torch.parameters_of(self._module)
         if len(launches) != len(weights) or not all(type(x) in _PLAIN and x.is_cpu for x in self._tensors):
             return
         if any(name not in own or own[name] is not w for unit in weights for name, w in unit.items()):
@@ -62,7 +63,9 @@ def _reads_its_parameters(module: nn.Module) -> bool:
     """A property or a patch may give the parameter itself in one call only, as dropout does in eval mode."""
     cls: Any = type(module)
     is_usual = cls.__getattr__ is nn.Module.__getattr__ and cls.__getattribute__ is object.__getattribute__
-    return is_usual and not any(name in vars(module) or hasattr(cls, name) for name in module._parameters)
+    return is_usual and not any(
+        name in vars(module) or hasattr(cls, name) for name in _torch.parameters_of(module)
+    )
 
 
 def may_repeat(module: OpacusAware) -> bool:

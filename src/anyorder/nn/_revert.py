@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder import _torch
 from anyorder._functional.classes import change_class
 from anyorder._functional.fuse import unfuse
 from anyorder.nn._convert import FOR_SRU, FOR_TORCH, SRU_MODULE, Model
@@ -43,7 +44,7 @@ def to_stock_class(module: nn.Module, cls: type) -> None:
     change_class(module, cls)
     if isinstance(module, nn.RNNBase):
         with torch.no_grad():  # A parametrised weight that held a graph could not be copied.
-            module._init_flat_weights()
+            _torch.relist_weights(module)
 
 
 def _revert_module(module: Any) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from anyorder import _torch
 from anyorder._backends.cpu.tiles import CACHE_LINE
 from anyorder._ir.ops import Shape
 
@@ -27,10 +28,6 @@ _MOST_WORKSPACE_BYTES = 128 << 20
 _LEAST_HUGE_PAGED_BYTES = 4 << 20
 
 _CPU = torch.device("cpu")
-# What Inductor's code calls. It skips the dispatcher, and so takes half as long.
-_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) or (
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-)
 
 
 class Block(NamedTuple):
@@ -118,7 +115,7 @@ class _Kept:
 
     def _count_holders(self) -> tuple[int, int]:
         """Tensors hold the storage in C++, and `untyped_storage()` hands out this very Python object."""
-        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage)
+        return _torch.count_holders(self.storage), sys.getrefcount(self.storage)
 
 
 def _fresh_storage(size: int) -> UntypedStorage:
@@ -146,6 +143,6 @@ if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at a for
 def allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
     """Makes uninitialised tensors of a layout that has no gaps."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_POOLED_BYTES or not hasattr(torch._C, "_storage_Use_Count"):
-        return functools.partial(_empty, shape, strides, dtype)
+    if size < _LEAST_POOLED_BYTES or not _torch.COUNTS_HOLDERS:
+        return functools.partial(_torch.empty_on_cpu, shape, strides, dtype)
     return functools.partial(_pool.tensor, shape, strides, dtype, size)

@@ -76,7 +76,7 @@ def _restated(formula: Callable[..., Any], op: Any, expected: Tensor, *args: Any
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Not by `to`, which may be the very op that is being decomposed."""
-    return x if x.dtype is dtype else aten._to_copy.default(x, dtype=dtype)
+    return x if x.dtype is dtype else _torch.TO_COPY.default(x, dtype=dtype)
 
 
 def _pair(x: Tensor | complex, dtype: torch.dtype) -> Pair:

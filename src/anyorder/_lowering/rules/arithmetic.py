@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from anyorder import _torch
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType, Op
 from anyorder._lowering.axes import broadcasting
@@ -22,9 +23,6 @@ from anyorder._lowering.rules.elementwise import (
 from anyorder._lowering.table import rule
 from anyorder._transforms.rules import truncate
 
-# Where x equals its bound, clamp used to pass x the whole gradient. It now passes half, or none if the bound
-# is a number.
-_CLAMP_PASSES_TIES = torch.__version__ < "2.14"
 # These become products and roots. Others are given at launch, so an annealed one compiles nothing.
 _COMMON_EXPONENTS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
 
@@ -156,13 +154,13 @@ def _bounded(site: Site, x: Value, given: Operand | float | None, op: Op) -> Val
     if given is None:
         return x
     bound, is_tensor = site.value_of(given, x.dtype), isinstance(given, Operand)
-    if not x.dtype.is_float or (is_tensor and not _CLAMP_PASSES_TIES):
+    if not x.dtype.is_float or (is_tensor and not _torch.CLAMP_PASSES_TIES):
         return x.apply(op, bound)
     low, high = (bound, x) if op is Op.MAXIMUM else (x, bound)
     beyond = x.apply(op, bound).detach()
     if is_tensor:
         beyond = (high < low).where(bound, beyond)
-    return (low <= high if _CLAMP_PASSES_TIES else low < high).where(x, beyond)
+    return (low <= high if _torch.CLAMP_PASSES_TIES else low < high).where(x, beyond)
 
 
 @rule("clamp", "clamp_min", "clamp_max", axes=broadcasting, lazy=True)
@@ -171,7 +169,7 @@ def clamp(
 ) -> Value:
     value = site.value_of(x, as_numbers(site))
     raised = _bounded(site, value, min, Op.MAXIMUM)
-    if _CLAMP_PASSES_TIES and isinstance(min, Operand) and isinstance(max, Operand):
+    if _torch.CLAMP_PASSES_TIES and isinstance(min, Operand) and isinstance(max, Operand):
         low, high = site.value_of(min, value.dtype), site.value_of(max, value.dtype)
         raised = ((value < low) & low.equals(high)).where(raised.detach(), raised)  # Neither bound gets it.
     return _bounded(site, raised, max, Op.MINIMUM)

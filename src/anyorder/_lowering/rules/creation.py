@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from anyorder import _torch
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType
 from anyorder._lowering.axes import broadcasting, unrelated
@@ -55,4 +56,4 @@ def check(site: Site, x: Operand, assert_msg: str) -> None:
 
 def require(condition: torch.Tensor, failure: str) -> None:
     """For decompositions: where the condition is false, the plain loop raises."""
-    torch.ops.aten._assert_async.msg(condition, failure)
+    _torch.ASSERT(condition, failure)

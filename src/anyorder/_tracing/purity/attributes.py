@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anyorder import _torch
 from anyorder._lowering.refusal import HasEffect
 from anyorder._tracing.purity.calls import apply, bind_member, call_member
 from anyorder._tracing.purity.classes import MISSING
@@ -192,9 +193,7 @@ def set_on_instance(watcher: Watcher, owner: Any, name: str, value: Any) -> None
 
 def _is_own_field(field: Any) -> bool:
     """An array's `real` and a tensor's `data` write to memory that another object may share."""
-    return field.__objclass__.__module__ == "builtins" or issubclass(
-        field.__objclass__, torch._C._FunctionBase
-    )
+    return field.__objclass__.__module__ == "builtins" or issubclass(field.__objclass__, _torch.ContextBase)
 
 
 def _is_plain_attribute(owner: Any, member: Any, state: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from anyorder import _torch
 from anyorder._lowering.refusal import Unfusable
 from anyorder._tracing.purity.classes import is_ours
 from anyorder._tracing.purity.errors import name_of, with_article
@@ -124,4 +125,4 @@ def _is_harmless(method: Any) -> bool:
     if type(method) is FunctionType:
         return method.__globals__.get("__name__") == "enum"
     owner = getattr(method, "__objclass__", None)
-    return method is None or owner in KNOWN or method is torch._C._disabled_torch_function_impl
+    return method is None or owner in KNOWN or method is _torch.DISABLED_TORCH_FUNCTION

@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._functional.precision import autocast_dtype
 from anyorder.nn._driver import Timeline
-
-_HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()
-_HAS_ONEDNN_FLOAT16: bool = _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
 def stock_dtype(state: Tensor, mixes_in_state: bool) -> torch.dtype | None:
@@ -41,8 +39,8 @@ def stock_dtypes(mode: str, timeline: Timeline, hx: Any, projects: bool) -> tupl
 
 def _suits_onednn(timeline: Timeline) -> bool:
     """Whether torch.nn's LSTM would be one op, which autocast narrows whole, and not a loop over its cell."""
-    if timeline.x.dtype is torch.float16 and (torch.is_grad_enabled() or not _HAS_ONEDNN_FLOAT16):
+    if timeline.x.dtype is torch.float16 and (torch.is_grad_enabled() or not _torch.HAS_ONEDNN_FLOAT16):
         return False
     steps, batch = timeline.x.shape[:2]
     is_ragged = timeline.packed is not None and timeline.packed.data.shape[0] != steps * batch
-    return _HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and batch != 0 and not is_ragged
+    return _torch.HAS_ONEDNN and bool(torch.backends.mkldnn.enabled) and batch != 0 and not is_ragged

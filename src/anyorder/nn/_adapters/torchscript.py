@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder import _torch
 from anyorder._functional.classes import change_class, twin_of
 from anyorder._functional.fuse import unfuse
 from anyorder._functional.tracers import (
@@ -83,7 +84,7 @@ def _traced_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(layer, tuple(STOCK) if exporting_to_onnx() else _SUPPORTED):
         refuse_torchscript(type(layer).__name__)
     if not exporting_to_onnx():
-        return nn.Module._slow_forward(layer, *args, **kwargs)
+        return _torch.stock_forward_under_jit_trace(layer, *args, **kwargs)
     while len(args) > 2 and args[-1] is None:  # It passes even keyword-only defaults by position.
         args = args[:-1]
     if len(args) > 2:

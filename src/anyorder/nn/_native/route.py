@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from anyorder import _torch
 from anyorder._functional.lengths import Lengths, lengths_as_tensor
 from anyorder._functional.native import Routes, are_plain, is_native, run_natively, runs_cudnn_rnn
 from anyorder._functional.precision import autocast_dtype
@@ -63,7 +64,7 @@ def move_into_blocks(layer: nn.RNNBase, mode: str, only_from_block: bool = False
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return
     parameters = dict(layer.named_parameters(recurse=False))
-    weights: list[Any] = [parameters.get(name) for name in layer._flat_weights_names]
+    weights: list[Any] = [parameters.get(name) for name in _torch.weight_names_of(layer)]
     if not all(type(w) is nn.Parameter for w in weights) or not are_plain(weights):
         return
     stack, dtype = _stack_of(layer, mode), weights[0].dtype

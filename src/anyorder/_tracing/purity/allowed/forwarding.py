@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from anyorder import _torch
 from anyorder._tracing.purity.allowed.exporting import unwrapped
 from anyorder._tracing.purity.calls import apply, program_of
 from anyorder._tracing.purity.frames import interpret
@@ -19,7 +20,7 @@ def _call_with_fast_weights(watcher: Watcher, forward: Any, args: Args, kwargs: 
     (box,), start, module = cells["params_box"].cell_contents, cells["params_offset"].cell_contents, args[0]
     if "params" not in kwargs and not module.direct_submodule_call and box is not None:
         weights = zip(module._param_names, box[start:], strict=False)
-        if all(module._parameters[name] is weight for name, weight in weights):
+        if all(_torch.parameters_of(module)[name] is weight for name, weight in weights):
             return apply(watcher, cells["true_forward"].cell_contents, args, kwargs)
     return interpret(watcher, forward, program_of(forward), args, kwargs)
 
@@ -33,7 +34,7 @@ def _checkpoint(watcher: Watcher, checkpoint: Any, args: Args, kwargs: Kwargs) -
 
 def _as_written(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """`torch.compile` and `torch.compiler.disable` only say who runs a function."""
-    return apply(watcher, function._torchdynamo_orig_callable, args, kwargs)
+    return apply(watcher, _torch.uncompiled(function), args, kwargs)
 
 
 PYTHON_FUNCTIONS["higher.patch", "patched_forward"] = _call_with_fast_weights

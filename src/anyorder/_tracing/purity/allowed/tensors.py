@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules import module as modules
 
+from anyorder import _torch
 from anyorder._lowering.refusal import HasEffect, Unfusable
-from anyorder._torch import is_third_party
 from anyorder._tracing.purity.attributes import get_attribute, set_on_instance
 from anyorder._tracing.purity.calls import apply, call_torch, program_of
 from anyorder._tracing.purity.classes import Classes
@@ -34,7 +34,6 @@ from anyorder._tracing.purity.rules import (
 if TYPE_CHECKING:
     from anyorder._tracing.purity.watcher import Watcher
 
-_C: Any = torch._C
 # These have effects, and do not go to `__torch_function__`.
 _UNSEEN = ("from_file", "frombuffer", "_cufft", "_functionalize", "_enable_", "_disable_", "_sync", "_freeze")
 _QUERIES = """
@@ -53,7 +52,9 @@ def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    if is_third_party(args[0]):  # One that is written in Python would run before any mode could stop it.
+    if _torch.is_third_party(
+        args[0]
+    ):  # One that is written in Python would run before any mode could stop it.
         raise HasEffect(
             f"calls the operator {args[0]}, which may have an effect",
             "use plain tensors and PyTorch's own ops",
@@ -73,21 +74,25 @@ def _compare_version(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) 
     return computing(watcher, functools.partial(method, args[0]), args[1:], kwargs)
 
 
-for _namespace in (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C._sparse):
+for _namespace in _torch.FUNCTION_NAMESPACES:
     for _name in dir(_namespace):
         if not _name.startswith(("__", *_UNSEEN)):
             # The public name can be another object than the one in the namespace.
             _functions = getattr(_namespace, _name), vars(torch).get(_name)
             allow(call_torch, *(each for each in _functions if type(each) is type(len)))
-METHODS[_C.TensorBase, None] = call_torch
-allow_methods((_C.TensorBase,), "set_ as_subclass _fix_weakref _clear_non_serializable_cached_data", _refuse)
+METHODS[_torch.TensorBase, None] = call_torch
+allow_methods(
+    (_torch.TensorBase,), "set_ as_subclass _fix_weakref _clear_non_serializable_cached_data", _refuse
+)
 PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "OpOverloadPacket.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it finds.
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.register_hook"] = _register_hook
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.backward"] = _backward
-allow_from(_C, _QUERIES, computing)
-allow_from(_C, "_has_torch_function _has_torch_function_unary _has_torch_function_variadic", unchecked)
+allow(computing, *_torch.built_in(_QUERIES))
+allow(
+    unchecked, *_torch.built_in("_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
+)
 PYTHON_FUNCTIONS["torch.cuda", "is_available"] = PYTHON_FUNCTIONS["torch", "get_default_device"] = unchecked
 PYTHON_FUNCTIONS["torch.torch_version", "_cmp_wrapper"] = _compare_version
 # They call nothing but methods of their tensors, and fill caches that change no result.
@@ -170,21 +175,7 @@ def _set_up_backward_hook(watcher: Watcher, method: Any, args: Args, kwargs: Kwa
 
 
 def does_more_than_forward(classes: Classes, module: Any) -> Any:
-    state, members = object.__getattribute__(module, "__dict__"), classes[type(module)]
-    return (
-        state.get("_forward_hooks", True)
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-        or modules._global_forward_hooks
-        or modules._global_forward_pre_hooks
-        or modules._global_backward_hooks
-        or modules._global_backward_pre_hooks
-        or state.get("_compiled_call_impl", members["_compiled_call_impl"]) is not None
-        or "_call_impl" in state
-        or getattr(members["_call_impl"], "__globals__", None) is not modules.__dict__
-        or _C._get_tracing_state()
-    )
+    return _torch.calls_more_than_forward(module, classes[type(module)])
 
 
 def _registered(module: Any, name: str) -> Any:
@@ -201,7 +192,7 @@ def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
     if watcher.owns(module):
         return interpret(watcher, method, program_of(method), args, kwargs)
     table = _registered(module, name)
-    is_observed = modules._global_buffer_registration_hooks or modules._global_parameter_registration_hooks
+    is_observed = _torch.has_registration_hooks()
     if table is not None and table[name] is value and isinstance(value, torch.Tensor) and not is_observed:
         return None
     is_stock = watcher.classes[type(module)]["register_buffer"] is torch.nn.Module.register_buffer
