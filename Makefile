@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TF_VENV ?= $(VENV)-tensorflow
+VERSIONS_ROOT ?= $(VENV)-versions
 ARM_ROOT ?= $(VENV)-arm
 export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles only the modules that are used, and keeps them. Compiling all at install takes minutes.
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 fuzz fuzz-programs fuzz-loops op-database: export ANYORDER_CACHE = 0
 
 .PHONY: demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
-.PHONY: test-arm test-tensorflow bench-tensorflow
+.PHONY: test-installed test-versions test-arm test-tensorflow bench-tensorflow
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m anyorder.demo $(ARGS)
@@ -53,6 +54,21 @@ bench: $(VENV)/has-bench
 # Unlike the others, this uses the Python that it finds, as on a stock PyTorch GPU image.
 gpu-check:
 	PYTHON=$(PYTHON) bash tests/gpu_check.sh $(ARGS)
+
+# As a new user has it: installed outside the checkout, beside the newest of everything.
+test-installed: $(VERSIONS_ROOT)/uv/bin/uv
+	PYTHON=$(PYTHON) bash tests/versions/installed.sh $(VERSIONS_ROOT) as-a-user $(ARGS)
+
+# Pairs of Python and torch, which hold each supported release of both. `make test` has torch 2.13.
+VERSIONS ?= 3.10:2.10 3.11:2.11 3.12:2.12 3.13:2.14 3.14:2.15 3.15:newest
+test-versions: $(VERSIONS_ROOT)/uv/bin/uv
+	failed=; for pair in $(VERSIONS); do \
+	  bash tests/versions/installed.sh $(VERSIONS_ROOT) $$pair $(ARGS) || failed="$$failed $$pair"; \
+	done; test -z "$$failed" || { echo "Failed:$$failed"; exit 1; }
+
+$(VERSIONS_ROOT)/uv/bin/uv:
+	$(PYTHON) -m venv $(VERSIONS_ROOT)/uv
+	$(VERSIONS_ROOT)/uv/bin/pip $(INSTALL) uv
 
 # Real aarch64 Python and the lowest torch that we support, under emulation. It needs Debian's apt.
 ARM_TESTS := tests_arm tests/cpu/test_ops.py -k "not narrowest and not bundles"

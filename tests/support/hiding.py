@@ -37,6 +37,9 @@ def hidden(paths):
     places = [(pkgutil.resolve_name(path.rpartition(".")[0]), path.rpartition(".")[2]) for path in paths]
     with contextlib.ExitStack() as stack:
         for owner, name in places:
+            if (path := f"{getattr(owner, '__name__', '')}.{name}") in sys.modules:
+                stack.callback(sys.modules.__setitem__, path, sys.modules[path])
+                sys.modules[path] = None
             if name in vars(owner):
                 stack.callback(setattr, owner, name, vars(owner)[name])
                 delattr(owner, name)

@@ -28,6 +28,7 @@ MEMBERS = private_members()
 
 def private_uses(source):
     tree, found = ast.parse(source), []
+    assigned = {x.attr for x in ast.walk(tree) if isinstance(x, ast.Attribute) and type(x.ctx) is ast.Store}
     roots = {"torch", "aten"}
     for node in ast.walk(tree):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -45,7 +46,7 @@ def private_uses(source):
             found += [ast.unparse(node)] * (is_reached and is_private(node.attr))
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_"):
             root = ast.unparse(node).partition(".")[0]
-            is_ours = ast.unparse(node.value) == "self" and f"self.{node.attr} =" in source
+            is_ours = ast.unparse(node.value) == "self" and node.attr in assigned
             is_ours |= f"def {node.attr}(" in source
             is_reached = root in roots and (is_private(node.attr) or node.attr == "__version__")
             if is_reached or (node.attr in MEMBERS and not is_ours):
@@ -56,7 +57,7 @@ def private_uses(source):
 def test_no_other_package_uses_a_private_name():
     files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] not in EXEMPT]
     uses = {str(file.relative_to(PACKAGE)): private_uses(file.read_text()) for file in files}
-    assert {name: found for name, found in uses.items() if found} == {}
+    assert not (offenders := {name: found for name, found in uses.items() if found}), str(offenders)
 
 
 @pytest.mark.parametrize(

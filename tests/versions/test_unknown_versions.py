@@ -40,7 +40,7 @@ def together():
 
 
 def test_this_version_has_every_name():
-    assert [path for path in NEEDED + OPTIONAL if _torch.optional(path, None) is None] == []
+    assert [path for path in NEEDED + OPTIONAL if _torch.optional(path, ...) is ...] == []
 
 
 def test_without_the_needed_names_all_runs_as_written(together):

@@ -14,7 +14,6 @@ from anyorder._bridge.batching import Run, run_mapped, run_under_legacy_vmap
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.derivatives import check_size
 from anyorder._bridge.execute import Call, execute
-from anyorder._bridge.functionalize import allow_functionalize
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.scan import Input, Result, Scan
@@ -130,7 +129,7 @@ class _ChainFunction(torch.autograd.Function):
         return tuple(results), tuple(axes)
 
 
-allow_functionalize(_ChainFunction, _apply)
+_torch.allow_functionalize(_ChainFunction, _apply)
 
 
 def _differentiable(chain: Chain) -> Chain:

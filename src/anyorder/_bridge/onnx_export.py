@@ -43,23 +43,39 @@ def failing_at_run_time(results: list[Tensor], failures: Tensor) -> list[Tensor]
     return [result.unsqueeze(0).index_select(0, index).squeeze(0) for result in results]
 
 
+def mark_of_our_nodes() -> dict[str, str]:
+    """Metadata for a node that is written without a scan, so that its export is held to its opset too."""
+    from anyorder._backends.onnx import MARK
+
+    _check_opsets()
+    return {MARK: "layer"}
+
+
+@functools.cache
+def _check_opsets() -> None:
+    from anyorder._backends.onnx import hold_to_opset
+
+    _torch.after_onnx_conversion(hold_to_opset)
+
+
 @functools.cache
 def _offer_translations() -> None:
     from anyorder._backends.onnx import MISSING
 
+    _check_opsets()
     _torch.offer_onnx_translations({(torch.ops.anyorder.scan.default, False): _translation, **MISSING})
 
 
 def _translation(_: None) -> Callable[..., list[Any]]:
     """One for each export, whose scans it numbers."""
-    from anyorder._backends.onnx import print_scan
+    from anyorder._backends.onnx import MARK, print_scan
 
     numbers = itertools.count()
 
     def scan(
         program: str, operands: Sequence[Any], extent: Sequence[Any], order: int = 0, saved: int = 0
     ) -> list[Any]:
-        nodes, results = print_scan(parse(program), operands, extent, f"anyorder{next(numbers)}")
+        nodes, results = print_scan(parse(program), operands, extent, f"{MARK}{next(numbers)}")
         _torch.add_onnx_nodes(nodes)
         return results
 

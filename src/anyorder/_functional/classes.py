@@ -5,6 +5,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
+from anyorder import _torch
+
 
 def change_class(module: nn.Module, cls: type) -> None:
     if parametrize.is_parametrized(module):
@@ -15,8 +17,7 @@ def change_class(module: nn.Module, cls: type) -> None:
 
 def twin_of(module: nn.Module, cls: type | None = None) -> Any:
     """Shares the module's tensors, hooks and submodules, but none of the changes to its attributes."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=dict(module._modules))
+    twin = _torch.shallow_copy(module)
     if cls is not None:
         change_class(twin, cls)
     return twin

@@ -1,6 +1,7 @@
 """What the layers need to know about PyTorch's compilers and exporters."""
 
 from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
+from anyorder._bridge.onnx_export import mark_of_our_nodes
 from anyorder._torch import (
     never_compile_alone,
     outside_jit_trace,
@@ -11,6 +12,7 @@ from anyorder._torch import (
 
 __all__ = [
     "exporting_to_onnx",
+    "mark_of_our_nodes",
     "never_compile_alone",
     "outside_jit_trace",
     "refuse_torchscript",

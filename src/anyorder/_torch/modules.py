@@ -75,3 +75,15 @@ def listed_weights(layer: nn.RNNBase) -> list[tuple[str, Any, Any]]:
     """Each weight that torch.nn computes with, between its name and a weak reference to the last seen."""
     weights, references = getattr(layer, "_flat_weights", ()), getattr(layer, "_flat_weight_refs", ())
     return list(zip(weight_names_of(layer), weights, references, strict=False))
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The live table of its submodules."""
+    return module._modules
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """It shares all but its attributes and its table of submodules."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    return twin

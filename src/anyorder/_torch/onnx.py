@@ -38,3 +38,26 @@ def add_onnx_nodes(nodes: Sequence[Any]) -> None:
 
     assert _core.current_tracer is not None
     _core.current_tracer.nodes.extend(nodes)
+
+
+def after_onnx_conversion(check: Callable[[Any, int], None]) -> None:
+    """`check(model, opset)` runs once an export is converted to that opset, and again once optimised."""
+    try:
+        from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
+
+        passes: Any = onnxscript_apis
+        convert, optimize = passes.convert_version, passes.optimize
+    except (ImportError, AttributeError):
+        return  # The export is then as good as the exporter makes it.
+
+    def convert_version(model: Any, opset: int, *args: Any, **kwargs: Any) -> Any:
+        model = convert(model, opset, *args, **kwargs)
+        check(model, opset)
+        return model
+
+    def optimize_model(*args: Any, **kwargs: Any) -> Any:
+        model = optimize(*args, **kwargs)
+        check(model, model.opset_imports.get(""))
+        return model
+
+    passes.convert_version, passes.optimize = convert_version, optimize_model

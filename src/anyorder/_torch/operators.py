@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._torch.names import needed
+from anyorder._torch.names import needed, optional
 
 needed("torch.ops.aten.add.Tensor._schema")
 _is_composite: Callable[[Any], bool] = needed("torch._ops.OpOverload._can_decompose", lambda _: False)
@@ -19,6 +19,7 @@ _AUTOCAST = needed("torch._C.DispatchKey.AutocastCPU")
 
 TO_COPY = needed("torch.ops.aten._to_copy")
 IS_ALL_TRUE = needed("torch.ops.aten._is_all_true")
+safe_softmax = needed("torch.ops.aten._safe_softmax")
 ASSERT = needed("torch.ops.aten._assert_async.msg")
 # Reshapes, and does not mark the result as a view.
 unsafe_view: Callable[..., Tensor] = optional("torch.ops.aten._unsafe_view.default", lambda x, _: x.clone())

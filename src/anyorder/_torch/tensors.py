@@ -37,7 +37,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def base_of(view: Tensor) -> Tensor | None:
-    return view._base
+    return getattr(view, "_base", None)
 
 
 def share_memory(x: Tensor, y: Tensor) -> bool:

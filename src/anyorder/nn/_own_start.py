@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from anyorder._tracing.trees import flatten
 
 Reads = Counter[tuple[nn.Module, str]]
 
@@ -39,7 +40,7 @@ def none_means_zeros(cell: nn.Module, x: Tensor, zeros: Any) -> bool:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    return all(map(torch.equal, tree_leaves(first), tree_leaves(second)))
+    return all(map(torch.equal, flatten(first, "state")[0], flatten(second, "state")[0]))
 
 
 def _other_values(cell: nn.Module) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._backends.torch_ops import LEADING
 from anyorder._backends.triton.fused import Runner, Sizes
 from anyorder._backends.triton.toolchain import Toolchain, Work
@@ -69,7 +70,7 @@ class Recordings:
         the tensor would make `torch.utils.swap_tensors` refuse it.
         """
         for operand in operands:
-            base = operand if operand is None or operand._base is None else operand._base
+            base = operand if operand is None or _torch.base_of(operand) is None else _torch.base_of(operand)
             if isinstance(base, torch.nn.Parameter):
                 storage = base.untyped_storage()
                 self._uses[id(storage)] += 1

@@ -133,7 +133,7 @@ def attention(
         mask = torch.arange(scores.shape[-2])[:, None] >= torch.arange(scores.shape[-1])
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores.add_(mask)
-    return F.dropout(aten._safe_softmax(scores, -1), dropout_p) @ value
+    return F.dropout(_torch.safe_softmax(scores, -1), dropout_p) @ value
 
 
 @decomposition("lstm.input")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._functional.tracers import mark_of_our_nodes
 from anyorder.nn._equations import Step, Tensors
 
 # For each of torch.nn's modes: the operator, where its gates are among torch.nn's, and its attributes.
@@ -53,6 +54,7 @@ def run_as_onnx(
         {**attributes, "hidden_size": hidden, "direction": "reverse" if reverse else "forward"},
         dtypes=[x.dtype] * (1 + count),
         shapes=[(steps, 1, batch, hidden), *[(1, batch, hidden)] * count],
+        metadata_props=mark_of_our_nodes(),
     )
     final = [member.squeeze(0) for member in finals]
     if lengths is not None and state is not None:  # ONNX gives an empty row zeros.

@@ -45,10 +45,10 @@ def _with_twins(ours: tuple[type, ...], model: nn.Module) -> nn.Module:
             twin = twin_of(module)
             unfuse(twin)
             twin = _scriptable(twin) if isinstance(twin, ours) else twin
-        for name, child in module._modules.items():
+        for name, child in _torch.children_of(module).items():
             if stand_in(child) is not child:
                 twin = twin_of(module) if twin is module else twin
-                twin._modules[name] = stand_in(child)
+                _torch.children_of(twin)[name] = stand_in(child)
         twins[id(module)] = twin
         return twin
 

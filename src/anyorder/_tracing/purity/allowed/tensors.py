@@ -52,9 +52,8 @@ def _refuse(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    if _torch.is_third_party(
-        args[0]
-    ):  # One that is written in Python would run before any mode could stop it.
+    # One that is written in Python would run before any mode could stop it.
+    if _torch.is_third_party(args[0]):
         raise HasEffect(
             f"calls the operator {args[0]}, which may have an effect",
             "use plain tensors and PyTorch's own ops",
