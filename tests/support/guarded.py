@@ -63,11 +63,7 @@ def guard_pages(side):
 
     def run_guarded(kernel, operands, extent):
         copies = [None if operand is None else guarded_copy(operand) for operand in operands]
-        kernel._plans.clear()  # A plan holds its allocators, so none may cross the edge of this block.
-        try:
-            results = run(kernel, copies, extent)
-        finally:
-            kernel._plans.clear()
+        results = run(kernel, copies, extent)
         pairs = [pair for pair in zip(operands, copies, strict=True) if pair[0] is not None]
         assert all(_bits(operand) == _bits(copy) for operand, copy in pairs), "a kernel wrote to an operand"
         return results

@@ -38,7 +38,7 @@ STAGES = {
     "deriving": lambda: mock.patch.dict(rules.REVERSE, {Op.MUL: {0: bug, 1: bug}}),
     "deriving in the backward": lambda: mock.patch.object(derivatives, "vjp", never_fails(bug)),
     "generating": lambda: mock.patch.object(cpu, "compile_kernel", bug),
-    "generating for a size": lambda: mock.patch.object(CpuKernel, "__call__", bug),
+    "generating for a size": lambda: mock.patch.object(CpuKernel, "_plan", bug),
 }
 
 

@@ -25,7 +25,10 @@ Prepared = Callable[[Sequence[Tensor | None]], list[Tensor]]
 
 
 class Kernel(Protocol):
-    """It may also have `prepared(operands, extent)`, which gives a quicker call for operands like those."""
+    """It may also have `prepared(operands, extent, rows_first)`, a quicker call for operands like those.
+
+    That call may lay out the sequences among the first `rows_first` results with time after the rows.
+    """
 
     def __call__(self, operands: Sequence[Tensor | None], extent: Extent) -> list[Tensor]:
         """One fresh tensor for each result, none of them a view.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -97,10 +97,17 @@ class Choice:
         self.fall_back(reason)
         return results
 
-    def prepared(self, operands: Sequence[Tensor | None], extent: Extent) -> Prepared:
-        """`run`, for operands with the strides of these."""
-        prepare = getattr(self.kernel, "prepared", None)
-        return (prepare and prepare(operands, extent)) or functools.partial(self.run, extent=extent)
+    def prepared(self, operands: Sequence[Tensor | None], extent: Extent, rows_first: int) -> Prepared:
+        """`run`, for operands with the strides of these, while PyTorch has this number of threads."""
+        prepare: Callable[..., Prepared] | None = getattr(self.kernel, "prepared", None)
+        try:
+            if prepare is not None:
+                return prepare(operands, extent, rows_first)
+        except Unsupported as error:
+            self.fall_back(str(error))
+        except Exception as error:
+            self.fall_back(f"the step {fault_in_words(error)}")
+        return functools.partial(self.run, extent=extent)
 
     def _compile(self, device: torch.device) -> Kernel:
         if self.backend == "eager":

@@ -1,19 +1,21 @@
 """Runs one scan on plain tensors, outside autograd."""
 
 import contextlib
-import operator
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
-from anyorder._backends.kernel import TORCH_DTYPES, Extent
+from anyorder._backends.kernel import TORCH_DTYPES, Extent, Prepared
 from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
-from anyorder._bridge.choice import backend, choose, report_fallback, setting
+from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
-from anyorder._bridge.vetting import Operands, vet
-from anyorder._bridge.warm import keep_warm, run_if_warm
+from anyorder._bridge.vetting import Operands, Spans, check_storage, spans_of, vet
+from anyorder._bridge.warm import keep, recall
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
 from anyorder._torch import (
@@ -36,9 +38,10 @@ class Call:
     order: int
     forced: str | None
     recorders: tuple[Recorder, ...]
+    rows_first: int = 0  # The sequences among this many results are best laid out with time after the rows.
 
     def of(self, scan: Scan, visible: int) -> "Call":
-        return Call(scan, visible, self.extent, self.order, self.forced, self.recorders)
+        return Call(scan, visible, self.extent, self.order, self.forced, self.recorders, self.rows_first)
 
     def constant_results(self, varying: tuple[bool, ...]) -> list[int]:
         return derivatives.constant_results(self.scan, *self._linking(), varying)
@@ -78,29 +81,57 @@ def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
     return results
 
 
-def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
-    scan, extent = call.scan, call.extent
-    is_watched = call.recorders or recorders.get() or is_profiling()
-    results = None if is_watched else run_if_warm(scan, extent, call.forced, operands)
-    if results is not None:
-        return results
-    vetted, device, obstacle = vet(scan, extent, operands)
-    if 0 in extent or device == _META:
-        return _without_work(scan, extent, vetted, device)
-    forced, reason = call.forced, None
-    if obstacle is not None and forced != "eager":
-        report_fallback(obstacle, "the eager backend", forced)
-        forced, reason = "eager", obstacle
+class Ready(NamedTuple):
+    """A kernel, for operands like some that it can read as they are."""
 
-    choice = choose(scan, device, forced)
+    run: Prepared
+    spans: Spans
+    choice: Choice
+
+
+def _key(call: Call) -> Hashable:
+    return call.scan, call.extent, call.forced, call.rows_first, get_num_threads()
+
+
+def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
+    ready: Ready | None = recall(_key(call), operands)
+    if ready is None:
+        return _vet_and_run(call, operands)
+    check_storage(operands, ready.spans)
+    if call.recorders or recorders.get() or is_profiling():
+        return _run_watched(call, ready.choice, ready.run, operands)
+    return ready.run(operands)
+
+
+def _vet_and_run(call: Call, operands: Operands) -> list[Tensor]:
+    scan, extent = call.scan, call.extent
+    operands, device, obstacle = vet(scan, extent, operands)
+    if 0 in extent or device == _META:
+        return _without_work(scan, extent, operands, device)
+    if obstacle is not None:
+        if call.forced != "eager":
+            report_fallback(obstacle, "the eager backend", call.forced)
+        choice, reason = choose(scan, device, "eager"), None if call.forced == "eager" else obstacle
+        return _run_watched(call, choice, functools.partial(choice.run, extent=extent), operands, reason)
+    ready: Ready | None = recall(_key(call), operands)  # Vetting may have made copies that are known.
+    if ready is None:
+        choice = choose(scan, device, call.forced)
+        ready = Ready(choice.prepared(operands, extent, call.rows_first), spans_of(operands), choice)
+        keep(_key(call), operands, ready)
+    return _run_watched(call, ready.choice, ready.run, operands)
+
+
+def _run_watched(
+    call: Call, choice: Choice, run: Prepared, operands: Operands, reason: str | None = None
+) -> list[Tensor]:
+    """Shows the launch to a profiler and to `explain`, if either is on."""
     if is_profiling():  # A range costs microseconds even with no profiler to record it.
         with torch.profiler.record_function(f"anyorder: {choice.backend} scan, order {call.order}"):
-            results = choice.run(vetted, extent)
+            results = run(operands)
     else:
-        results = choice.run(vetted, extent)
-    if not is_watched and obstacle is None and all(map(operator.is_, vetted, operands)):
-        keep_warm(scan, extent, choice, operands)
+        results = run(operands)
     if call.recorders or recorders.get():
+        scan, extent = call.scan, call.extent
         saved = tuple(tuple(result.shape) for result in results[call.visible :])
         sizes = f"{extent.steps} steps × {extent.batch} rows" + "".join(
             f" × {n} groups" for n in extent.group_axis

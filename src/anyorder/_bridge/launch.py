@@ -27,17 +27,19 @@ from anyorder._transforms.derivation import Derivative
 
 
 @overridable
-def launch(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
+def launch(scan: Scan, operands: Operands, steps: int, batch: int, rows_first: bool = False) -> list[Tensor]:
     """Runs a scan, differentiably.
 
     There is one operand for each input, or None for a carry that starts at zero. At least one is a tensor.
     Each has its input's dtype, but half precision may stand for float32: it is saved as it came, and widened
-    only for the kernel. Each result has its node's dtype.
+    only for the kernel. Each result has its node's dtype. `rows_first` asks for sequences that are contiguous
+    with time after the rows, and may be ignored.
     """
     scan = derivatives.tracking_absence(scan)
     if _torch.is_recording():  # Above autograd, so that an exported program holds no saved results.
         return as_operator(scan, operands, Extent(steps, batch))
-    call = Call(scan, len(scan.results), Extent(steps, batch), 0, forced_backend(), recorders.get())
+    count = len(scan.results)
+    call = Call(scan, count, Extent(steps, batch), 0, forced_backend(), recorders.get(), count * rows_first)
     if torch.is_grad_enabled() or _torch.transforms_active() or _torch.forward_mode_active():
         return list(run_as_asked(call, operands))
     return execute(call, operands)

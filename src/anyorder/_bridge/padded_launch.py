@@ -16,12 +16,14 @@ from anyorder._transforms.analysis import downstream
 _FREE = (Op.INPUT, Op.CONST, Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE, Op.DETACH, Op.ALIAS)
 
 
-def launch_padded(scan: Scan, operands: Operands, steps: int, batch: int) -> list[Tensor]:
+def launch_padded(
+    scan: Scan, operands: Operands, steps: int, batch: int, rows_first: bool = False
+) -> list[Tensor]:
     """As `launch`, for a scan with no total over the batch."""
     live = None if scan.live is None else operands[scan.live]
     buckets = buckets_of_mask(live, _costs_of(scan)) if live is not None and can_be_split(operands) else None
     if buckets is None:
-        return launch(scan, operands, steps, batch)
+        return launch(scan, operands, steps, batch, rows_first)
 
     def split(x: Tensor | None, role: Role) -> Sequence[Tensor | None]:
         if x is None or role is Role.INVARIANT:

@@ -1,6 +1,7 @@
 """The one place that checks a tensor before a kernel may take its pointer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ HALF = (torch.float16, torch.bfloat16)
 
 # The operands, their device, and why only PyTorch's own operators can read them, if so.
 Vetted = tuple[Operands, torch.device, str | None]
+# For each operand with elements: its position, the bytes that it spans, and those of one element.
+Spans = list[tuple[int, int, int]]
 
 
 def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
@@ -27,8 +30,7 @@ def vet(scan: Scan, extent: Extent, operands: Operands) -> Vetted:
             obstacle = f"a tensor of type {type(tensor).__name__} has no memory that a kernel can read"
             return [_widened(x) for x in operands], device, obstacle
     plain = [operand if operand is None else _in_memory(operand) for operand in operands]
-    tensors = [operand for operand in plain if operand is not None]
-    check_storage(tensors, list(map(span, tensors)))
+    check_storage(plain, spans_of(plain))
     return [_widened(x) for x in plain], device, None
 
 
@@ -72,16 +74,25 @@ def _in_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def span(tensor: Tensor) -> int:
+def spans_of(operands: Operands) -> Spans:
+    return [
+        (at, _span(x) * x.itemsize, x.itemsize)
+        for at, x in enumerate(operands)
+        if x is not None and x.numel()
+    ]
+
+
+def _span(tensor: Tensor) -> int:
     """From the first element to just past the last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def check_storage(tensors: Sequence[Tensor], spans: Sequence[int]) -> None:
-    for tensor, size in zip(tensors, spans):  # noqa: B905 - `strict` costs as much as one tensor.
-        if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + size) * tensor.itemsize and size:
+def check_storage(operands: Sequence[Any], spans: Spans) -> None:
+    for position, span, itemsize in spans:
+        tensor = operands[position]
+        if tensor.untyped_storage().nbytes() < tensor.storage_offset() * itemsize + span:
             raise RuntimeError(
                 f"a scan was given a tensor of shape {tuple(tensor.shape)} whose storage has been freed. "
                 "Under FSDP2, call set_reshard_after_backward(False) before taking a gradient of a gradient."

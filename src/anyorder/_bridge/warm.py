@@ -1,52 +1,33 @@
-"""Launches that need no second look: all was decided for earlier operands that looked the same."""
+"""The one warm path: what was decided for some tensors holds for any others that look the same.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Looks are types, devices, dtypes, shapes, strides and the need for a gradient, and never values. They include
+what the dispatcher knows of this thread: autocast, inference mode, tracers, modes and transforms.
+"""
 
-import torch
-from torch import Tensor
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from anyorder._backends.kernel import Extent
-from anyorder._bridge.choice import Choice, choose
-from anyorder._bridge.vetting import Operands, check_storage, span
-from anyorder._ir.scan import Scan
 from anyorder._torch import likeness_test
 
-_MOST_LAUNCHES = 256
-_MOST_LOOKS = 4
+_MOST_KEYS = 1024
+_MOST_LOOKS = 6  # A critic sees real data, fake data, and a mix that needs a gradient, each in a few modes.
+
+known: dict[Hashable, list[tuple[Callable[..., bool], Any]]] = {}
+if hasattr(os, "register_at_fork"):  # A child may not use its parent's threads.
+    os.register_at_fork(after_in_child=lambda: known.clear())
 
 
-class _Warm(NamedTuple):
-    is_alike: Callable[..., bool]
-    spans: list[int]
-    device: torch.device
-    choice: Choice
-    run: Callable[[Operands], list[Tensor]]
-
-
-known: dict[object, list[_Warm]] = {}
-
-
-def run_if_warm(scan: Scan, extent: Extent, forced: str | None, operands: Operands) -> list[Tensor] | None:
-    tensors = [operand for operand in operands if operand is not None]
-    zeros = len(tensors) < len(operands) and _zeros(operands)
-    for is_alike, spans, device, choice, run in known.get((scan, extent, zeros), ()):
-        if is_alike(*tensors) and choose(scan, device, forced) is choice:
-            check_storage(tensors, spans)
-            return run(operands)
+def recall(key: Hashable, operands: Sequence[Any]) -> Any:
+    """What was kept under this key for operands like these, or None. A key has one number of operands."""
+    for is_alike, decided in known.get(key, ()):
+        if is_alike(*operands):
+            return decided
     return None
 
 
-def keep_warm(scan: Scan, extent: Extent, choice: Choice, operands: Operands) -> None:
-    """For operands that a kernel has just read as they were."""
-    tensors = [operand for operand in operands if operand is not None]
-    key = (scan, extent, len(tensors) < len(operands) and _zeros(operands))
-    run = choice.prepared(operands, extent)
-    if len(known) >= _MOST_LAUNCHES:
+def keep(key: Hashable, operands: Sequence[Any], decided: Any) -> None:
+    """Each operand is None or a dense tensor. `decided` must keep none of them alive."""
+    if len(known) >= _MOST_KEYS and key not in known:
         known.clear()
-    warm = _Warm(likeness_test(tensors), list(map(span, tensors)), tensors[0].device, choice, run)
-    known[key] = [warm, *known.get(key, [])[: _MOST_LOOKS - 1]]
-
-
-def _zeros(operands: Operands) -> tuple[bool, ...]:
-    return tuple([operand is None for operand in operands])
+    known[key] = [(likeness_test(operands), decided), *known.get(key, [])[: _MOST_LOOKS - 1]]

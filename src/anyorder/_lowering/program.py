@@ -56,6 +56,7 @@ class Looping(NamedTuple):
     is_one_step: bool = False  # Then the step has no carries, and its outputs have no axis of time.
     static_numbers: bool = False  # All its Python numbers are compiled in.
     product_dtype: torch.dtype | None = None  # For a step that is recorded in float32, whatever it is run in.
+    rows_first: bool = False  # The outputs will be stacked along axis 1, which then need not copy them.
 
 
 class Obstacles(Exception):
@@ -81,6 +82,7 @@ class Program:
     are_complex: tuple[bool, ...]  # For each carry and output. A complex one has two outlets.
     draws: tuple[Application, ...]  # In the step's order. Even one that nothing reads moves its generator.
     rows: int  # The batch size in the terms' shapes.
+    rows_first: bool
     padded: Padded | None = None  # If it shares its kernels with other sizes.
     _gatherings: dict[tuple[torch.device, bool], Gathering] = field(init=False, default_factory=dict)
 
@@ -150,7 +152,7 @@ class Program:
         way = launch if self.scan.live is None else launch_padded
         if self.padded is not None:
             return self.padded.launch(way, operands, steps, batch)
-        return way(self.scan, operands, steps, batch)
+        return way(self.scan, operands, steps, batch, self.rows_first)
 
     def _launch_with_noise(
         self, gathering: Gathering, given: Mapping[int, Any], steps: int, batch: int, device: torch.device
@@ -357,7 +359,15 @@ def _close(
     draws = tuple([application for application in applications if is_draw(application.op)])
     is_one_row = as_one_row or trace.batch is None
     return Program(
-        scan, tuple(rows.ports), tuple(outlets), is_one_row, checks, are_complex, draws, rows.batch
+        scan,
+        tuple(rows.ports),
+        tuple(outlets),
+        is_one_row,
+        checks,
+        are_complex,
+        draws,
+        rows.batch,
+        looping.rows_first,
     )
 
 

@@ -54,13 +54,20 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_is_zerotensor", bool)())
 
 
-def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
+def likeness_test(tensors: Sequence[Tensor | None]) -> Callable[..., bool]:
     """Tells whether other tensors have the same types, dispatch keys, dtypes, devices, shapes and strides."""
-    last = {id(tensor): position for position, tensor in enumerate(tensors)}
-    if len(last) < len(tensors):  # Dynamo's guards refuse a tensor that comes twice.
-        is_alike, places = likeness_test([tensors[at] for at in last.values()]), list(last.values())
-        twins = [(at, last[id(tensor)]) for at, tensor in enumerate(tensors) if at not in places]
-        return lambda *xs: all(xs[a] is xs[b] for a, b in twins) and is_alike(*[xs[at] for at in places])
+    last = {id(tensor): position for position, tensor in enumerate(tensors) if tensor is not None}
+    if len(last) < len(tensors):  # Dynamo's guards refuse None, and a tensor that comes twice.
+        places, is_alike = list(last.values()), likeness_test([tensors[at] for at in last.values()])
+        others = [(at, last.get(id(tensor))) for at, tensor in enumerate(tensors) if at not in places]
+
+        def test(*xs: Tensor | None) -> bool:
+            for at, twin in others:
+                if xs[at] is not (twin if twin is None else xs[twin]):
+                    return False
+            return is_alike(*map(xs.__getitem__, places))
+
+        return test
     try:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     except TypeError:  # It is missing, or takes other arguments.

@@ -10,7 +10,7 @@ from support.programs.oracle import plain_loop
 
 import anyorder
 from anyorder._backends.warning import forget_warnings
-from anyorder._bridge import execute
+from anyorder._bridge import execute, warm
 from anyorder._bridge.choice import choose
 
 FUSED, FELL_BACK, RAISED = "fused", "fell back", "raised"
@@ -39,7 +39,7 @@ def compare(program, backend="eager"):
     loop = functools.partial(plain_loop, carry_axes=program.carry_axes, output_axes=program.output_axes)
     chooser = mock.patch.object(execute, "choose", lambda scan, device, _: choose(scan, device, backend))
     forget_warnings()
-    with warnings.catch_warnings(record=True) as caught, chooser:
+    with warnings.catch_warnings(record=True) as caught, chooser, mock.patch.object(warm, "known", {}):
         warnings.simplefilter("always")
         actual = observe(code, program.mode, calling(anyorder.scan))
         expected = observe(code, program.mode, calling(loop), actual.get("without a graph", ()))

@@ -51,7 +51,7 @@ class Layouts:
                 layout = with_reading(layout, matrix, variant.target, self._extent)
         return layout
 
-    def of_results(self, rows_apart: bool) -> list[Output]:
+    def of_results(self, rows_apart: bool, rows_first: int) -> list[Output]:
         scan, extent, parts, outputs = self._scan, self._extent, self._variant.parts, []
         # Results of single numbers follow the operand, so that a scan along the last axis copies nothing.
         is_turned = rows_apart and not any(node.shape for node in scan.nodes)
@@ -63,6 +63,8 @@ class Layouts:
             strides = dense_strides(shape)
             if is_turned and role is Role.SEQUENCE:
                 strides = (*strides[:-2], 1, extent.steps)
+            elif position < rows_first and role is Role.SEQUENCE and (is_cut or not extent.group_axis):
+                strides = (strides[1], strides[1] * extent.steps, *strides[2:])
             steps = self._in_bytes(dtype, self._with_parts(tensor, shape, strides) if is_cut else strides)
             merge = (
                 None if not parts or is_cut else _sum_of_copies if position in parts.shares else _first_copy

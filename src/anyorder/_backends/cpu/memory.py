@@ -82,22 +82,22 @@ class _Pool:
             return torch.empty(0, dtype=dtype, device=_CPU).set_(self._take(size), 0, shape, strides)
 
     def _take(self, size: int) -> UntypedStorage:
+        for kept in reversed(self._kept):
+            if kept.size == size and kept.is_free() and kept.is_intact():
+                self._kept.remove(kept)
+                self._kept.append(kept)
+                return kept.storage
         self._kept = [kept for kept in self._kept if kept.is_intact()]
         free = [kept for kept in self._kept if kept.is_free()]
         needed = size + sum(kept.size for kept in self._kept) - sum(kept.size for kept in free)
         if needed > _MOST_POOLED_BYTES:
             return _fresh_storage(size)
         self._peak = max(self._peak, needed)
-        fitting = next((kept for kept in reversed(free) if kept.size == size), None)
-        if fitting is None:
-            spare = min(_MOST_POOLED_BYTES, self._peak * 3 // 2) - needed
-            while sum(kept.size for kept in free) > spare:
-                self._kept.remove(free.pop(0))
-            fitting = _Kept(size)
-        else:
-            self._kept.remove(fitting)
-        self._kept.append(fitting)
-        return fitting.storage
+        spare = min(_MOST_POOLED_BYTES, self._peak * 3 // 2) - needed
+        while sum(kept.size for kept in free) > spare:
+            self._kept.remove(free.pop(0))
+        self._kept.append(_Kept(size))
+        return self._kept[-1].storage
 
 
 class _Kept:
