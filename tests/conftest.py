@@ -8,6 +8,7 @@ import torch
 from support.machine import FULL_LENGTH
 from support.strictness import no_unseen_fallback  # noqa: F401
 
+from anyorder._bridge import warm
 from anyorder._bridge.choice import choose
 from anyorder._ir.graph import Graph
 from anyorder._ir.verify import verify
@@ -55,8 +56,10 @@ def sru():
 def fresh_kernels():
     """For a test that changes how kernels are built, or that watches them being built."""
     choose.cache_clear()
+    warm.known.clear()
     yield
     choose.cache_clear()
+    warm.known.clear()
 
 
 def pytest_runtest_setup(item):

@@ -21,6 +21,7 @@ from support.steps import assert_matches_loop, loop, randn
 import anyorder
 from anyorder._backends import cpu
 from anyorder._backends.cpu import launcher, target, threads, variants
+from anyorder._bridge import warm
 from anyorder._bridge.choice import choose
 
 
@@ -42,6 +43,7 @@ def test_threads_compile_run_and_free_kernels_at_once():
             check_small_cell(2 + (number + turn) % 5)
             if number == turn:
                 choose.cache_clear()
+                warm.known.clear()
                 cpu._compile.cache_clear()
 
     interval = sys.getswitchinterval()
@@ -157,6 +159,7 @@ def test_an_interrupt_at_any_line_leaves_the_next_call_right():
     interruptions = 0
     for _ in range(40):
         choose.cache_clear()
+        warm.known.clear()
         interruptions += interrupted_after(choices.randrange(4000))
         check_small_cell(3)
     assert interruptions >= 20
