@@ -166,9 +166,9 @@ def test_a_zero_that_the_loop_forms_still_gives_nan():
     ]
 
 
-def test_only_bodies_that_can_leave_the_finite_numbers_pay():
+def test_only_bodies_that_can_leave_the_finite_numbers_or_a_step_unused_pay():
     bodies = (gated, normalised, scalar, spiking, two_steps_behind)
-    assert [tracking_absence(make().scan()).tracks_absence for make in bodies] == [False] * 3 + [True] * 2
+    assert [tracking_absence(make().scan()).tracks_absence for make in bodies] == [False] * 2 + [True] * 3
 
 
 @pytest.mark.parametrize("chunk_steps", [2, 100])

@@ -42,7 +42,7 @@ def test_a_penalty_keeps_only_the_states_between_chunks():
     constant = x.nbytes + sum(p.nbytes for p in layer.parameters())
     _, whole = bytes_kept(anyorder.backend("cpu"))
     y, chunked = bytes_kept(anyorder.recompute(16))
-    assert whole - constant == 6 * x.nbytes
+    assert whole - constant == 6 * x.nbytes - 2 * layer.bias_ih_l0.nbytes  # Its backward reads no bias.
     assert chunked - constant == 3 * 2 * x[0].nbytes  # Three boundaries, two states.
 
     report = anyorder.explain(lambda: torch.autograd.grad(y.square().sum(), x, create_graph=True))

@@ -11,13 +11,16 @@ from torch import Tensor
 from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._bridge.batching import Run, run_mapped, run_under_legacy_vmap
+from anyorder._bridge.branching import Made, branching_for, has_branches, in_branches, operands_of
 from anyorder._bridge.choice import forced_backend
-from anyorder._bridge.derivatives import check_size
+from anyorder._bridge.derivatives import check_size, owning_its_inputs
 from anyorder._bridge.execute import Call, execute
+from anyorder._bridge.siblings import Sibling, Work
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.scan import Input, Result, Scan
 from anyorder._transforms import chains
+from anyorder._transforms.branches import Branch
 from anyorder._transforms.chains import GIVEN, Chain, Derived, Filled, Place, Sum, Term
 
 _remember = functools.lru_cache(maxsize=256)
@@ -30,11 +33,26 @@ _constant_results = _remember(chains.constant_results)
 class _Job:
     chain: Chain
     call: Call  # Of its scan, only the roles of the ports are read.
+    branch: Branch | None = None  # These two are given if the call has several branches.
+    made: Made | None = None
 
 
 def run_without_saving(call: Call, operands: Operands) -> Sequence[Tensor]:
-    chain = _chain_of(call.scan, call.order, tuple([x is not None for x in operands]))
-    return _runner(chain)(call, operands)
+    scan = owning_its_inputs(call.scan)
+    job = _Job(_chain_of(scan, call.order, tuple([x is not None for x in operands])), call)
+    if not has_branches(call):
+        return _apply(job, operands)
+    branches = branching_for(
+        call, operands, tuple([x is not None and x.requires_grad for x in operands])
+    ).branches
+    if len(branches) == 1:
+        return _apply(job, operands_of(branches[0], operands, copied=()))
+
+    def apply(branch: Branch, made: Made) -> Operands:
+        own = operands_of(branch, operands, copied=call.scan.borrowed - branch.keep.referenced)
+        return _apply(replace(job, branch=branch, made=made), own)
+
+    return in_branches(branches, call.visible, lambda: _execute(job, operands), apply)
 
 
 def _runner(chain: Chain) -> Run:
@@ -77,13 +95,14 @@ def _filled(number: int, port: Input, call: Call, operands: Operands) -> Tensor:
 
 class _ChainFunction(torch.autograd.Function):
     @staticmethod
-    def forward(job: _Job, *operands: Tensor | None) -> tuple[Tensor, ...]:
-        return tuple(_execute(job, operands))
+    def forward(job: _Job, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(_execute(job, operands) if job.made is None else job.made.results)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         job, *operands = inputs
         ctx.chain, ctx.call = job.chain, job.call
+        ctx.sibling = job.made and Sibling(ctx, job.branch, job.made.family)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         varying = ctx.needs_input_grad[1:]
@@ -92,12 +111,15 @@ class _ChainFunction(torch.autograd.Function):
             pairs = zip(varying, operands, strict=True)
             varying = tuple([flag or (x is not None and _torch.has_tangent(x)) for flag, x in pairs])
         ctx.constant = _constant_results(ctx.chain, ctx.call.extent.steps, varying)
-        ctx.mark_non_differentiable(*[output[position] for position in ctx.constant])
+        ctx.mark_non_differentiable(*[output[at] for at in ctx.constant if output[at] is not None])
 
     @staticmethod
     @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         operands = ctx.saved_tensors
+        if ctx.sibling is not None:
+            work = ctx.sibling.share(Work(operands, (), cotangents))
+            cotangents = (None,) * len(cotangents) if work is None else tuple(work.cotangents)
         seeded = tuple([cotangent is not None for cotangent in cotangents])
         wanted = wanted_gradients(ctx, ctx.call.scan, operands)
         derived = _pull_back(_differentiable(ctx.chain), ctx.call.extent.steps, seeded, wanted)

@@ -8,7 +8,7 @@ from anyorder._bridge.faults import never_fails
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
-from anyorder._transforms import dependence, hazards, presence, saving
+from anyorder._transforms import branches, dependence, hazards, keeping, presence, saving
 from anyorder._transforms.derivation import Derivative, Origin
 from anyorder._transforms.jvp import jvp as _jvp
 from anyorder._transforms.vjp import vjp as _vjp
@@ -25,6 +25,17 @@ tracking_absence = _remember(hazards.tracking_absence)
 with_carry_witnesses = _remember(presence.with_carry_witnesses)
 without_idle_witnesses = _remember(presence.without_idle_witnesses)
 constant_results, inputs_behind = _remember(dependence.constant_results), _remember(dependence.inputs_behind)
+copying = _remember(keeping.copying)
+owning_its_inputs = _remember(keeping.owning_its_inputs)
+_branching, _links_of = _remember(branches.branching), never_fails(branches.links_of)
+
+
+@functools.lru_cache(maxsize=512)
+def branching(
+    scan: Scan, steps: int, wanted: tuple[bool, ...], exposed: frozenset[int]
+) -> branches.Branching:
+    """Nearly all numbers of steps give the same links, and so share the costly part."""
+    return _branching(scan, _links_of(scan, steps, wanted), exposed)
 
 
 def check_size(scan: Scan, order: int) -> None:

@@ -1,7 +1,7 @@
-"""The one `autograd.Function`. Each of its rules launches another scan, so every order works alike."""
+"""A launch as an `autograd.Function`. Each rule launches another scan, so every order works alike."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from anyorder import _torch
 from anyorder._backends.kernel import TORCH_DTYPES, Extent
 from anyorder._bridge import derivatives
 from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
+from anyorder._bridge.branching import (
+    Made,
+    branching_for,
+    has_branches,
+    in_branches,
+    operands_of,
+    with_own_copies,
+)
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.checkpointing import Settings, as_first_run
 from anyorder._bridge.choice import forced_backend
@@ -17,13 +25,16 @@ from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.faults import Fault
 from anyorder._bridge.recompute import chunk_for, chunk_steps_in_force, run_in_chunks
+from anyorder._bridge.siblings import Sibling, Work
 from anyorder._bridge.subclasses import overridable
-from anyorder._bridge.underived import gradients_by_autograd
+from anyorder._bridge.underived import check_finite, gradients_by_autograd, seeds_for_spare
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.ops import DType, Shape
 from anyorder._ir.scan import Scan
+from anyorder._transforms.branches import Branch
 from anyorder._transforms.derivation import Derivative
+from anyorder._transforms.keeping import Keep
 
 
 @overridable
@@ -59,14 +70,73 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
     if torch.is_grad_enabled():
         wanted = tuple([operand is not None and operand.requires_grad for operand in operands])
         if True in wanted:
-            call = call.of(derivatives.with_saved(call.scan, call.visible, wanted), call.visible)
+            if has_branches(call):
+                return _run_in_branches(call, operands, wanted)
+            scan, operands = with_own_copies(call.scan, operands, wanted)
+            call = call.of(derivatives.with_saved(scan, call.visible, wanted), call.visible)
             return _torch.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
     if _torch.transforms_active() or _torch.forward_mode_active():
         return _torch.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
     return execute(call, operands)
 
 
+def _run_in_branches(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
+    scan, branches, _ = branching_for(call, operands, wanted)
+    call = call.of(scan, call.visible)
+
+    def apply(branch: Branch, made: Made | None) -> Any:
+        own = operands_of(branch, operands, branch.keep.copied)
+        return _torch.quick_apply(BranchFunction, _Job(call, branch, made), *own)
+
+    if len(branches) == 1:
+        return apply(branches[0], None)[: call.visible]  # type: ignore[no-any-return]
+    return in_branches(branches, call.visible, lambda: execute(call, operands), apply)
+
+
+class _Job(NamedTuple):
+    call: Call
+    branch: Branch
+    made: Made | None  # If the launch has other branches too.
+
+
+class BranchFunction(torch.autograd.Function):
+    """A user's launch under plain autograd, or one branch of it. It keeps only what its backward needs."""
+
+    @staticmethod
+    def forward(ctx: Any, job: _Job, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, branch, made = job
+        results: Operands = execute(call, operands) if made is None else made.results
+        ctx.call, ctx.keep, ctx.sibling = call, branch.keep, made and Sibling(ctx, branch, made.family)
+        ctx.given, ctx.has_higher_orders = [None if x is None else True for x in operands], False
+        ctx.set_materialize_grads(False)
+        if branch.keep.saved or True in branch.keep.operands:  # Otherwise it may go backward many times.
+            kept = [x if flag else None for x, flag in zip(operands, branch.keep.operands, strict=True)]
+            ctx.save_for_backward(*kept, *results[call.visible :])
+        if constant := call.constant_results(ctx.needs_input_grad[1:]):
+            ctx.mark_non_differentiable(*[results[at] for at in constant if results[at] is not None])
+        return tuple(results)
+
+    @staticmethod
+    @_torch.never_compile_alone
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, keep, count = ctx.call, ctx.keep, len(ctx.given)
+        if keep.saved or True in keep.operands:
+            tensors = _saved_tensors(ctx)
+        else:
+            tensors = (None,) * (count + len(cotangents) - call.visible)
+        work: Work | None = Work(tensors[:count], (None,) * call.visible + tensors[count:], cotangents)
+        if ctx.sibling is not None:
+            work = ctx.sibling.share(work)
+        # With no cotangent at all, only the derivative of a step function still gives zeros.
+        if work is None or not (ctx.has_higher_orders or any(x is not None for x in work.cotangents)):
+            return (None,) * (1 + count)
+        ctx.has_higher_orders |= torch.is_grad_enabled()
+        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, ctx.given), keep))
+
+
 class ScanFunction(torch.autograd.Function):
+    """A derivative's launch, or any launch under a transform or a tracer. It keeps all its operands."""
+
     @staticmethod
     def forward(call: Call, *operands: Tensor | None) -> tuple[Tensor, ...]:
         return tuple(execute(call, operands))
@@ -88,36 +158,10 @@ class ScanFunction(torch.autograd.Function):
     @staticmethod
     @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call = _differentiable(ctx.call)
-        tensors = _saved_tensors(ctx)
+        call, tensors = _differentiable(ctx.call), _saved_tensors(ctx)
         count = len(call.scan.inputs)
-        operands, results = tensors[:count], (None,) * call.visible + tensors[count:]
-        wanted = wanted_gradients(ctx, call.scan, operands)
-        seeded = tuple([cotangent is not None for cotangent in cotangents])
-        try:
-            derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
-            if derivative is None:
-                # Under nested transforms an operand can need a gradient without having said so.
-                fuller = derivatives.with_saved(call.scan, call.visible, wanted)
-                results = tuple(run(call.of(fuller, call.visible), operands))
-                derivative = derivatives.vjp(
-                    fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
-                )
-                assert derivative is not None
-            gradients = _run_derivative(call, derivative, count, operands, results, cotangents)
-        except Fault as fault:
-            gradients = gradients_by_autograd(fault, call, operands, cotangents, wanted)
-        if call.order == 0:
-            for position, is_behind in enumerate(call.inputs_behind(seeded)):
-                if not is_behind or not wanted[position]:
-                    gradients[position] = None
-                elif gradients[position] is None:
-                    # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
-                    gradients[position] = torch.zeros_like(operands[position])
-        else:
-            for _, witness in call.scan.input_witnesses:
-                gradients[witness] = None if operands[witness] is None else gradients[witness]
-        return (None, *gradients)
+        work = Work(tensors[:count], (None,) * call.visible + tensors[count:], cotangents)
+        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, work.operands)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -147,6 +191,49 @@ class ScanFunction(torch.autograd.Function):
 
 
 _torch.allow_functionalize(ScanFunction, run)
+
+
+def _gradients(
+    call: Call, work: Work, wanted: tuple[bool, ...], keep: Keep | None = None
+) -> list[Tensor | None]:
+    (operands, results, cotangents), scan = work, call.scan
+    seeded = tuple([cotangent is not None for cotangent in cotangents])
+    try:
+        derivative = derivatives.vjp(scan, call.visible, seeded, wanted)
+        if derivative is None:
+            # Under nested transforms an operand can need a gradient without having said so.
+            fuller = derivatives.with_saved(scan, call.visible, wanted)
+            results = tuple(run(call.of(fuller, call.visible), operands))
+            derivative = derivatives.vjp(
+                fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
+            )
+            assert derivative is not None
+        gradients = _run_derivative(call, derivative, len(wanted), operands, results, cotangents)
+    except Fault as fault:
+        if keep is None or keep.spare is None:
+            gradients = gradients_by_autograd(fault, call, operands, cotangents, wanted)
+        else:
+            seeds = seeds_for_spare(fault, call, keep.spare, cotangents)
+            gradients = _run_derivative(call, keep.spare, len(wanted), operands, results, seeds)
+            check_finite(fault, gradients)
+    if call.order:
+        for _, witness in scan.input_witnesses:
+            gradients[witness] = None if operands[witness] is None else gradients[witness]
+        return gradients
+    for position, is_behind in enumerate(call.inputs_behind(seeded)):
+        if not is_behind or not wanted[position]:
+            gradients[position] = None
+        elif gradients[position] is None:
+            # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
+            role, shape, dtype = scan.inputs[position]
+            gradients[position] = _filled(
+                0,
+                call,
+                role.leading_axes(*call.extent[:2]) + shape,
+                [*operands, *results, *cotangents],
+                dtype,
+            )
+    return gradients
 
 
 def _differentiable(call: Call) -> Call:
@@ -184,6 +271,6 @@ def _run_derivative(
         operands=operands,
         results=results,
         seeds=seeds,
-        ones=lambda dtype: _filled(1, call, (call.extent.batch,), operands, dtype),
+        ones=lambda dtype: _filled(1, call, (call.extent.batch,), [*operands, *results, *seeds], dtype),
         run=lambda xs: run_under_legacy_vmap(run, derived, xs) if is_mapped else run(derived, xs),
     )

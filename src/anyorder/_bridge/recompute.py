@@ -18,6 +18,7 @@ from torch import Tensor
 
 from anyorder import _torch
 from anyorder._bridge import derivatives
+from anyorder._bridge.branching import with_own_copies
 from anyorder._bridge.chained import run_without_saving
 from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
@@ -89,7 +90,8 @@ def _even(total: int, most: int) -> int:
 
 
 def run_in_chunks(call: Call, operands: Operands, chunk: Chunk) -> Sequence[Tensor]:
-    scan, count = call.scan, len(call.scan.results)
+    wanted, count = tuple([x is not None and x.requires_grad for x in operands]), len(call.scan.results)
+    scan, operands = with_own_copies(call.scan, operands, wanted)
     if scan.tracks_absence and not scan.input_witnesses:  # A row may end in any chunk.
         scan = derivatives.with_carry_witnesses(scan)
     # The chunks' gradients for a tensor that they share are added at full precision.

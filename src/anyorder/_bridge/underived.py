@@ -1,9 +1,9 @@
-"""Leaves a scan's gradients to PyTorch's autograd, for when deriving them has met a bug of ours.
+"""Other ways to a scan's gradients, for when deriving them has met a bug of ours.
 
 By then the forward pass is over, so it is too late to run the loop as written.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,16 +18,17 @@ from anyorder._bridge.vetting import Operands
 from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import TERMS
+from anyorder._transforms.derivation import Derivative, Origin
 
 
 def gradients_by_autograd(
     fault: Fault, call: Call, operands: Operands, cotangents: Operands, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Raises the fault where autograd's answer might not be the loop's."""
-    scan, reason = call.scan, f"the derivative of the step {fault_in_words(fault)}"
+    scan = call.scan
     if any(node.op is Op.CUSTOM for node in scan.nodes):
         raise fault
-    report_fallback(reason, "the eager backend", call.forced)
+    _report(fault, call)
     varied = {at: x for at, x in enumerate(operands) if x is not None and wanted[at]}
     seeds = {at: seed for at, seed in enumerate(cotangents) if seed is not None}
 
@@ -37,13 +38,39 @@ def gradients_by_autograd(
 
     with torch.autocast(next(iter(varied.values())).device.type, enabled=False):
         (gradients,) = torch.func.vjp(seeded_results, varied)[1](seeds)
-    # Autograd multiplies by zero where the loop has no derivative at all, as at padding.
-    if not all(gradient.isfinite().all() for gradient in gradients.values()):
-        raise fault
+    check_finite(fault, gradients.values())
     for _, witness in scan.input_witnesses:  # Each gradient counts as present.
         if witness in varied:
             gradients[witness] = torch.ones_like(varied[witness])
     return [gradients.get(at) for at in range(len(operands))]
+
+
+def seeds_for_spare(fault: Fault, call: Call, spare: Derivative, cotangents: Operands) -> Operands:
+    """A launch that did not keep all its operands has a spare derivative, which takes every cotangent."""
+    taken = {position for origin, position in spare.sources if origin is Origin.SEED}
+    given = {at: seed for at, seed in enumerate(cotangents) if seed is not None}
+    if not given or not given.keys() <= taken:
+        raise fault
+    _report(fault, call)
+    model, witnessed = next(iter(given.values())), {b: a for a, b in call.scan.result_witnesses}
+    seeds = list(cotangents)
+    for at, shape in enumerate(call.scan.result_shapes(*call.extent[:2])):
+        if at in taken and at not in given:
+            number, dtype = int(witnessed.get(at) in given), TORCH_DTYPES[call.scan.result_dtypes[at]]
+            seeds[at] = torch.full(call.extent.group_axis + shape, number, dtype=dtype, device=model.device)
+    return seeds
+
+
+def check_finite(fault: Fault, gradients: Iterable[Tensor | None]) -> None:
+    """Both fallbacks multiply by zero where the loop has no derivative at all, as at padding."""
+    if not all(gradient is None or gradient.isfinite().all() for gradient in gradients):
+        raise fault
+
+
+def _report(fault: Fault, call: Call) -> None:
+    report_fallback(
+        f"the derivative of the step {fault_in_words(fault)}", "a general derivative", call.forced
+    )
 
 
 def _interpret(scan: Scan, operands: Operands, extent: Extent) -> list[Tensor]:

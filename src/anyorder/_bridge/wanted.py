@@ -5,19 +5,19 @@ knows better, but a question about a leaf that `autograd.grad` was asked for rai
 small kernel. So questions are skipped where the answer is plain. A needless yes costs only time.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from anyorder import _torch
-from anyorder._bridge.vetting import Operands
 from anyorder._ir.scan import Role, Scan
 
 # The last backward that was asked for a weight. When one is asked for, the others nearly always are.
 _asked_for_weights: int | None = None
 
 
-def wanted_gradients(ctx: Any, scan: Scan, operands: Operands) -> tuple[bool, ...]:
+def wanted_gradients(ctx: Any, scan: Scan, operands: Sequence[object]) -> tuple[bool, ...]:
     global _asked_for_weights
     wanted, inputs = list(ctx.needs_input_grad[1:]), scan.positions
     if not inputs[Role.SEQUENCE] and not torch.is_grad_enabled():

@@ -1,7 +1,7 @@
 """`Scan`: a body, and the role of each value that enters or leaves it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -78,6 +78,10 @@ class Scan:
     # Pairs of positions: a value, and its witness.
     input_witnesses: tuple[tuple[int, int], ...] = ()
     result_witnesses: tuple[tuple[int, int], ...] = ()
+    # The inputs whose memory the caller may change after the launch, and those of them that the step copies.
+    # Both decide only what is kept for a backward, and are no part of the text.
+    borrowed: frozenset[int] = frozenset()
+    copied: frozenset[int] = frozenset()
 
     def __hash__(self) -> int:
         return self._hash
@@ -96,6 +100,12 @@ class Scan:
         """For each carry, its position among the inputs and its position among the results."""
         leaving = [i for i, port in enumerate(self.results) if port.role is Role.CARRY]
         return dict(zip(self.positions[Role.CARRY], leaving, strict=True))
+
+    def borrowing_as(self, original: "Scan", places: Sequence[tuple[int, int]]) -> "Scan":
+        """For a scan that is launched in place of another. `places` pairs that one's inputs with its own."""
+        borrowed = frozenset([own for source, own in places if source in original.borrowed])
+        copied = frozenset([own for source, own in places if source in original.copied])
+        return replace(self, borrowed=borrowed, copied=copied)
 
     def next_value(self, carry: int) -> int:
         """The node that the carry input takes at the next step."""

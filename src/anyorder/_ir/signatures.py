@@ -191,6 +191,8 @@ SIGNATURES = (
 ELEMENTWISE, VIEWS, REDUCTIONS, TERMS, ALONG_LAST_AXIS, ON_MATRICES = map(
     frozenset, (_ELEMENTWISE, _VIEWS, _REDUCTIONS, _TERMS, _ALONG_LAST_AXIS, _ON_MATRICES)
 )
+# The ops whose derivatives read no value.
+LINEAR = VIEWS | {Op.INPUT, Op.CONST, Op.CAST, Op.NEG, Op.ADD, Op.SUB, Op.JOIN, Op.SUM, Op.ALIAS, Op.DETACH}
 # The argument that must be an invariant input.
 INVARIANT_ARGUMENT = {Op.MATMUL: 1, Op.TAKE: 0}
 

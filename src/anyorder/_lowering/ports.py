@@ -23,6 +23,14 @@ class Port(NamedTuple):
     placement: Placement | None = None
     permutation: tuple[int, ...] | None = None
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the operand may share memory with a tensor of the caller's."""
+        term = self.term
+        while term.application is not None and term.application.op.is_view:
+            term = term.application.operands[0]
+        return term.leaf is not None and not term.is_number
+
 
 def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A Python number, or a compiler's symbol for one, as a tensor."""

@@ -351,6 +351,8 @@ def _close(
     scan = without_unit_axes(
         rows.graph.finish(values, reverse=looping.reverse, live=live, half_products=half)
     )
+    borrowed = frozenset([at for at, port in enumerate(rows.ports) if port.is_borrowed and at != scan.live])
+    scan = replace(scan, borrowed=borrowed, copied=borrowed & rows.copied)
     if len(scan.nodes) > MOST_TRACED_OPS:
         raise Unfusable(*TOO_MANY_OPS)
     if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):

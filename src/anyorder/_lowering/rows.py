@@ -39,6 +39,9 @@ _NEVER_READ = {
     "implicit",
 }
 
+# PyTorch's derivatives of these read only their results, where ours read their arguments.
+_SAVE_NO_ARGUMENT = {"reciprocal", "rdiv", "rtruediv", "tan", "max", "min"}
+
 
 class Operand(NamedTuple):
     """A tensor argument of an op, which is lowered only if its value is asked for."""
@@ -65,7 +68,11 @@ class Operand(NamedTuple):
         order = (
             None if permutation is None or list(permutation) == sorted(permutation) else tuple(permutation)
         )
-        return self.rows.input(Port(_before_rounding(self.term), None, order), Role.INVARIANT, shape)
+        source = _before_rounding(self.term)
+        value = self.rows.input(Port(source, None, order), Role.INVARIANT, shape)
+        if source is not self.term:
+            self.rows.note_copy(value)
+        return value
 
 
 class Site(NamedTuple):
@@ -104,6 +111,7 @@ class Rows:
         self.ports: list[Port] = []
         self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
         self.product_dtypes: set[torch.dtype] = set()  # Of the products with weights.
+        self.copied: set[int] = set()  # The inputs that the step reads through a copy, which the body omits.
         self._static_numbers = static_numbers
         self.natural = Placements(batch)
         self._values: dict[tuple[Term, Placement | None], Value] = {}
@@ -189,6 +197,12 @@ class Rows:
                 value = stored_as(value, term.dtype)
                 is_whole = math.prod(value.shape) == math.prod(shape)
                 self._values[term, place] = value.reshape(shape) if is_whole else value.broadcast(shape)
+                if not application.op.is_view:
+                    self.note_copy(value)
+            if application.name in _SAVE_NO_ARGUMENT:
+                for term, place in zip(application.operands, layout, strict=False):
+                    if (term, place) in self._values:
+                        self.note_copy(self._values[term, place])
             if len(self.graph.nodes) > 4 * MOST_TRACED_OPS:  # Many of these are reshapes, which will cancel.
                 raise Unfusable(*TOO_MANY_OPS)
         except Obstacle:
@@ -214,6 +228,13 @@ class Rows:
             self.ports.append(port)
             self._inputs[key] = self.graph.input(*key[1:])
         return self._inputs[key]
+
+    def note_copy(self, value: Value) -> None:
+        """PyTorch's ops would not save the tensor that this value is a view of."""
+        while value.node.op in VIEWS or value.node.op is Op.DETACH:
+            value = value.args[0]
+        if value.node.op is Op.INPUT:
+            self.copied.add(value.node.attrs[0])
 
     def number(self, number: float, dtype: DType) -> Value:
         """Most are inputs, so that a rate or a count that changes from call to call compiles nothing."""

@@ -18,6 +18,10 @@ _will_execute = optional("torch._C._will_engine_execute_node", lambda _: True)
 _top_hooks = needed("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 # A number for each call of the engine. Without it, each question is asked afresh.
 running_backward: Callable[[], int] = optional("torch._C._current_graph_task_id", itertools.count().__next__)
+_clear_saved = optional("torch._C._FunctionBase.maybe_clear_saved_tensors", lambda _: None)
+_CAN_FORESEE = all(
+    optional(f"torch._C.{name}", None) for name in ("_will_engine_execute_node", "_current_graph_task_id")
+)
 is_profiling: Callable[[], bool] = optional("torch.autograd._profiler_enabled", lambda: True)
 
 
@@ -46,7 +50,7 @@ def checkpoint_region() -> tuple[object | None, object | None]:
     return None, None
 
 
-def input_nodes(ctx: Any, inputs: Sequence[Tensor | None]) -> list[Any]:
+def input_nodes(ctx: Any, inputs: Sequence[object]) -> list[Any]:
     """The node that each input's gradient flows to. A Function has edges only for inputs that are tensors."""
     edges = iter(ctx.next_functions)
     return [None if tensor is None else next(edges)[0] for tensor in inputs]
@@ -61,6 +65,16 @@ def will_execute(node: Any) -> bool | None:
         return bool(_will_execute(node))
     except RuntimeError:
         return None
+
+
+def will_surely_execute(node: Any) -> bool | None:
+    """As `will_execute`, but None wherever that would only guess."""
+    return will_execute(node) if _CAN_FORESEE else None
+
+
+def free_saved_unless_retained(ctx: Any) -> None:
+    """Does for a Function's node what the running backward does for those that it passes."""
+    _clear_saved(ctx)
 
 
 def count_of_hooks(tensor: Tensor) -> int:

@@ -30,6 +30,14 @@ def inputs_behind(scan: Scan, strict: int, steps: int | None, chosen: tuple[bool
     return [bool(behind >> position & 1) for position in range(len(scan.inputs))]
 
 
+def inputs_of_results(scan: Scan, steps: int) -> list[frozenset[int]]:
+    """For a scan whose results are all a user's."""
+    inputs = range(len(scan.inputs))
+    return [
+        frozenset([at for at in inputs if link >> at & 1]) for link in _links(scan, len(scan.results), steps)
+    ]
+
+
 def _union(sets: Iterable[_Inputs]) -> _Inputs:
     return functools.reduce(operator.or_, sets, 0)
 

@@ -121,7 +121,7 @@ class Derivation:
             is_present = following.is_present().cast(flag.dtype) if following else flag.full(0)
             self._carries[flag.index] = (is_present, witness)
 
-    def needed(self, stop_at: int = 0) -> set[int]:
+    def needed(self, stop_at: int = 0, also: Iterable[int] = ()) -> set[int]:
         """The nodes that the targets depend on. Those before `stop_at` are listed but not followed."""
 
         def sources(index: int) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ class Derivation:
 
         roots = [value.index for _, terms, _ in self._results for value in terms]
         roots += [index for index, (_, target) in self._carries.items() if target is not None]
-        return closure(roots, sources)
+        return closure([*roots, *also], sources)
 
     def finish(self, reverse: bool) -> Derivative:
         live = self.scan.live

@@ -1,17 +1,20 @@
 """Finds the bodies in which a zero cannot stand for a derivative that is absent.
 
-It can while every value and slope is finite. We take the operands to be finite, and sums and products not to
-overflow, and then look for an op that could make an infinity or NaN of them.
+It can while every value and slope is finite. So we look for an op that could make an infinity or NaN of
+finite numbers, and for work that a result needs at some steps only: the others' data may hold anything.
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from anyorder._ir.ops import DType, Node, Op
-from anyorder._ir.scan import Scan
-from anyorder._ir.signatures import VIEWS
+from anyorder._ir.scan import Role, Scan
+from anyorder._ir.signatures import LINEAR, VIEWS
+from anyorder._transforms.analysis import differentiable_reads
 
 # Nearer to zero than this, the higher slopes of a root or a quotient overflow in float32.
 _CLEAR_OF_ZERO = 1e-9
@@ -24,16 +27,51 @@ class _Bounds(NamedTuple):
 
 
 def tracking_absence(scan: Scan) -> Scan:
-    """The scan, marked if its derivatives must track absence. Without carries or branches none need."""
-    if any(node.op is Op.GUARD for node in scan.nodes):  # The side of a branch that is not taken.
+    """The scan, marked if its derivatives must track absence."""
+    has_branches = any(node.op is Op.GUARD for node in scan.nodes)
+    # Without branches or carries, all steps are alike.
+    if has_branches or (scan.carries and (_has_hazard(scan) or _has_unused_steps(scan))):
         return dataclasses.replace(scan, tracks_absence=True)
+    return scan
+
+
+def _has_unused_steps(scan: Scan) -> bool:
+    """Whether the gradient of some result passes through a product or a function at some steps only.
+
+    The last step is let off if the result is a final carry that reads all of that step's data, as an LSTM's
+    cell state does. A NaN in the data then makes the loop's gradient NaN as well.
+    """
+    behind: list[int] = []  # These are all sets of nodes, with one bit for each.
+    slopes = data = 0
+    for index, node in enumerate(scan.nodes):
+        behind.append(
+            functools.reduce(operator.or_, [behind[i] for i in differentiable_reads(node)], 1 << index)
+        )
+        if node.op not in LINEAR:
+            slopes |= 1 << index
+        elif index in scan.positions[Role.SEQUENCE] or (len(node.args) == 1 and data >> node.args[0] & 1):
+            data |= 1 << index
+    for role, terms in scan.results:
+        last = functools.reduce(operator.or_, [behind[term] for term in terms])
+        history = [last]  # What has a gradient at each step, from the last one back.
+        for _ in range(len(scan.carries) + 1):
+            carried = [behind[scan.next_value(carry)] for carry in scan.carries if history[-1] >> carry & 1]
+            history.append(functools.reduce(operator.or_, carried, 0 if role is Role.CARRY else last))
+        if role is Role.CARRY and not (last ^ history[1]) & data and not last & ~history[1]:
+            del history[0]
+        if any((earlier ^ history[0]) & slopes for earlier in history):
+            return True
+    return False
+
+
+def _has_hazard(scan: Scan) -> bool:
     bounds: list[_Bounds] = []
-    for node in scan.nodes if scan.carries else ():
+    for node in scan.nodes:
         args = [bounds[arg] for arg in node.args]
         if node.dtype.is_float and _is_hazard(node, args):
-            return dataclasses.replace(scan, tracks_absence=True)
+            return True
         bounds.append(_bounds(scan, node, args))
-    return scan
+    return False
 
 
 def _is_hazard(node: Node, args: Sequence[_Bounds]) -> bool:

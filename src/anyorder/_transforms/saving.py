@@ -16,6 +16,7 @@ from anyorder._ir.ops import DType, Node, Op
 from anyorder._ir.scan import Result, Role, Scan
 from anyorder._ir.signatures import ON_MATRICES
 from anyorder._transforms.analysis import closure
+from anyorder._transforms.derivation import Origin
 from anyorder._transforms.vjp import backward_body
 
 _START, _END = -1, -2
@@ -26,13 +27,23 @@ _DWARFING = 4
 _WORK_FOR_A_BYTE = 16  # Multiply-adds that take as long as a byte's trip to fresh memory and back.
 
 
-def with_saved(scan: Scan, visible: int, wanted: tuple[bool, ...]) -> Scan:
-    """Appends, as differentiable sequences, what gradients for `wanted` need and is not yet saved."""
-    work = backward_body(scan, visible, (True,) * len(scan.results), wanted)
+def with_saved(
+    scan: Scan,
+    visible: int,
+    wanted: tuple[bool, ...],
+    seeded: tuple[bool, ...] | None = None,
+    changeable: frozenset[int] = frozenset(),
+) -> Scan:
+    """Appends, as differentiable sequences, what gradients for `wanted` need and is not yet saved.
+
+    By default every result is `seeded`. The backward may not read the input sequences that are `changeable`.
+    """
+    work = backward_body(scan, visible, seeded or (True,) * len(scan.results), wanted)
     read = [index for index in work.needed(stop_at=len(scan.nodes)) if index < len(scan.nodes)]
     # With other seeds, a backward may guard the same value by another condition.
     read += [arg for index in read if scan.nodes[index].op is Op.GUARD for arg in scan.nodes[index].args]
     at_hand = {index for index, (role, _) in work.given.items() if role is not Role.CARRY}
+    at_hand -= {index for index in changeable if work.given[index][1].origin is Origin.OPERAND}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
         return () if index in at_hand or scan.nodes[index].op in _NEVER_REPEATED else scan.nodes[index].args

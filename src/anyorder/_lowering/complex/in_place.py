@@ -22,11 +22,13 @@ def in_pairs(
     """None if nothing is gained. Single numbers stay apart, since kernels read those at any stride."""
     graph, new_ports, args = Graph(), [], []
     wholes: dict[object, Value] = {}
+    places: list[tuple[int, int]] = []
     for port, wanted in zip(ports, scan.inputs, strict=True):
         part, (role, shape, dtype) = port.term.part, wanted
         if part is None or role is not Role.SEQUENCE or not shape:
             new_ports.append(port)
             args.append(graph.input(*wanted))
+            places.append((len(places), len(new_ports) - 1))
             continue
         key = port.term.position, port.placement, shape
         if key not in wholes:
@@ -35,6 +37,7 @@ def in_pairs(
             )
             wholes[key] = graph.input(role, (*shape, 2), dtype)
         args.append(wholes[key].slice(len(shape), part, part + 1).reshape(shape))
+        places.append((len(places), wholes[key].node.attrs[0]))
     found = list(zip([result.role for result in scan.results], graph.inline(scan, args), strict=True))
     new_outlets: list[Outlet] = []
     results, still_apart, at = [], [], 0
@@ -54,4 +57,6 @@ def in_pairs(
     paired = graph.finish_like(
         scan, results + found[at:], live=None if scan.live is None else args[scan.live]
     )
-    return InPairs(paired, tuple(new_ports), tuple(new_outlets), tuple(still_apart))
+    return InPairs(
+        paired.borrowing_as(scan, places), tuple(new_ports), tuple(new_outlets), tuple(still_apart)
+    )

@@ -24,13 +24,14 @@ class Padded:
 
     def __init__(self, exact: Scan, match: Match, roomy: Roomy, launches: Counter[None]) -> None:
         self._exact, self._roomy, self._sources, self._values = exact, roomy, match.sources, match.values
+        self._scan = roomy.scan.borrowing_as(exact, [(source, at) for at, source in enumerate(match.sources)])
         self._all_launches, self._launches, self._has_settled = launches, 0, False
         self._extras: dict[torch.device, list[Tensor]] = {}
 
     def launch(
         self, launch: Launch, operands: Sequence[Tensor | None], steps: int, batch: int
     ) -> list[Tensor]:
-        exact, scan = self._exact, self._roomy.scan
+        exact, scan = self._exact, self._scan
         # Anomaly detection would take a NaN among the spare elements of a gradient for the user's.
         if as_first_run(self._counted() or torch.is_anomaly_enabled()) or _torch.is_recording():
             return launch(exact, operands, steps, batch)

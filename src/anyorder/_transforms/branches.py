@@ -1,0 +1,78 @@
+"""Shares a launch's results among nodes of autograd's graph, where one node would differ from the loop.
+
+A backward frees what a node has saved, and visits all that the node is linked to. So results whose graphs
+share no saved tensor in the loop get separate nodes, and so do results that lead to different parts of the
+outside graph. Most launches have one branch.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from anyorder._ir.ops import Op
+from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import LINEAR
+from anyorder._transforms.analysis import differentiable_reads, downstream, upstream
+from anyorder._transforms.dependence import inputs_of_results
+from anyorder._transforms.derivation import positions
+from anyorder._transforms.keeping import Keep, behind_derivatives, with_keeps
+
+Links = tuple[frozenset[int], ...]  # For each result, the inputs that need a gradient and lead to it.
+
+
+class Branch(NamedTuple):
+    results: frozenset[int]  # Those that it returns, the saved ones included.
+    inputs: frozenset[int]  # Those that it is linked to.
+    cut: tuple[int, ...]  # The others that need a gradient.
+    serves: frozenset[int]  # The visible results for whose backward it keeps enough.
+    overlaps: frozenset[int]  # The visible results whose graphs a backward through it would free in part.
+    keep: Keep
+
+
+class Branching(NamedTuple):
+    scan: Scan  # With its saved results.
+    branches: tuple[Branch, ...]  # Each comes before any whose work it could take over.
+    partial: tuple[int, ...]  # The inputs that lead to some of the results that have a graph, but not to all.
+
+
+def links_of(scan: Scan, steps: int, wanted: tuple[bool, ...]) -> Links:
+    links = []
+    for position, inputs in enumerate(inputs_of_results(scan, steps)):
+        # A backward of the user's own may read a tensor that its forward does not.
+        customs = [at for at in behind_derivatives(scan, [position]) if scan.nodes[at].op is Op.CUSTOM]
+        read = upstream(
+            scan, [arg for at in customs for arg in scan.nodes[at].args[1:]], differentiable_reads
+        )
+        own = inputs.intersection(positions(wanted))
+        links.append(own and own | read.intersection(positions(wanted)))
+    for value, witness in scan.result_witnesses:
+        links[witness] = links[value]
+    return tuple(links)
+
+
+def branching(scan: Scan, links: Links, exposed: frozenset[int]) -> Branching:
+    """`exposed` are the inputs that a needless visit could harm. With no graph at all there is no branch."""
+    linked, graphs = frozenset().union(*links), [at for at, inputs in enumerate(links) if inputs]
+    wanted = tuple([at in linked for at in range(len(scan.inputs))])
+    saving = {at for at in downstream(scan, linked, differentiable_reads) if scan.nodes[at].op not in LINEAR}
+    behind = {at: saving & upstream(scan, scan.results[at].terms, differentiable_reads) for at in graphs}
+    behind |= {witness: behind[value] for value, witness in scan.result_witnesses if value in behind}
+    overlaps = {a: frozenset([b for b in graphs if behind[a] & behind[b]]) for a in graphs}
+    members: dict[tuple[frozenset[int], frozenset[int]], list[int]] = defaultdict(list)
+    for at in sorted(graphs, key=lambda at: (-len(links[at] & exposed), -len(overlaps[at]))):
+        members[overlaps[at], links[at] & exposed].append(at)
+    served = {own: frozenset([at for at in graphs if overlaps[at] <= own]) for own, _ in members}
+    fuller, keeps = with_keeps(scan, list(served.values()), wanted)
+    keep_of = dict(zip(served, keeps, strict=True))
+
+    branches: list[Branch] = []
+    for (own, reached), results in members.items():
+        # Saved results stay outputs even if unread, since nothing else would own them.
+        saved = keep_of[own].saved if len(members) > 1 else range(len(links), len(fuller.results))
+        constants = [] if branches else [at for at, inputs in enumerate(links) if not inputs]
+        inputs = linked - exposed | reached
+        cut = tuple([at for at in range(len(scan.inputs)) if at not in inputs])
+        branches.append(
+            Branch(frozenset([*results, *constants, *saved]), inputs, cut, served[own], own, keep_of[own])
+        )
+    partial = tuple([at for at in sorted(linked) if any(at not in links[result] for result in graphs)])
+    return Branching(fuller, tuple(branches), partial)
