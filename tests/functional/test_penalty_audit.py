@@ -1,9 +1,12 @@
 """Wherever a hand-written op sits in a critic, the penalty's gradient is right or there is an error."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -106,6 +109,39 @@ class Exp(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
+def swish_that_keeps(keep, recall):
+    class KeepsItsGate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale=1.0):
+            ctx.save_for_backward(x)
+            ctx.gate = keep(x.sigmoid())
+            return scale * x * x.sigmoid()
+
+        @staticmethod
+        def backward(ctx, grad):
+            gate = recall(ctx.gate)
+            return grad * gate * (1 + ctx.saved_tensors[0] * (1 - gate)), None
+
+    return lambda x: KeepsItsGate.apply(x, 1.0)
+
+
+class ScalesByAKernel(torch.autograd.Function):
+    """What it keeps has no graph, and needs none."""
+
+    @staticmethod
+    def forward(ctx, x, kernel):
+        ctx.flipped = kernel.flip(0)
+        return x.sin() * ctx.flipped, ctx.save_for_backward(x)
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return cosine(grad, *ctx.saved_tensors) * ctx.flipped, None
+
+
+def kernel_for(x):
+    return torch.linspace(1, 2, x.shape[-1], dtype=x.dtype)
+
+
 @torch.library.custom_op("penalty_audit::sin", mutates_args=())
 def library_sin(x: torch.Tensor) -> torch.Tensor:
     return x.sin()
@@ -127,6 +163,9 @@ WRONG = {
     "frees its state": FreesItsState.apply,
     "keeps its input": lambda x: KeepsItsInput.apply(x)[0],
     "library op": library_sin,
+    "keeps an intermediate": swish_that_keeps(torch.clone, torch.clone),
+    "keeps one as an array": swish_that_keeps(array, torch.from_numpy),
+    "detaches one use": op(lambda grad, x: cosine(grad, 0.9 * x + 0.1 * x.detach())),
 }
 # Each with the same function in PyTorch's own ops.
 RIGHT = {
@@ -138,6 +177,10 @@ RIGHT = {
     "relu by numpy": (op(lambda grad, x: grad * torch.from_numpy(array(x) > 0), torch.relu), torch.relu),
     "relu by mask": (MaskedRelu.apply, torch.relu),
     "abs": (op(lambda grad, x: grad * x.detach().sign(), torch.abs), torch.abs),
+    "constant": (
+        lambda x: ScalesByAKernel.apply(x, kernel_for(x))[0],
+        lambda x: x.sin() * kernel_for(x).flip(0),
+    ),
     "steps": (op(lambda grad, x: torch.zeros_like(x), torch.round), torch.round),
 }
 PLACES = {
@@ -182,9 +225,14 @@ def test_a_backward_outside_autograd_is_refused(case, place, penalty):
         "numpy float32 factor",
         "keeps its input",
         "library op",
+        "keeps an intermediate",
+        "keeps one as an array",
+        "detaches one use",
     ):
         # What these drop does not depend on the weights.
-        expected = weight_gradients(Critic(torch.sin, place), penalty)
+        expected = weight_gradients(
+            Critic(F.silu if case.startswith(("keeps an", "keeps one")) else torch.sin, place), penalty
+        )
         torch.testing.assert_close(weight_gradients(critic, penalty), expected)
         return
     with pytest.raises(
@@ -204,6 +252,9 @@ def test_in_narrow_types(dtype):
     weight_gradients(Critic(RIGHT["relu"][0], "middle", dtype))
     with pytest.raises(RuntimeError, match="outside autograd"):
         weight_gradients(Critic(WRONG["detached input"], "middle", dtype))
+    weight_gradients(Critic(RIGHT["sine"][0], "middle", dtype))
+    with pytest.raises(RuntimeError, match="its forward worked out"):
+        weight_gradients(Critic(WRONG["keeps an intermediate"], "middle", dtype))
 
 
 class KeepsANumber(torch.autograd.Function):
@@ -228,6 +279,10 @@ class SineInPlace(torch.autograd.Function):
     backward = staticmethod(once_differentiable(lambda ctx, grad: grad * ctx.slope))
 
 
+class UnmarkedSineInPlace(SineInPlace):
+    backward = staticmethod(lambda ctx, grad: grad * ctx.slope)
+
+
 def on_a_view(change):
     return lambda x: (change(x[:, :2]), x)[1]
 
@@ -237,9 +292,10 @@ def on_a_view(change):
     [
         KeepsANumber.apply,
         on_a_view(SineInPlace.apply),
+        on_a_view(UnmarkedSineInPlace.apply),
         lambda x: torch.distributions.Dirichlet(x.exp()).rsample()[:, 0],
     ],
-    ids=["keeps a number", "writes into a view", "PyTorch's own"],
+    ids=["keeps a number", "writes into a view", "unmarked", "PyTorch's own"],
 )
 def test_a_last_op_that_is_hard_to_see_is_refused(f):
     with pytest.raises(RuntimeError, match="cannot be differentiated"):
@@ -260,11 +316,13 @@ def test_a_detached_value_that_starts_at_zero_is_refused():
         weight_gradients(critic)
 
 
+@pytest.mark.parametrize("share", [0.1, 1.0])
 @pytest.mark.parametrize("head", [0.0, 1.0])
-def test_a_detached_cotangent_is_refused(head):
-    critic = Critic(op(lambda grad, x: cosine(grad.detach(), x)), "middle")
+def test_a_detached_cotangent_is_refused(head, share):
+    mixed = Tensor.detach if share == 1 else lambda grad: grad.lerp(grad.detach(), share)
+    critic = Critic(op(lambda grad, x: cosine(mixed(grad), x)), "middle")
     nn.init.constant_(critic.head.weight, head)
-    with pytest.raises(RuntimeError, match="outside autograd"):
+    with pytest.raises(RuntimeError, match="outside autograd" if share == 1 else "detaches one use"):
         weight_gradients(critic)
 
 
@@ -298,7 +356,7 @@ def test_under_torch_func(place, per_sample):
 
     for case in ("sine", "relu"):
         torch.testing.assert_close(*map(gradients, RIGHT[case]))
-    for case in ("once_differentiable", "no_grad"):
+    for case in ("once_differentiable", "no_grad", "detaches one use"):
         with pytest.raises(RuntimeError, match="cannot be differentiated"):
             gradients(WRONG[case])
 
@@ -322,10 +380,47 @@ def test_a_compiled_op_before_a_sum_is_refused():
 
 def test_the_critic_is_called_once_and_the_random_state_is_as_without_the_audit():
     calls = []
-    noisy = op(lambda grad, x: grad * (x > 0) * (torch.rand(()) < 2), lambda x: calls.append(x) or x.relu())
-    critic = Critic(noisy, "middle")
+    noisy = op(lambda grad, x: grad * (x > 0) * (torch.rand(()) < 2), torch.relu)
+    critic = Critic(lambda x: calls.append(x) or noisy(x), "middle")
     torch.manual_seed(1)
     expected = torch.rand(()), torch.rand(())
     torch.manual_seed(1)
     weight_gradients(critic)
     assert (len(calls), torch.rand(())) == (1, expected[1])
+
+
+def test_an_op_is_run_again_only_the_first_time_that_it_is_met():
+    calls, tracer = [], sys.gettrace()
+    critic = Critic(op(cosine, lambda x: calls.append(x) or x.sin()), "middle")
+    weight_gradients(critic)
+    assert len(calls) > 1
+    calls.clear()
+    weight_gradients(critic)
+    assert len(calls) == 1
+    assert sys.gettrace() is tracer
+    assert "__init__" not in vars(torch.autograd.function.BackwardCFunction)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("seed", range(3))
+def test_sums_over_many_masks_are_not_taken_for_a_smooth_change(seed, dtype):
+    class ReluLayer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            assert x.dtype is dtype  # As a kernel may.
+            y = (x @ weight).relu()
+            ctx.save_for_backward(x, weight, (y > 0).to(dtype))
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight, mask = ctx.saved_tensors
+            return (grad * mask) @ weight.T, x.T @ (grad * mask)
+
+    torch.manual_seed(seed)
+    weight, x = torch.randn(256, 256, dtype=dtype, requires_grad=True), torch.randn(300, 256, dtype=dtype)
+    critics = [
+        lambda x, f=f: f(x @ weight / 16, weight) for f in (ReluLayer.apply, lambda x, w: (x @ w).relu())
+    ]
+    found, expected = (torch.autograd.grad(anyorder.r1_penalty(critic, x), weight) for critic in critics)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)

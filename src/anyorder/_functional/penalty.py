@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._functional.options import from_numpy
-from anyorder._functional.penalty_audit import audited_gradients
+from anyorder._functional.penalty_audit import audited_gradients, collecting_suspects
 from anyorder._torch import transforms_active
 
 Critic = Callable[..., Tensor]
@@ -157,10 +157,11 @@ def _differentiate(
     with torch.inference_mode(False), torch.enable_grad():
         if not is_transformed:
             points = [(point.clone() if point.is_inference() else point).requires_grad_() for point in points]
-        score = total_score(points)
+        with collecting_suspects(wants_graph, sees_weights=not is_transformed) as suspects:
+            score = total_score(points)
         gradients: Sequence[Tensor | None] = [None] * len(points)
         if score.requires_grad and wants_graph:
-            gradients = audited_gradients(score, points, sees_weights=not is_transformed)
+            gradients = audited_gradients(score, points, suspects, sees_weights=not is_transformed)
         elif score.requires_grad:
             gradients = torch.autograd.grad(score, points, allow_unused=True)
     if all(gradient is None for gradient in gradients):

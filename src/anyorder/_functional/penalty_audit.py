@@ -2,12 +2,13 @@
 
 PyTorch takes whatever a hand-written backward computes outside autograd for a constant, with no error. So
 each such backward is watched, and one whose graph lacks a tensor that it was given is run again, on copies,
-to learn whether that tensor matters. The critic itself is never called again.
+to learn whether that tensor matters. What its graph cannot show is left to `penalty_slopes`. The critic
+itself is never called again.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from anyorder import _torch
 from anyorder._bridge.autograd_graph import nodes_behind, nodes_from
+from anyorder._functional.penalty_slopes import Gap, gaps_in
 
 Gradients = Sequence[Tensor | None]
 
@@ -27,6 +29,7 @@ _COMPILED = (
 _REMEDY = "Write that backward in differentiable operations, on the Function's saved inputs and outputs."
 _OPAQUE = f"is marked once_differentiable, or runs in NumPy, in a kernel or under no_grad. {_REMEDY}"
 _PARTLY_OPAQUE = f"reads a tensor outside autograd, by .detach(), NumPy, no_grad or a kernel. {_REMEDY}"
+_UNSEEN = f"uses something that its forward worked out, or detaches one use of a tensor. {_REMEDY}"
 
 # These nodes are meant to raise when reached, but are not linked to the weights. `autograd.grad` and
 # `backward(inputs=...)` therefore prune them, and the penalty would add nothing, with no error.
@@ -41,7 +44,38 @@ _TRUSTED = ("anyorder.", "torch.")
 _UNTRUSTED = ("torch._library", "torch.distributions", "torch.cuda.graphs", "torch.xpu.graphs")
 
 
-def audited_gradients(score: Tensor, points: Sequence[Tensor], sees_weights: bool) -> Gradients:
+class Suspect(NamedTuple):
+    """A call of an op whose backward has gaps in its graph, and the node that made each of its arguments."""
+
+    node: Any
+    gaps: list[Gap]
+    sources: dict[int, list[Any]]
+
+
+@contextlib.contextmanager
+def collecting_suspects(is_wanted: bool, sees_weights: bool) -> Iterator[list[Suspect]]:
+    """Under `torch.func` an op is seen where it reaches plain tensors, none of which shows its graph."""
+    suspects: list[Suspect] = []
+
+    def observe(node: Any) -> Callable[[list[Any]], None] | None:
+        def examine(args: list[Any]) -> None:
+            reals = {at: x for at, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point()}
+            varying = [at for at, x in reals.items() if x.numel() and (x.requires_grad or not sees_weights)]
+            if varying and (gaps := gaps_in(function, args, varying)):
+                with torch.enable_grad():
+                    suspects.append(Suspect(node, gaps, {at: _nodes_of([args[at]]) for at in varying}))
+
+        function = _torch.function_of(node)
+        is_tried = _is_untrusted(function) and function.__name__ != _COMPILED_NAME
+        return examine if is_tried and not _torch.transforms_active() else None
+
+    with _torch.observing_functions(observe) if is_wanted else contextlib.nullcontext():
+        yield suspects
+
+
+def audited_gradients(
+    score: Tensor, points: Sequence[Tensor], suspects: Sequence[Suspect], sees_weights: bool
+) -> Gradients:
     """The score's gradients at the points, with a graph.
 
     Under `torch.func` the weights belong to an outer graph, so any tensor may depend on them.
@@ -57,6 +91,12 @@ def audited_gradients(score: Tensor, points: Sequence[Tensor], sees_weights: boo
     for node in nodes_behind(gradient for gradient in gradients if gradient is not None):
         if node.name() in _DEAD_ENDS:
             _refuse(_DEAD_ENDS[node.name()])
+    for suspect in suspects:
+        # An op that wrote into a view is hidden in another node.
+        own = [watch for watch in watches if watch.node is suspect.node]
+        own = own or [watch for watch in watches if watch.node.name().endswith("CopySlices")]
+        if not sees_weights or any(watch.loses(suspect, gap) for watch in own for gap in suspect.gaps):
+            _refuse(f"the critic calls {_torch.function_of(suspect.node).__name__}, whose backward {_UNSEEN}")
     return gradients
 
 
@@ -97,6 +137,14 @@ class _Watch:
             )
         if self._is_python and name != _COMPILED_NAME and self._drops_a_tensor():
             _refuse(f"the critic calls {name}, whose backward {_PARTLY_OPAQUE}")
+
+    def loses(self, suspect: Suspect, gap: Gap) -> bool:
+        """Whether the gap lies between a weight and the gradient at the points."""
+        leaves = [getattr(node, "variable", None) for node in nodes_from(suspect.sources[gap.result])]
+        if not self._results or not any(x is point for x in leaves for point in self._points):
+            return False
+        sources = _nodes_of(self._cotangents) if gap.source is None else suspect.sources[gap.source]
+        return self._has_weights(sources)
 
     def _may_depend_on_weights(self) -> bool:
         live = _nodes_of(self._cotangents)
@@ -165,9 +213,12 @@ def _is_foreign(node: Any) -> bool:
     name: str = node.name()
     if not isinstance(node, BackwardCFunction):
         return "CppNode" in name or name.endswith("CopySlices")  # It hides whichever op wrote into a view.
-    module = _torch.module_of(_torch.function_of(node))
-    is_compiled = name == f"{_COMPILED_NAME}Backward"
-    return is_compiled or module.startswith(_UNTRUSTED) or not module.startswith(_TRUSTED)
+    return name == f"{_COMPILED_NAME}Backward" or _is_untrusted(_torch.function_of(node))
+
+
+def _is_untrusted(function: Any) -> bool:
+    module = _torch.module_of(function)
+    return module.startswith(_UNTRUSTED) or not module.startswith(_TRUSTED)
 
 
 def _is_cut(result: Tensor) -> bool:

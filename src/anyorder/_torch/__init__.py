@@ -7,6 +7,7 @@ from anyorder._torch.dynamo import *
 from anyorder._torch.engine import *
 from anyorder._torch.fakes import *
 from anyorder._torch.forward_mode import *
+from anyorder._torch.function_calls import *
 from anyorder._torch.functionalize import *
 from anyorder._torch.modes import *
 from anyorder._torch.modules import *
