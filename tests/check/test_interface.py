@@ -80,10 +80,32 @@ def test_inputs_that_require_grad_are_the_only_ones_checked():
     assert report.notes == ["Not checked, as they do not require grad: y."]
 
 
-def test_a_tensor_that_is_closed_over_is_mentioned_and_gets_no_grad():
-    weight = randn(3, requires_grad=True)
-    assert "1 other tensor" in anyorder.check_gradients(lambda x: x * weight, randn(3)).notes[0]
+def test_every_trainable_tensor_that_cannot_be_checked_is_named():
+    weight, cut, unused, base = (randn(3, requires_grad=True) for _ in range(4))
+    table, derived = {"deep": [[[[torch.nn.Linear(3, 3, bias=False)]]]]}, base * 2
+
+    def function(x):
+        own = torch.ones(3, requires_grad=True)
+        return table["deep"][0][0][0][0](x * weight * cut.detach() * derived * own) if x.ndim else unused
+
+    names = {"weight", "cut", "table['deep'][0][0][0][0].weight", "a Tensor of shape (3,)"}
+    assert set(anyorder.check_gradients(function, randn(3)).outside) == names
+    with pytest.warns(UserWarning, match="though they require grad: .*weight"):
+        anyorder.assert_gradients(function, randn(3))
     assert weight.grad is None
+
+
+def test_a_modules_trainable_buffers_and_attributes_are_checked():
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x * self.gain.detach() + self.shifts[0]
+
+    module = Scaled()
+    module.register_buffer("gain", randn(3, requires_grad=True))
+    module.shifts = [randn(3, requires_grad=True)]
+    report = anyorder.check_gradients(module, randn(3), order=1)
+    assert report.names == ["x", "gain", "shifts[0]"]
+    assert [finding.name for finding in report.findings] == ["gain"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anyorder._check import graph
+from anyorder._check.outside import outside_tensors
 from anyorder._check.probe import Probe, relative_difference
 from anyorder._check.reference import Reference, compare_with, pair_with
 from anyorder._check.report import Fault, Finding, GradientReport, list_unopened
@@ -69,13 +69,14 @@ def assert_gradients(
 ) -> None:
     """Runs `check_gradients`, and raises an `AssertionError` that holds the report if it finds a fault.
 
-    It warns if finite differences could not resolve a gradient either way, or an output could not be opened.
+    It warns if finite differences could not resolve a gradient either way, if an output could not be opened,
+    or if `fn` uses a trainable tensor that is neither an input nor in a module. The warning names each.
     """
     __tracebackhide__ = True  # pytest then points at the caller.
     report = check_gradients(fn, inputs, order=order, reference=reference)
     if not report.ok:
         raise AssertionError(report)
-    if report.is_unresolved or report.unopened:
+    if report.is_unresolved or report.unopened or report.outside:
         warnings.warn(f"Some gradients could not be checked.\n{report}", stacklevel=2)
 
 
@@ -91,8 +92,10 @@ def _check(subject: Subject, report: GradientReport) -> None:
         report.notes.append(f"Not checked, as they are not tensors: {list_unopened(report.unopened)}.")
     if subject.constants:
         report.notes.append(f"Not checked, as they do not require grad: {', '.join(subject.constants)}.")
-    if count := graph.count_outside_leaves(probe):
-        report.notes.append(f"Not checked: {count} other tensor(s) that require grad. Pass them as inputs.")
+    report.outside = outside_tensors(probe, subject)
+    if report.outside:
+        names = ", ".join(report.outside)
+        report.notes.append(f"Not checked, though they require grad: {names}. Pass them as inputs.")
     report.findings += _unusable_outputs(probe)
     if not report.ok:
         return

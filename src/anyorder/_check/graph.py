@@ -69,13 +69,6 @@ def is_torchscript(probe: Probe) -> bool:
         return any("DifferentiableGraph" in node.name() for node in nodes(run))
 
 
-def count_outside_leaves(probe: Probe) -> int:
-    """How many tensors would get a gradient, though they are not among the variables."""
-    with probe.run() as run:
-        leaves = {id(node.variable) for node in nodes(run) if hasattr(node, "variable")}
-        return len(leaves - set(map(id, run.leaves)))
-
-
 def source_of_nan(probe: Probe) -> str | None:
     """The first op whose backward returns something that is not finite."""
     with probe.run() as run:

@@ -51,6 +51,8 @@ class GradientReport:
     statuses: dict[tuple[str, int], str] = field(default_factory=dict)
     # The type of each part of the result that may hold numbers, but could not be opened.
     unopened: dict[str, str] = field(default_factory=dict)
+    # The trainable tensors that the function uses, but that are neither inputs nor in its modules.
+    outside: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

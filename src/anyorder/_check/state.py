@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyorder._check.tree import map_tensors
+from anyorder._check.tree import map_tensors, named_tensors
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SEARCH_DEPTH = 3  # Enough for a lambda that calls a helper that uses `self.model`.
@@ -30,11 +30,11 @@ def reachable(value: Any, name: str = "", depth: int = _SEARCH_DEPTH) -> Iterato
         yield from reachable(value.func, name, depth)
         yield from reachable([*value.args, *value.keywords.values()], "args", depth)
     elif depth > 0:
-        for inner_name, inner in _references(value, name).items():
+        for inner_name, inner in references(value, name).items():
             yield from reachable(inner, inner_name, depth - 1)
 
 
-def _references(value: Any, name: str) -> dict[str, Any]:
+def references(value: Any, name: str) -> dict[str, Any]:
     if inspect.isfunction(value):
         return _variables_of(value)
     if isinstance(value, list | tuple | dict):
@@ -63,6 +63,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names_in(constant)
+
+
+def trainable_extras(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """The leaves that require grad among a module's buffers and plain attributes, and its children's."""
+    found: dict[str, Tensor] = dict(module.named_buffers(prefix))
+    for path, part in module.named_modules(prefix=prefix):
+        for key in sorted(vars(part).keys() - _MODULE_INTERNALS):
+            found |= named_tensors(vars(part)[key], f"{path}.{key}".lstrip("."))
+    known = set(map(id, module.parameters()))
+    return {name: x for name, x in found.items() if x.requires_grad and x.is_leaf and id(x) not in known}
 
 
 @contextmanager

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from anyorder._check.outputs import Outputs
-from anyorder._check.state import RandomState, reachable, substituted, switch_off_deliberate_shortcuts
+from anyorder._check.state import (
+    RandomState,
+    reachable,
+    substituted,
+    switch_off_deliberate_shortcuts,
+    trainable_extras,
+)
 from anyorder._check.tree import map_tensors, named_tensors
 
 
@@ -38,10 +44,10 @@ class Subject:
         self.unopened: dict[str, str] = {}
 
         args, kwargs = self.arguments
-        named_arguments = {**dict(zip(_argument_names(fn, len(args)), args, strict=True)), **kwargs}
+        self.named_arguments = {**dict(zip(_argument_names(fn, len(args)), args, strict=True)), **kwargs}
         self.inputs: dict[str, Tensor] = {}
         found = list(reachable(fn))
-        for name, argument in named_arguments.items():
+        for name, argument in self.named_arguments.items():
             self.inputs.update(named_tensors(argument, name))
             found += reachable(argument, name, depth=0)
         roots = [(name, each) for name, each in found if isinstance(each, nn.Module)]
@@ -51,7 +57,7 @@ class Subject:
         self.parameters = {
             f"{name} (parameter)" if name in self.inputs else name: parameter
             for prefix, root in roots
-            for name, parameter in root.named_parameters(prefix)
+            for name, parameter in (*root.named_parameters(prefix), *trainable_extras(root, prefix).items())
         }
         for name, parameter in self.parameters.items():
             if nn.parameter.is_lazy(parameter):
