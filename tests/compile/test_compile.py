@@ -300,3 +300,45 @@ def test_recompute_says_that_it_has_no_effect():
     module = model("RNN")
     with anyorder.recompute(2), pytest.warns(FallbackWarning, match="no effect on compiled code"):
         assert_same_as_eager(compiled(module), module, sequence(4, 3))
+
+
+def through_a_helper(h):
+    return getattr(2 * h, "requires_grad", None)
+
+
+QUESTIONS = {
+    "requires_grad": lambda h, start: h.requires_grad,
+    "through a helper": lambda h, start: through_a_helper(h),
+    "is": lambda h, start: h is start,
+    "is not": lambda h, start: start is not h,
+    "is_leaf": lambda h, start: h.is_leaf,
+    "Parameter": lambda h, start: isinstance(h, torch.nn.Parameter),
+}
+
+
+@pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_about_the_carry_gets_the_loops_answer_at_each_step(name):
+    start, ask = torch.nn.Parameter(torch.ones(3, 2), requires_grad=False), QUESTIONS[name]
+
+    def run(scan, xs):
+        return scan(lambda h, x: (h + x if ask(h, start) else h - x, h * 1), start, xs)
+
+    xs = torch.randn(4, 3, 2, requires_grad=True)
+    assert_close(compiled(run, backend="eager", fullgraph=False)(anyorder.scan, xs), run(loop, xs))
+
+
+def test_questions_that_have_one_answer_keep_the_graph_whole():
+    weight, other = torch.randn(2, requires_grad=True), torch.randn(2)
+
+    def run(scan, xs):
+        scale = 2 * weight
+
+        def step(h, x):
+            is_usual = h is not None and h.dtype is torch.float32 and weight is not other
+            return (h * weight + x if is_usual and weight.requires_grad and scale.requires_grad else h), h * 1
+
+        return scan(step, xs[0], xs)
+
+    xs = torch.randn(4, 3, 2)
+    assert_close(compiled(run, backend="eager")(anyorder.scan, xs), run(loop, xs))

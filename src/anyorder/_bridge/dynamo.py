@@ -30,6 +30,11 @@ def count_python_draws() -> int:
     return _torch.draws_that_dynamo_defers()
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def count_questions() -> int:
+    return _torch.questions_that_dynamo_answered()
+
+
 break_graph = _torch.graph_breaker()
 
 

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, fx
 
 from anyorder._bridge.autograd_graph import nodes_behind
-from anyorder._bridge.dynamo import Subgraph, break_graph, count_python_draws, in_forward_mode
+from anyorder._bridge.dynamo import (
+    Subgraph,
+    break_graph,
+    count_python_draws,
+    count_questions,
+    in_forward_mode,
+)
 from anyorder._loops.loop import Invoke, Loop, directly
 from anyorder._loops.running import run_loop
 from anyorder._lowering.refusal import Unfusable
@@ -34,7 +40,12 @@ def capture_loop(loop: Loop) -> tuple[list[Tensor], Any]:
         axes = (loop.carry_axes, loop.input_axes)
         options = (*axes, loop.steps, loop.batch, loop.reverse, loop.live, in_forward_mode())
         entered, draws = _enter(loop.carries, loop.inputs, *options), count_python_draws()
+        questions = count_questions()
         leaving, y = loop.step(directly, *entered[:2])
+        if count_questions() != questions:  # Dynamo would answer for a stand-in, and once for all steps.
+            break_graph(
+                "the step of an anyorder.scan asks about a tensor's identity or history"
+            )
         if count_python_draws() != draws:  # Dynamo would make each once, and use it at every step.
             break_graph("the step of an anyorder.scan draws from Python's random module")
         outputs, structure = flatten(y, "y")

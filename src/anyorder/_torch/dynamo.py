@@ -16,6 +16,8 @@ _TRANSLATOR = "torch._dynamo.symbolic_convert.InstructionTranslator.current_tx"
 _set_strategy = optional("torch._C._dynamo.eval_frame.set_code_exec_strategy", None)
 _Strategy = optional("torch._C._dynamo.eval_frame._FrameExecStrategy", None)
 _SKIP = optional("torch._C._dynamo.eval_frame._FrameAction.SKIP", None)
+# With `is`, these ask about a tensor's history or identity, and not about its values or its type and shape.
+_QUESTIONS = frozenset({"requires_grad", "is_leaf", "grad_fn", "Parameter"})
 
 
 def is_compiling() -> bool:
@@ -65,3 +67,47 @@ def never_compile_alone(function: Function) -> Function:
 def uncompiled(wrapper: Any) -> Any:
     """The function that was given to `torch.compile` or `torch.compiler.disable`."""
     return wrapper._torchdynamo_orig_callable
+
+
+def questions_that_dynamo_answered() -> int:
+    """How often code that was inlined since the first call asked what only the real tensor can tell.
+
+    Only questions about tensors of the subgraph that is now being traced count, or of one within it.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    output: Any = InstructionTranslator.current_tx().output
+    if "push_tx" not in vars(output):  # This object, and so the patch, lasts for one compilation.
+        output.questioned_graphs, push = [], output.push_tx
+
+        def watching_push(translator: Any) -> None:
+            _watch_questions(translator, output.questioned_graphs)
+            push(translator)
+
+        output.push_tx = watching_push
+    outer = [tracer.graph for tracer in output.tracers[:-1]]
+    return sum(graph not in outer for graph in output.questioned_graphs)
+
+
+def _watch_questions(translator: Any, graphs: list[Any]) -> None:
+    from torch._dynamo.variables import TensorVariable
+
+    is_library = str(translator.f_globals.get("__name__")).partition(".")[0] in ("torch", "anyorder")
+    # An `autograd.Function` asks so as to save less, and yes is the safe answer.
+    if is_library or translator.f_code.co_varnames[:1] == ("ctx",) or "step" in vars(translator):
+        return
+    step = translator.step
+
+    def watching_step() -> Any:
+        if translator.instruction_pointer is not None:
+            instruction = translator.instructions[translator.instruction_pointer]
+            is_identity = instruction.opname == "IS_OP"
+            is_load = instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str)
+            if is_identity or (is_load and instruction.argval in _QUESTIONS):
+                depth = 2 if is_identity or instruction.argval == "Parameter" else 1
+                asked = [x for x in translator.stack[-depth:] if isinstance(x, TensorVariable)]
+                if len(asked) > is_identity:
+                    graphs.extend(x.as_proxy().node.graph for x in asked)
+        return step()
+
+    translator.step = watching_step
