@@ -49,7 +49,8 @@ class _Arguments(TorchFunctionMode):
 
 def _names_of(wanted: set[int], roots: dict[str, Any]) -> dict[int, str]:
     names: dict[int, str] = {}
-    pending, seen = deque(roots.items()), {}
+    seen: dict[int, Any] = {}
+    pending = deque(roots.items())
     while pending and len(names) < len(wanted) and len(seen) < _MOST_OBJECTS:
         name, value = pending.popleft()
         if id(value) in seen:

@@ -44,7 +44,7 @@ def _await_forward(context: Any) -> None:
         return
     function, tracer = context._forward_cls, sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if frame.f_code is not getattr(function.forward, "__code__", frame.f_code):
             return None
         sys.settrace(tracer)
