@@ -43,9 +43,7 @@ def capture_loop(loop: Loop) -> tuple[list[Tensor], Any]:
         questions = count_questions()
         leaving, y = loop.step(directly, *entered[:2])
         if count_questions() != questions:  # Dynamo would answer for a stand-in, and once for all steps.
-            break_graph(
-                "the step of an anyorder.scan asks about a tensor's identity or history"
-            )
+            break_graph("the step of an anyorder.scan asks about a tensor's identity or history")
         if count_python_draws() != draws:  # Dynamo would make each once, and use it at every step.
             break_graph("the step of an anyorder.scan draws from Python's random module")
         outputs, structure = flatten(y, "y")
