@@ -9,6 +9,7 @@ from anyorder._lowering.complex.formulas import never_in_a_body
 from anyorder._lowering.rules.creation import made_before_the_launch
 from anyorder._lowering.rules.derivatives import keep
 from anyorder._lowering.table import DECOMPOSITIONS, RULES
+from anyorder._tracing.cache import forget_all
 
 
 @contextlib.contextmanager
@@ -39,6 +40,7 @@ def unreached():
 
     decomposing.decompose.cache_clear()
     program._assemble.cache_clear()
+    forget_all()
     rules = {name: rule._replace(restate=noting(0, rule.restate)) for name, rule in RULES.items()}
     decompositions = {name: noting(1, function) for name, function in DECOMPOSITIONS.items()}
     with mock.patch.dict(RULES, rules), mock.patch.dict(DECOMPOSITIONS, decompositions):

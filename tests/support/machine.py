@@ -12,6 +12,7 @@ from anyorder._backends import cpu
 from anyorder._backends.cpu import product_calls, split, variants
 from anyorder._bridge import chained, derivatives, warm
 from anyorder._bridge.choice import choose
+from anyorder._tracing.cache import forget_all
 from anyorder.nn import _repeats
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
@@ -29,6 +30,7 @@ def forget_kernels():
     for cache in (choose, cpu._compile, *derived):
         cache.cache_clear()
     warm.known.clear()
+    forget_all()
     _repeats._known.clear()
 
 

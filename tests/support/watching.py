@@ -2,12 +2,14 @@
 
 import torch
 
+from anyorder._tracing.log import Log
 from anyorder._tracing.purity import Watcher
 
 
 class Host:
     def __init__(self, traced=lambda value: False, replacements=None):
         self.is_traced, self.assumed, self._replacements = traced, [], replacements or {}
+        self.log = Log()
 
     def intercept(self, function):
         return self._replacements.get(function)
@@ -21,7 +23,10 @@ def is_tensor(value):
 
 
 def watch(function, *args, **kwargs):
-    return Watcher(Host()).call(function, args, kwargs)
+    host = Host()
+    for root in (function, *args, *kwargs.values()):
+        host.log.root(root)
+    return Watcher(host).call(function, args, kwargs)
 
 
 def collecting(cases):

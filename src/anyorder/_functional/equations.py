@@ -20,7 +20,7 @@ from anyorder._bridge.promotion import common_dtype
 from anyorder._functional.options import from_numpy
 from anyorder._functional.precision import autocast_dtype
 from anyorder._loops.equations import program_of, shared, with_rows
-from anyorder._loops.loop import FlatStep, Loop, directly, resetting, with_resets
+from anyorder._loops.loop import FlatStep, Loop, WithResets, directly, resetting
 from anyorder._loops.plain import run_plainly
 from anyorder._lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
 from anyorder._lowering.refusal import Unfusable
@@ -280,7 +280,7 @@ def trace_equations(
         }
         flat = _flat(step, SimpleNamespace(**named), settings)
         if has_resets:
-            flat = with_resets(flat, (0,) * len(state_shapes), restart, looping.reverse)
+            flat = WithResets(flat, (0,) * len(state_shapes), restart, looping.reverse)
         new_state, outputs = flat(directly, state, inputs + marks)
         return ((), new_state) if looping.is_one_step else (new_state, outputs)
 

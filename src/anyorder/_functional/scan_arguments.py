@@ -13,7 +13,7 @@ from anyorder._bridge.promotion import common_dtype
 from anyorder._functional.lengths import Lengths, live_steps
 from anyorder._functional.precision import autocast_dtype
 from anyorder._loops import carried_numbers as numbers
-from anyorder._loops.loop import Axes, Invoke, Loop, directly, resetting
+from anyorder._loops.loop import Axes, Invoke, Loop, Origin, directly, resetting
 from anyorder._loops.running import with_rows_found
 from anyorder._lowering.devices import on_device
 from anyorder._torch import is_recording
@@ -42,6 +42,11 @@ class Stepping:
     ) -> tuple[list[Tensor], Any]:
         carry, y = self.returned(invoke, carries, inputs)
         return self.leaving(carries, carry), y
+
+    def origin(self) -> Origin:
+        numbers = self.numbers and (tuple(self.numbers), self.precision)
+        key = self.carries, self.inputs, tuple(self.unsettled), numbers or None, self.mismatch
+        return Origin((self.step,), key)
 
     def returned(self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
         if self.numbers:

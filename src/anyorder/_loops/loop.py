@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,18 @@ Axes = tuple[int | None, ...]
 
 def directly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
+
+
+class Origin(NamedTuple):
+    """All that a flat step depends on. The first root is the user's step, and the key holds no tensor."""
+
+    roots: tuple[Any, ...]
+    key: Hashable
+
+
+def origin_of(step: Any) -> Origin | None:
+    """A step that has none is recorded at every call."""
+    return step.origin() if hasattr(step, "origin") else None
 
 
 class Loop(NamedTuple):
@@ -52,28 +65,36 @@ def select_rows(rows: Tensor, axis: int | None, chosen: Tensor, others: Tensor) 
     return torch.where(rows, chosen, others)
 
 
-def with_resets(step: FlatStep, axes: Axes, restart: Sequence[Tensor] | None, reverse: bool) -> FlatStep:
-    """The new step's last input marks the rows whose carries first return to `restart`, or to zero.
+@dataclass
+class WithResets:
+    """A step whose last input marks the rows whose carries first return to `restart`, or to zero.
 
     Backwards, the boundary comes after the marked step. So the mark waits in one more carry, which starts
     false, for the row's next live step.
     """
 
-    def reset_step(invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
-        marks = carries[-1] if reverse else inputs[-1]
-        fresh = restart or [torch.zeros_like(carry) for carry in carries[: len(axes)]]
-        entering = [select_rows(marks, *parts) for parts in zip(axes, fresh, carries, strict=False)]
-        leaving, y = step(invoke, entering, inputs[:-1])
-        return [*leaving, inputs[-1]] if reverse else leaving, y
+    step: FlatStep
+    axes: Axes
+    restart: Sequence[Tensor] | None
+    reverse: bool
 
-    return reset_step
+    def __call__(self, invoke: Invoke, carries: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
+        marks = carries[-1] if self.reverse else inputs[-1]
+        fresh = self.restart or [torch.zeros_like(carry) for carry in carries[: len(self.axes)]]
+        entering = [select_rows(marks, *parts) for parts in zip(self.axes, fresh, carries, strict=False)]
+        leaving, y = self.step(invoke, entering, inputs[:-1])
+        return [*leaving, inputs[-1]] if self.reverse else leaving, y
+
+    def origin(self) -> Origin | None:
+        inner, restart = origin_of(self.step), tuple(self.restart or ())
+        return inner and Origin((*inner.roots, *restart), (inner.key, len(restart)))
 
 
 def resetting(loop: Loop, marks: Tensor, restart: Sequence[Tensor] | None) -> Loop:
     """`marks` is shaped like `live`. The first carries of the new loop are the old one's."""
     axis, waiting = None if loop.batch is None else 0, [marks.new_zeros(marks.shape[1:])] * loop.reverse
     return loop._replace(
-        step=with_resets(loop.step, loop.carry_axes, restart, loop.reverse),
+        step=WithResets(loop.step, loop.carry_axes, restart, loop.reverse),
         carries=[*loop.carries, *waiting],
         inputs=[*loop.inputs, marks],
         carry_axes=(*loop.carry_axes, *[axis] * loop.reverse),

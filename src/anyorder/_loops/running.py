@@ -3,8 +3,8 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Sequence
-from types import FunctionType, MethodType
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words
 from anyorder._bridge.onnx_export import reporting_fixed_sizes
-from anyorder._loops.loop import Loop, directly
+from anyorder._loops.loop import Loop, Origin, directly, origin_of
 from anyorder._loops.plain import PlainLoop, Results, run_plainly
 from anyorder._lowering.program import (
     LIVE,
@@ -28,19 +28,26 @@ from anyorder._lowering.program import (
 from anyorder._lowering.refusal import HasEffect, Place, Unfusable
 from anyorder._lowering.tape import ANY_BATCH, Kind, Leaf, Spec, Trace
 from anyorder._lowering.terms import Obstacle
+from anyorder._tracing.cache import Cache, require_same
+from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.host import Host
+from anyorder._tracing.log import Log
 from anyorder._tracing.purity import place_of
 from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 from anyorder._tracing.recording.recorder import Recorder, check_plain_class
 from anyorder._tracing.trees import Structure, flatten
 
 _MOST_LAYOUTS = 16  # Each costs a recording.
+_REAL = {Tensor, torch.nn.Parameter}
 
 
 class _Fused(NamedTuple):
+    trace: Trace
     program: Program
-    host: Host
     structure: Structure
+    given: dict[int, Any]  # What the step closes over, by slot. A cache keeps only the slots.
+    autograd: AutogradState | None
+    commit: Callable[[], None] | None  # Makes the stores that the step deferred.
 
 
 class _Refused(NamedTuple):
@@ -50,6 +57,7 @@ class _Refused(NamedTuple):
 
 # Effects that a second step had too, each with its line. They fill no cache, so one look is enough.
 _lasting: deque[_Refused] = deque(maxlen=64)
+_proofs: Cache[_Fused | _Refused] = Cache()
 
 
 def run_loop(loop: Loop, *, is_watched: bool = True, place: Place | None = None) -> Results:
@@ -102,20 +110,21 @@ def joined(first: Results, rest: Results, reverse: bool) -> Results:
 def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
     if isinstance(found, _Refused):
         return run_plainly(loop, after_first=functools.partial(report_plain_loop, found.reason))
-    given = dict(enumerate([*loop.carries, *loop.inputs])) | found.host.recorder.given
+    given = dict(enumerate([*loop.carries, *loop.inputs])) | found.given
+    assert found.autograd is not None
     if loop.live is not None:
         given[LIVE] = loop.live if loop.batch is not None else loop.live[:, None]
     try:
-        found.host.autograd.prepare(given)
+        found.autograd.prepare(given)
         results = found.program.run(given, loop.steps, loop.batch or 1, loop.device)
     except CheckFailed as failure:
         reason = f"in the fused step, {failure}"
     except Fault as fault:
         return _finish(loop, _Refused(f"the step {fault_in_words(fault)}", False))
     else:
-        found.host.autograd.guard(results)
-        if loop.steps:
-            found.host.watcher.commit()
+        found.autograd.guard(results)
+        if loop.steps and found.commit:
+            found.commit()
         return results[: len(loop.carries)], results[len(loop.carries) :], found.structure
     # The step is pure, so running it again repeats no effect. It then raises just what it would have.
     plain = run_plainly(loop)
@@ -126,6 +135,10 @@ def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
 def _prove(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
     if unknown := UNKNOWN_TORCH or (is_watched and UNKNOWN_PYTHON):
         return _Refused(unknown, False)
+    origin = origin_of(loop.step)
+    # A tracer's tensors are of other classes, and their sizes may be symbols.
+    if origin is not None and _REAL.issuperset(map(type, (*loop.carries, *loop.inputs))):
+        return _recall(loop, origin, place)
     if not exporting_to_onnx():
         return _prove_for_any_batch(loop, is_watched, place)
     step = "the step" if place is None else f"the step at {place}"
@@ -133,20 +146,64 @@ def _prove(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refus
         return _prove_for_any_batch(loop, is_watched, place)
 
 
+def _recall(loop: Loop, origin: Origin, place: Place | None) -> _Fused | _Refused:
+    """Records only if no earlier recording read what this one would."""
+    code = code_of(origin.roots[0]) or _recall.__code__
+    carries = [(type(x), x.layout, x.dtype, x.shape) for x in loop.carries]
+    inputs = [(type(x), x.layout, x.dtype, x.shape[1:]) for x in loop.inputs]
+    options = loop.carry_axes, loop.input_axes, loop.batch, loop.reverse, loop.live is None, loop.device
+    key = origin.key, options, *carries, *inputs
+    hit = _proofs.find(code, key, *origin.roots)
+    if hit is not None:
+        kept, values = hit
+        if isinstance(kept, _Fused):
+            kept = _Fused(*kept[:3], dict(zip(kept.given, values, strict=False)), values[-1], None)
+        if Cache.checks_hits:
+            require_same(_evidence(kept), _evidence(_attempt(loop, True, place, None)[0]))
+        return kept
+    found, log, registers = _attempt(
+        loop, True, place, None, origin.roots if _proofs.wants(code, key) else ()
+    )
+    if isinstance(found, _Fused):
+        _proofs.add(
+            code, key, log.replay(registers), _Fused(*found[:3], dict.fromkeys(found.given), None, None)
+        )
+    else:  # A step that counts its calls reads another number each time, and is refused all the same.
+        is_hopeless = found in _lasting and _proofs.misses(code, key) > 0 and not Cache.checks_hits
+        _proofs.add(code, key, log.replay((), loosely=is_hopeless), found)
+    return found
+
+
+def _evidence(found: _Fused | _Refused) -> list[Any]:
+    if isinstance(found, _Refused):
+        return [type(found)]
+    return [found.trace, found.structure, *found.given, *found.given.values()]
+
+
 def _prove_for_any_batch(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
     if isinstance(loop.batch, torch.SymInt):
-        found = _attempt(loop, is_watched, place, loop.batch)
+        found = _attempt(loop, is_watched, place, loop.batch)[0]
         if isinstance(found, _Fused):
             return found
         # The step may only need to know the batch size, on which the compiler then specialises.
-    return _attempt(loop, is_watched, place, None)
+    return _attempt(loop, is_watched, place, None)[0]
 
 
 def _attempt(
-    loop: Loop, is_watched: bool, place: Place | None, free_batch: torch.SymInt | None
-) -> _Fused | _Refused:
+    loop: Loop,
+    is_watched: bool,
+    place: Place | None,
+    free_batch: torch.SymInt | None,
+    roots: Sequence[Any] = (),
+) -> tuple[_Fused | _Refused, Log, list[int]]:
+    """Also gives the log, which is spoilt if there are no roots, and the registers of what is `given`."""
     recorder = Recorder(loop.device, free_batch=free_batch)
     host, recorder.is_watched = Host(recorder), is_watched
+    log = host.log
+    if not roots:
+        log.spoil("is not cached")
+    for root in roots:
+        log.root(root)
     batch = ANY_BATCH if free_batch is not None else None if loop.batch is None else int(loop.batch)
 
     def argument(tensor: Tensor, shape: Sequence[Any], kind: Kind, axis: int | None) -> Tensor:
@@ -172,17 +229,21 @@ def _attempt(
             raise Unfusable("returns no tensor")
         slots = [tuple(map(recorder.slot_of, tensors)) for tensors in (leaving, outputs)]
         looping = Looping(loop.reverse, padded=loop.live is not None)
-        return _Fused(assemble(Trace(tuple(recorder.tape), batch, *slots), looping, place), host, structure)
+        trace = Trace(tuple(recorder.tape), batch, *slots)
+        program, given = assemble(trace, looping, place), recorder.given
+        registers = [*map(log.register_of, given.values()), host.autograd.register_in(log)]
+        return _Fused(trace, program, structure, given, host.autograd, host.watcher.commit), log, registers
     except Obstacles as obstacles:
         refusals = obstacles.found
     except Unfusable as refusal:
         refusals = [*obstacles_in(tuple(recorder.tape)), refusal.with_traceback(None)]
     except Exception as error:  # If the mistake is the user's, the first plain step raises it again.
+        log.spoil("meets a fault")
         refusals = [Unfusable(fault_in_words(error))]
     finally:
         host.close()
     reasons = dict.fromkeys([_in_words(refusal, recorder, place) for refusal in refusals])
-    return _Refused("the step " + "; and it ".join(reasons), isinstance(refusals[-1], HasEffect))
+    return _Refused("the step " + "; and it ".join(reasons), isinstance(refusals[-1], HasEffect)), log, []
 
 
 def _in_words(refusal: Unfusable, recorder: Recorder, first_line: Place | None) -> str:
@@ -193,9 +254,13 @@ def _in_words(refusal: Unfusable, recorder: Recorder, first_line: Place | None) 
     return str(Unfusable(refusal.reason, refusal.remedy, place or first_line))
 
 
-def first_line_of(step: Any) -> Place | None:
-    """Where to point when a refusal belongs to no one line."""
+def code_of(step: Any) -> CodeType | None:
     function = step.func if isinstance(step, functools.partial) else step
     function = function.forward if isinstance(function, torch.nn.Module) else function
-    code = function.__code__ if isinstance(function, (FunctionType, MethodType)) else None
+    return function.__code__ if isinstance(function, (FunctionType, MethodType)) else None
+
+
+def first_line_of(step: Any) -> Place | None:
+    """Where to point when a refusal belongs to no one line."""
+    code = code_of(step)
     return None if code is None else Place(code.co_filename, code.co_firstlineno)

@@ -72,7 +72,7 @@ class Lessons:
 
 class State(OutsideStores):
     def __init__(self, watcher: LoopWatcher, lessons: Lessons, usage: Usage) -> None:
-        super().__init__(watcher.host.is_traced)
+        super().__init__(watcher.host.is_traced, watcher.log)
         self._watcher, self._recorder, self._lessons, self._usage = watcher, watcher.recorder, lessons, usage
         self.trees = Trees(lessons.whole, watcher.owns)
         self.has_learnt = False

@@ -9,6 +9,7 @@ from anyorder._torch.fakes import *
 from anyorder._torch.forward_mode import *
 from anyorder._torch.function_calls import *
 from anyorder._torch.functionalize import *
+from anyorder._torch.interposing import *
 from anyorder._torch.modes import *
 from anyorder._torch.modules import *
 from anyorder._torch.names import *

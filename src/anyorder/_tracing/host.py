@@ -19,6 +19,7 @@ from anyorder._torch import function_applied_by
 from anyorder._tracing.differentiating import gradients
 from anyorder._tracing.differentiating.functions import apply_function
 from anyorder._tracing.differentiating.state import AutogradState
+from anyorder._tracing.log import Log
 from anyorder._tracing.purity import Watcher
 from anyorder._tracing.recording.recorder import Recorder, as_one_call, check_no_foreign_mode
 from anyorder._tracing.recording.respelling import ANSWERS
@@ -31,6 +32,7 @@ class Host:
 
     def __init__(self, recorder: Recorder, watcher: type[Watcher] = Watcher) -> None:
         self.recorder, self.is_traced = recorder, recorder.is_traced
+        self.log = recorder.log = Log()
         self.watcher, self.autograd = watcher(self), AutogradState()
         recorder.locate, self.watcher.starts = self.watcher.position, recorder.starts
 
@@ -61,6 +63,7 @@ class Host:
         """Breaks the cycles, so that the step's tensors are freed as soon as the user drops them."""
         del self.watcher.host, self.watcher.intercept
         self.recorder.close()
+        self.log.close()
 
     def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
         """The containers in which a step gets its tensors are made for it, so it may change them."""
@@ -69,7 +72,7 @@ class Host:
 
     def intercept(self, function: Any) -> Callable[..., Any] | None:
         if type(function) is FunctionType:
-            replacement = gradients.replacement_for(function)
+            replacement = gradients.replacement_for(function, self.log)
             return replacement and functools.partial(replacement, self)
         applied = function_applied_by(function)
         return None if applied is None else functools.partial(apply_function, self, applied)

@@ -12,6 +12,7 @@ import anyorder
 from anyorder._backends.warning import forget_warnings
 from anyorder._bridge import execute, warm
 from anyorder._bridge.choice import choose
+from anyorder._tracing.cache import checking_hits
 
 FUSED, FELL_BACK, RAISED = "fused", "fell back", "raised"
 # Only the oracle is told the batch axis of a square y that no row enters. The scan must say that it guesses.
@@ -28,7 +29,9 @@ def compare(program, backend="eager"):
     def calling(scan):
         def run(names):
             results, carry = [], names["init"]
-            for _ in range(program.calls):
+            for call in range(program.calls):
+                for change in names["changes"] if call >= program.first_change else ():
+                    change(call)
                 carry, ys = scan(names["step"], carry, names["xs"], **names["options"])
                 results.append(ys)
             return carry, results
@@ -39,7 +42,8 @@ def compare(program, backend="eager"):
     loop = functools.partial(plain_loop, carry_axes=program.carry_axes, output_axes=program.output_axes)
     chooser = mock.patch.object(execute, "choose", lambda scan, device, _: choose(scan, device, backend))
     forget_warnings()
-    with warnings.catch_warnings(record=True) as caught, chooser, mock.patch.object(warm, "known", {}):
+    unprepared = mock.patch.object(warm, "known", {})
+    with warnings.catch_warnings(record=True) as caught, chooser, unprepared, checking_hits():
         warnings.simplefilter("always")
         actual = observe(code, program.mode, calling(anyorder.scan))
         expected = observe(code, program.mode, calling(loop), actual.get("without a graph", ()))

@@ -133,5 +133,5 @@ def _snapshot(value, depth=0):
         return _snapshot(value.__defaults__, depth)
     is_ours = getattr(value, "__module__", None) == _MODULE
     if depth < 3 and (is_ours or isinstance(value, types.SimpleNamespace | torch.nn.Module)):
-        return _snapshot(dict(vars(value)), depth + 1)
+        return _snapshot(dict(getattr(value, "__dict__", {})), depth + 1)
     return value if isinstance(value, int | float | str | None) else type(value).__name__

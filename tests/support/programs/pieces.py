@@ -12,6 +12,7 @@ class Piece(NamedTuple):
     body: str
     setup: str = ""
     sees_all_rows: bool = False  # Its meaning would then depend on what padded rows hold.
+    change: str = ""  # What the program may do between two calls.
 
 
 def _pieces(*entries, **traits):

@@ -5,6 +5,7 @@ import re
 import textwrap
 from typing import NamedTuple
 
+from support.programs.changes import CHANGING, COMMON
 from support.programs.pieces import FAMILIES, ROUTES
 
 _IMPORTS = """\
@@ -17,7 +18,7 @@ MODES = {"backward": 14, "forward": 3, "no_grad": 1, "inference": 2}
 
 
 class Program(NamedTuple):
-    """`source` defines `step`, `init`, `xs` and `options`, given `leaf`, which makes a random tensor.
+    """`source` defines `step`, `init`, `xs`, `options` and `changes`, given `leaf`, which makes a tensor.
 
     If it defines `scope`, they are in what that generator yields. The axes are the batch's, in each leaf.
     """
@@ -27,7 +28,8 @@ class Program(NamedTuple):
     carry_axes: tuple
     output_axes: tuple
     mode: str
-    calls: int  # Each goes on from the last one's carry.
+    calls: int  # Each goes on from the last one's carry, once all the `changes` have been called.
+    first_change: int  # The call before which they first are.
 
 
 class _Extra(NamedTuple):
@@ -75,15 +77,17 @@ _OUTPUTS = [
 _STARTS = ["tensor(B, H)", "tensor(B, H)", "torch.zeros(B, H, dtype=D)", "tensor(H).expand(B, H)", "rows"]
 
 
-def write(seed):
-    return _Writer(seed).program()
+def write(seed, piece=None):
+    """With a `piece`, the step is made of that alone, and is called three times."""
+    return _Writer(seed, piece).program()
 
 
 class _Writer:
-    def __init__(self, seed):
-        self._seed, self._random = seed, random.Random(seed)
+    def __init__(self, seed, piece):
+        self._seed, self._random, self._only = seed, random.Random(seed), piece
         self._setup, self._body, self._values = [], [], ["x", "h"]
-        self._is_padded, self._has_resets = self._chance(0.2), self._chance(0.15)
+        self._is_padded, self._has_resets = self._chance(0.2) and not piece, self._chance(0.15)
+        self._changes = [self._random.choice(COMMON)] if self._chance(0.3) and not piece else []
 
     def program(self):
         pick = self._random.choice
@@ -97,17 +101,23 @@ class _Writer:
         self._setup.append("x0 = tensor(T, B, H)" + pick(["", "", "", ".relu()", " * 1"]))
         extra = self._carries()
         self._inputs()
-        for number in range(pick([1, 2, 2, 3, 3, 4])):
+        for number in range(1 if self._only else pick([1, 2, 2, 3, 3, 4])):
             self._piece(number)
         output_axes = self._results(extra)
         self._options()
+        names = [f"change{number}" for number in range(len(self._changes))]
+        self._setup += [
+            f"def {name}(call):\n{_indented([text])}" for name, text in zip(names, self._changes, strict=True)
+        ]
+        self._setup.append(f"changes = [{', '.join(names)}]")
         source = "\n".join([*self._setup, "def step(carry, inputs):", _indented(self._body)])
         if self._chance(0.5):
             source = "def scope():\n" + _indented([source, "while True:", "    yield locals()"])
         source = re.sub(r"\bouter\b", "nonlocal" if source.startswith("def") else "global", source)
         (mode,) = self._random.choices(list(MODES), MODES.values())
         carry_axes = (0,) if extra is None else (0, extra.axis)
-        return Program(self._seed, _IMPORTS + source, carry_axes, output_axes, mode, 1 + self._chance(0.15))
+        calls = 3 if self._only else pick([2, 2, 3]) if self._changes else 1
+        return Program(self._seed, _IMPORTS + source, carry_axes, output_axes, mode, calls, max(calls - 1, 1))
 
     def _chance(self, probability):
         return self._random.random() < probability
@@ -147,8 +157,11 @@ class _Writer:
         self._read(read)
 
     def _piece(self, number):
-        (family,) = self._random.choices(*zip(*FAMILIES, strict=True))
+        (family,) = self._random.choices(*zip(*FAMILIES, (CHANGING, 12), strict=True))
         piece = self._random.choice([each for each in family if not (each.sees_all_rows and self._is_padded)])
+        piece = self._only or piece
+        if piece.change:
+            self._changes.append(piece.change.replace("@@", str(number)))
         body, setup = [re.sub(r"\bk\b(?!')", "local", text) for text in piece[:2]]
         self._setup.append(setup.replace("@@", str(number)))
         self._body.append(
@@ -166,6 +179,7 @@ class _Writer:
     def _results(self, extra):
         last = self._values[-1]
         carry = self._random.choice([last, last, f"{last}.tanh()", f"(h + {last}) / 2", self._value()])
+        carry = f"(h + {last}) / 2" if self._only else carry
         if extra is not None:
             carry = self._pack.format(carry, extra.update.format(self._value()))
         y, axes = self._random.choice(_OUTPUTS)

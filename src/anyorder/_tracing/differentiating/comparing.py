@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anyorder import _torch
 from anyorder._lowering.tape import Leaf
+from anyorder._tracing.log import NO_LOG, Log
 from anyorder._tracing.recording.proxy import Proxy
 from anyorder._tracing.recording.recorder import Recorder
 
@@ -25,8 +26,8 @@ class Mark(NamedTuple):
 class Names:
     """Gives two values one name only if the same calls made them, from the same tensors and numbers."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, log: Log = NO_LOG) -> None:
+        self._recorder, self._log = recorder, log
         self._names: dict[Hashable, int] = {}
         self._tensors: list[Tensor] = []
 
@@ -51,15 +52,17 @@ class Names:
 
     def _outside(self, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
+            self._log.fix(value)
             return repr(value)
-        for position, known in enumerate(self._tensors):
-            if known is value or _are_equal(known, value):
-                return "tensor", position, _torch.version_of(known)
+        with _torch.without_functions():
+            for position, known in enumerate(self._tensors):
+                if known is value or self._log.same(are_equal, known, value):
+                    return "tensor", position, _torch.version_of(known)
         self._tensors.append(value)
         return self._outside(value)
 
 
-def _are_equal(a: Tensor, b: Tensor) -> bool:
+def are_equal(a: Tensor, b: Tensor) -> bool:
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device) or a.is_meta or _torch.is_recording():
         return False
     return not _torch.any_in_any_sample((a != b) & ((a == a) | (b == b)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,10 @@ from anyorder import _torch
 from anyorder._ir.limits import MOST_NESTED_BACKWARDS
 from anyorder._lowering.operators import CUSTOM, KEEP, OWN
 from anyorder._lowering.refusal import HasEffect, Unfusable
+from anyorder._lowering.tape import Entry
 from anyorder._tracing.differentiating.comparing import Mark, Names
+from anyorder._tracing.differentiating.rechecking import has_changed, recheck
+from anyorder._tracing.log import Log
 from anyorder._tracing.purity import OutsideStores, Watcher
 from anyorder._tracing.purity.rules import FUNCTIONS, allow
 from anyorder._tracing.recording.proxy import Proxy
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from anyorder._tracing.host import Host
 
 _BASE = torch.autograd.Function
+_MEMBERS = ("forward", "setup_context", "backward", "vjp", "vmap", "generate_vmap_rule", "boxed_grads_call")
 
 
 class Context:
@@ -62,8 +67,12 @@ class Context:
 
 
 def apply_function(host: Host, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for name in _MEMBERS:
+        host.watcher.classes[function][name]  # This logs them.
     _check_modes(host, function)
     if _has_setup(function):
+        for name in ("__defaults__", "__kwdefaults__") if host.log.knows(function.forward) else ():
+            host.log.examine([host.log.field(function.forward, name)])
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
@@ -159,7 +168,7 @@ def _forward(host: Host, function: Any, args: Sequence[Any], needs: tuple[bool, 
 
     context, result, start = run(True)
     if asked:
-        names, end = Names(recorder), Mark.of(recorder)
+        names, end = Names(recorder, host.log), Mark.of(recorder)
         if described(result, start) != described(*run(False)[1:]):
             raise Unfusable(
                 f"uses {function.__name__}, whose result depends on which inputs require grad",
@@ -172,8 +181,8 @@ def _forward(host: Host, function: Any, args: Sequence[Any], needs: tuple[bool, 
 class _NoStores(OutsideStores):
     """A backward runs any number of times, or never. It sees the stores that the step has deferred."""
 
-    def __init__(self, deferred: OutsideStores) -> None:
-        super().__init__(bool)
+    def __init__(self, deferred: OutsideStores, log: Log) -> None:
+        super().__init__(bool, log)
         self.read_attribute = deferred.read_attribute  # type: ignore[method-assign]
 
     def write_attribute(self, owner: object, name: str, value: Any) -> None:
@@ -227,7 +236,7 @@ class _Backward:
     def attach(self, host: Host) -> list[Tensor]:
         """The differentiable results."""
         recorder, start = self._recorder, Mark.of(self._recorder)
-        shares = self._run(host)
+        shares = self._run(host) if host.autograd.backward_depth else self._run_with_own_log(host)
         if recorder.draws_since(start.entries):
             raise Unfusable(
                 f"uses {self._function.__name__}, whose backward draws random numbers",
@@ -245,6 +254,24 @@ class _Backward:
             return self._values
         return self._record(CUSTOM, self._values, self._cotangents, self._selves, sources, shares)  # type: ignore[no-any-return]
 
+    def _run_with_own_log(self, host: Host) -> list[Any]:
+        """A launch that has no recording replays that log again when its backward begins."""
+        recorder, whole, start = self._recorder, host.log, len(self._recorder.tape)
+        part = host.log = recorder.log = whole.part()
+        make = functools.partial(recheck, self._function.__name__)
+        try:
+            shares = self._run(host)
+        except BaseException:
+            whole.include(part, (), make)  # For a refusal to be remembered.
+            raise
+        finally:
+            host.log = recorder.log = whole
+        slots = [slot for entry in recorder.tape[start:] if isinstance(entry, Entry) for slot in entry.slots]
+        used = [recorder.given[slot] for slot in dict.fromkeys(slots) if slot in recorder.given]
+        used += [share for share in shares if share is not None and type(share) is not Proxy]
+        host.autograd.rechecks.append(whole.include(part, used, make))
+        return shares
+
     def _run(self, host: Host) -> list[Any]:
         function, state = self._function, host.autograd
         if (function.backward is _BASE.backward) == (function.vjp is _BASE.vjp):
@@ -256,7 +283,7 @@ class _Backward:
                 f"uses {function.__name__}, whose backward calls Functions without end",
                 "write its backward with ordinary ops",
             )
-        watcher = Watcher(host, _NoStores(host.watcher.stores))
+        watcher = Watcher(host, _NoStores(host.watcher.stores, host.log))
         outer, host.watcher, state.backward_depth = host.watcher, watcher, state.backward_depth + 1
         try:
             with self._results_standing_in(), _torch.without_autocast(), torch.enable_grad():
@@ -288,6 +315,7 @@ class _Backward:
         def check() -> None:
             recorder = self._recorder
             host, start, recorder.is_open = make_host(recorder), Mark.of(recorder), True
+            host.log.spoil("is only checked")
             try:
                 with host.recording():
                     shares = self._run(host)
@@ -298,11 +326,7 @@ class _Backward:
                 recorder.rewind(*start)
                 host.close()
             if not is_same:
-                raise RuntimeError(
-                    f"anyorder: {self._function.__name__}.backward reads something that has changed since "
-                    "the scan ran, which fused it as it then was. Make the change before the scan or "
-                    "after the backward, or pass the value to apply and keep it on ctx."
-                )
+                raise has_changed(self._function.__name__)
 
         return check
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +18,8 @@ from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import BY_A_COPY, Links, links
 from anyorder._lowering.tape import Kind, Leaf
 from anyorder._tracing.differentiating.mapping import vmap
+from anyorder._tracing.log import Log
+from anyorder._tracing.purity.looks import note_closure
 from anyorder._tracing.recording.proxy import Proxy
 from anyorder._tracing.trees import flatten
 
@@ -262,9 +264,10 @@ def _in_forward_mode(host: Host, *args: Any, **kwargs: Any) -> Any:
     raise Unfusable("calls jvp, jacfwd or hessian of torch.func", "use vjp, jacrev or grad")
 
 
-def replacement_for(function: FunctionType) -> Callable[..., Any] | None:
+def replacement_for(function: FunctionType, log: Log) -> Callable[..., Any] | None:
     """What runs in place of one of PyTorch's functions, with the host as its first argument."""
     if function.__code__ is _JACREV:
+        note_closure(log, function)
         parts = _torch.arguments_of_jacrev(function)
         return lambda host, *args: jacobian(host, *parts, *args)
     return _in_forward_mode if function.__code__ is _JACFWD else _REPLACEMENTS.get(function)
@@ -272,7 +275,18 @@ def replacement_for(function: FunctionType) -> Callable[..., Any] | None:
 
 def _natively(function: Callable[..., Any]) -> Callable[..., Any]:
     """These only wrap a function, but import and copy attributes as they do."""
-    return lambda host, *args, **kwargs: function(*args, **kwargs)
+
+    def wrap(host: Host, *args: Any, **kwargs: Any) -> Any:
+        wrapper = function(*args, **kwargs)
+        host.log.anchor(wrapper.__globals__)
+        host.log.own(wrapper)
+        for cell in wrapper.__closure__ or ():
+            host.log.own(cell)
+            if type(cell.cell_contents) is ModuleType:
+                host.log.anchor(cell.cell_contents)
+        return wrapper
+
+    return wrap
 
 
 _WRAPPING = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from functools import partial
 from types import (
     ClassMethodDescriptorType,
@@ -35,20 +35,18 @@ if TYPE_CHECKING:
 _OBJECT_GETTER = object.__getattribute__
 _NN_MODULE = vars(torch.nn.modules.module)
 # Descriptors whose `__get__` runs nothing.
-PASSIVE = frozenset(
-    {
-        *(FunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType),
-        *(MemberDescriptorType, staticmethod, type(vars(namedtuple("Pair", "first"))["first"])),
-    }
-)
+_FIELDS = frozenset({MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"])})
+PASSIVE: frozenset[type] = _FIELDS | {
+    *(FunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType, staticmethod)
+}
 _TRANSPARENT_MODULES = {"builtins", "collections", "types", "functools", "itertools", "re", "sys", "numpy"}
 _FORWARDING = (*weakref.ProxyTypes, GenericAlias, UnionType)
 
 
 def get_attribute(watcher: Watcher, owner: Any, name: str, default: Any = MISSING) -> Any:
     cls = type(owner)
-    if cls is ModuleType and name in owner.__dict__:
-        return owner.__dict__[name]
+    if cls is ModuleType and (value := watcher.log.attribute(owner, name)) is not MISSING:
+        return value
     members = watcher.classes[cls]
     getter = members["__getattribute__"]
     try:
@@ -65,6 +63,8 @@ def get_attribute(watcher: Watcher, owner: Any, name: str, default: Any = MISSIN
     fallback = members["__getattr__"]
     try:
         if type(fallback) is FunctionType and fallback.__globals__ is _NN_MODULE:
+            watcher.log.pin(fallback)
+            table_of(watcher, owner, name)
             return natively(fallback, owner, name)  # It only looks among parameters, buffers and children.
         if fallback is not MISSING:
             return call_member(watcher, fallback, owner, (name,))
@@ -77,8 +77,26 @@ def get_attribute(watcher: Watcher, owner: Any, name: str, default: Any = MISSIN
     return default
 
 
+def table_of(watcher: Watcher, module: Any, name: str) -> Any:
+    """The module's table of parameters, buffers or children that has this name, if any."""
+    log = watcher.log
+    for kind in ("_parameters", "_buffers", "_modules"):
+        table = log.attribute(module, kind)
+        if type(table) in (dict, OrderedDict):
+            if log.item(table, name) is not MISSING:
+                return table
+        elif table is not MISSING:
+            log.spoil(f"uses a module whose {kind} is no plain dict")
+            if name in table:
+                return table
+    return None
+
+
 def _has_own(watcher: Watcher, name: str, tensor: torch.Tensor) -> bool:
-    return name in vars(tensor) or watcher.classes[type(tensor)][name] is not MISSING
+    return (
+        watcher.log.attribute(tensor, name) is not MISSING
+        or watcher.classes[type(tensor)][name] is not MISSING
+    )
 
 
 def no_attribute(owner: Any, name: str) -> AttributeError:
@@ -95,12 +113,13 @@ def find_as(watcher: Watcher, cls: type, owner: Any, name: str) -> Any:
     if cls is MethodType and member is MISSING:
         return get_attribute(watcher, owner.__func__, name)
     if cls is threading.local and watcher.classes[type(member)]["__get__"] is MISSING:
-        return natively(threading.local.__getattribute__, owner, name)
+        return natively(watcher.log.look, threading.local.__getattribute__, owner, name)
     if not _is_transparent(cls) and type(member) not in PASSIVE:
         raise _unknown_read(owner, name)
     value = find_on_instance(watcher, owner, name)
-    if value is MISSING and cls is ModuleType and "__getattr__" in owner.__dict__:
-        return apply(watcher, owner.__dict__["__getattr__"], (name,))
+    if value is MISSING and cls is ModuleType:
+        fallback = watcher.log.attribute(owner, "__getattr__")
+        return MISSING if fallback is MISSING else apply(watcher, fallback, (name,))
     return value
 
 
@@ -111,10 +130,17 @@ def find_on_instance(watcher: Watcher, owner: Any, name: str) -> Any:
     members = watcher.classes[type(owner)]
     member = members[name]
     if type(member) in PASSIVE and name != "__dict__":
+        if type(member) in _FIELDS:
+            return natively(watcher.log.look, _OBJECT_GETTER, owner, name)
+        if type(members["__dict__"]) in (GetSetDescriptorType, MemberDescriptorType):
+            watcher.log.attribute(owner, name)  # It would hide the method.
+        elif members["__dict__"] is not MISSING:
+            watcher.log.spoil(f"uses {with_article(owner)}, which has a __dict__ of its own making")
+        watcher.log.fix(owner)
         return natively(_OBJECT_GETTER, owner, name)
     if member is MISSING or not is_data_descriptor(watcher, member):
         if members["__dict__"] is not MISSING:
-            value = dict.get(_OBJECT_GETTER(owner, "__dict__"), name, MISSING)
+            value = watcher.log.attribute(owner, name)
         if value is not MISSING or member is MISSING:
             return value
     return bind_member(watcher, member, owner, type(owner))
@@ -130,8 +156,24 @@ def read_field(watcher: Watcher, field: Any, owner: Any, cls: type | None = None
     is_plain = type(field) is MemberDescriptorType or name in ("__dict__", "__weakref__")
     if not (is_plain or _is_transparent(field.__objclass__) or watcher.owns(owner)):
         raise _unknown_read(owner, name)
-    value = natively(field.__get__, owner)
+    log, calls = watcher.log, watcher.log.torch_calls
+    if not issubclass(type(owner), torch.Tensor) or is_plain:
+        value = (
+            natively(log.state_of, owner) if _is_state(field) else natively(log.look, _field_of, owner, field)
+        )
+    else:
+        value = natively(field.__get__, owner)
+        if log.torch_calls == calls and log.follows(owner):  # The recorder logs those that it sees.
+            log.work(field.__get__, (owner,), {}, value)
     return watcher.adopt(value) if name == "__dict__" and watcher.owns(owner) else value
+
+
+def _field_of(owner: Any, field: Any) -> Any:
+    return field.__get__(owner)
+
+
+def _is_state(field: Any) -> bool:
+    return bool(field.__name__ == "__dict__" and field.__objclass__ is not type)
 
 
 def is_data_descriptor(watcher: Watcher, member: Any) -> bool:
@@ -156,9 +198,11 @@ def _find_on_class(watcher: Watcher, cls: type, name: str) -> Any:
 def _find_on_super(watcher: Watcher, proxy: Any, name: str) -> Any:
     owner, cls = proxy.__self__, proxy.__self_class__
     if cls is not None and name != "__class__":
+        watcher.log.anchor(cls)
         for base in cls.__mro__[cls.__mro__.index(proxy.__thisclass__) + 1 :]:
-            if name in base.__dict__:
-                return bind_member(watcher, base.__dict__[name], None if owner is cls else owner, cls)
+            member = watcher.log.definition(base, name)
+            if member is not MISSING:
+                return bind_member(watcher, member, None if owner is cls else owner, cls)
     return find_on_instance(watcher, proxy, name)
 
 
@@ -184,9 +228,13 @@ def set_on_instance(watcher: Watcher, owner: Any, name: str, value: Any) -> None
     elif name in ("__dict__", "__class__"):
         raise watcher.stores.refusal_to_set(owner, name)
     elif watcher.owns(owner) and (type(member) is not GetSetDescriptorType or _is_own_field(member)):
+        watcher.log.fix(value)
         natively(object.__setattr__, owner, name, value)
     elif _is_plain_attribute(owner, member, members["__dict__"]):
+        watcher.log.store(value)
         watcher.stores.write_attribute(owner, name, value)
+        if members["__dict__"] is not MISSING:
+            watcher.log.overwritten(_OBJECT_GETTER(owner, "__dict__"), name)
     else:
         raise watcher.stores.refusal_to_set(owner, name)
 

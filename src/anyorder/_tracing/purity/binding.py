@@ -43,13 +43,17 @@ def bind(
         else:
             throw(TypeError(f"{code.co_name}() got an unexpected keyword argument {name!r}"))
 
-    defaults = function.__defaults__ or ()
+    log = watcher.log
     for index in range(given, len(names)):
         if values[index] is MISSING:
             if index >= positional:
-                values[index] = (function.__kwdefaults__ or {}).get(names[index], MISSING)
-            elif positional - index <= len(defaults):
-                values[index] = defaults[index - positional]
+                defaults = log.field(function, "__kwdefaults__")
+                values[index] = MISSING if defaults is None else log.item(defaults, names[index])
+            else:
+                defaults = log.field(function, "__defaults__") or ()
+                log.open(defaults)
+                if positional - index <= len(defaults):
+                    values[index] = defaults[index - positional]
             if values[index] is MISSING:
                 throw(TypeError(f"{code.co_name}() is missing the argument {names[index]!r}"))
     return values

@@ -21,6 +21,7 @@ from anyorder._tracing.purity.decoding import Program
 from anyorder._tracing.purity.errors import throw, unknown_call
 from anyorder._tracing.purity.frames import interpret
 from anyorder._tracing.purity.inert import LEAVES
+from anyorder._tracing.purity.looks import note_call_of_ours
 from anyorder._tracing.purity.rules import (
     METHODS,
     PYTHON_FUNCTIONS,
@@ -50,20 +51,25 @@ def apply(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs = NO_KEYWO
     if cls is MethodType:
         replacement = watcher.intercept(function)
         if replacement is not None:
+            watcher.log.pin(function.__func__)
             return watcher.result_of(replacement, args, kwargs)
         function, args = function.__func__, (function.__self__, *args)
         cls = type(function)
     if cls is FunctionType:
         replacement = watcher.intercept(function)
         if replacement is not None:
+            watcher.log.enter(function)
             return watcher.result_of(replacement, args, kwargs)
         verdict = (_VERDICTS.get(id(function.__code__)) or _judge(function))[1]
         if isinstance(verdict, Program):
             return interpret(watcher, function, verdict, args, kwargs)
+        if verdict is not _call_ours:
+            watcher.log.pin(function)
         return verdict(watcher, function, args, kwargs)
 
     rule = watcher.functions.get(id(function))
     if rule is not None:
+        watcher.log.pin(function)
         return rule(watcher, function, args, kwargs)
     if issubclass(cls, BuiltinFunctionType) or cls is MethodWrapperType:
         return _call_bound(watcher, function, args, kwargs)
@@ -162,9 +168,14 @@ def call_torch(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> A
     """For what goes to `__torch_function__`, where the host judges it."""
     if watcher.has_arrays:
         watcher.give_up_arrays((*args, *kwargs.values()))
+    log, calls = watcher.log, watcher.log.torch_calls
     if kwargs or not LEAVES.issuperset(map(type, args)):
-        return computing(watcher, function, args, kwargs)
-    return watcher.result_of(function, args, kwargs)
+        result = computing(watcher, function, args, kwargs)
+    else:
+        result = watcher.result_of(function, args, kwargs)
+    if log.torch_calls == calls and not any(map(watcher.host.is_traced, args)):  # As with `from_numpy`.
+        log.work(function, args, kwargs, result)
+    return result
 
 
 def _call_ours(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -173,6 +184,8 @@ def _call_ours(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> A
 
     if watcher.has_arrays:
         watcher.give_up_arrays((*args, *kwargs.values()))
+    if watcher.log.spoilt is None:
+        note_call_of_ours(watcher.log, function, (*args, *kwargs.values()))
     if kwargs:
         kwargs = {name: guard(value) for name, value in kwargs.items()}
     return watcher.result_of(function, tuple(map(guard, args)), kwargs)

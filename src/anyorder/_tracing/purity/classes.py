@@ -1,6 +1,8 @@
 """Looks up what a class defines without running any of it."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import Any
 
 MISSING: Any = object()
@@ -19,24 +21,32 @@ def is_ours(module: object) -> bool:
 class Members(dict[str, Any]):
     """A class's attributes by name, unbound, or MISSING."""
 
-    __slots__ = ("namespaces",)
-    namespaces: list[Mapping[str, Any]]
+    __slots__ = ("bases", "definition")
+    bases: tuple[type, ...]
+    definition: Callable[[type, str], Any]
 
     def __missing__(self, name: str) -> Any:
-        for defined in self.namespaces:
-            if name in defined:
-                self[name] = member = defined[name]
-                return member
-        self[name] = MISSING
-        return MISSING
+        for base in self.bases:
+            member = self.definition(base, name)
+            if member is not MISSING:
+                break
+        self[name] = member
+        return member
+
+
+def _definition(cls: type, name: str) -> Any:
+    return vars(cls).get(name, MISSING)
 
 
 class Classes(dict[type, Members]):
     """Good for one run only: a step cannot patch a class, but anyone can between two runs."""
 
-    __slots__ = ()
+    __slots__ = ("_definition",)
+
+    def __init__(self, definition: Callable[[type, str], Any] = _definition) -> None:
+        self._definition = definition
 
     def __missing__(self, cls: type) -> Members:
         self[cls] = members = Members()
-        members.namespaces = [*map(vars, cls.__mro__)]
+        members.bases, members.definition = cls.__mro__, self._definition
         return members

@@ -121,6 +121,7 @@ def interpret(
     watcher: Watcher, function: FunctionType, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     watcher.spend(len(program.steps))
+    watcher.log.enter(function)
     variables = (
         [*args] if len(args) == program.arity and not kwargs else bind(watcher, function, args, kwargs)
     )

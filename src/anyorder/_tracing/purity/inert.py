@@ -13,7 +13,7 @@ import torch
 
 from anyorder import _torch
 from anyorder._lowering.refusal import Unfusable
-from anyorder._tracing.purity.classes import is_ours
+from anyorder._tracing.purity.classes import MISSING, is_ours
 from anyorder._tracing.purity.errors import name_of, with_article
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ _IDENTITIES = (type, FunctionType, BuiltinFunctionType, MethodType, BaseExceptio
 
 def require_inert(watcher: Watcher, function: Any, values: Iterable[Any], asked: frozenset[str]) -> None:
     for value in values:
+        watcher.log.examine([value])
         if type(value) not in LEAVES:
             culprit = first_active(watcher, value, asked)
             if culprit is not None:
@@ -83,7 +84,7 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
         parts = value.start, value.stop, value.step
     elif cls in LEAVES or (cls is type and value in KNOWN):
         return None
-    elif not class_is_inert(cls, asked):
+    elif not class_is_inert(watcher, cls, asked):
         return value
     elif issubclass(cls, np.ndarray):
         return value if value.dtype.hasobject else None
@@ -100,7 +101,7 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
     return None
 
 
-def class_is_inert(cls: type, asked: frozenset[str]) -> bool:
+def class_is_inert(watcher: Watcher, cls: type, asked: frozenset[str]) -> bool:
     if asked is COMPUTING and (cls is object or issubclass(cls, defaultdict)):
         return False
     if cls in KNOWN:
@@ -114,10 +115,11 @@ def class_is_inert(cls: type, asked: frozenset[str]) -> bool:
     elif asked is COMPUTING and not issubclass(cls, _DATA):
         return False
     return all(
-        _is_harmless(base.__dict__[name])
+        _is_harmless(member)
         for base in cls.__mro__
         if base not in KNOWN and base not in _IDENTITIES
-        for name in base.__dict__.keys() & asked
+        for name in (base.__dict__.keys() & asked if watcher.log.spoilt else sorted(asked))
+        if (member := watcher.log.definition(base, name)) is not MISSING
     )
 
 

@@ -24,6 +24,7 @@ def iterator_of(watcher: Watcher, iterable: Any) -> Any:
         iterable = watcher.stand_ins.get(id(iterable), iterable)
     cls = type(iterable)
     if cls in _PLAIN:
+        watcher.log.open(iterable)
         return watcher.adopt(iter(iterable))
     members = watcher.classes[cls]
     if members["__iter__"] is MISSING and members["__getitem__"] is not MISSING:
@@ -78,7 +79,10 @@ def items_of(watcher: Watcher, iterable: Any) -> list[Any]:
     """Always a new list."""
     if watcher.stand_ins:
         iterable = watcher.stand_ins.get(id(iterable), iterable)
+    if type(iterable) in _PLAIN:
+        watcher.log.open(iterable)
     items: list[Any] = natively(list, iterable if type(iterable) in _PLAIN else iterate(watcher, iterable))
+    watcher.log.own(items)
     return items
 
 

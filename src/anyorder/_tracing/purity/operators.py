@@ -61,10 +61,13 @@ _OPERANDS = (torch.Tensor, np.ndarray, np.generic, int, float, complex, torch.Sy
 def binary(watcher: Watcher, op: Operator, left: Any, right: Any) -> Any:
     cls, other = type(left), type(right)
     if cls in ATOMS and other in ATOMS:
+        if (cls is float or other is float) and (watcher.log.is_free(left) or watcher.log.is_free(right)):
+            return natively(watcher.log.read_freely, op.function, left, right)
         return natively(op.function, left, right)
     if watcher.on_numbers is not None:
         result = on_numbers(watcher.on_numbers, op, left, right)
         if result is not NotImplemented:
+            watcher.log.examine((left, right))
             return result
     members = watcher.classes[cls]
     if other is cls and not op.compares and op.in_place is None and members[op.method] is not MISSING:
@@ -123,7 +126,8 @@ def truth(watcher: Watcher, value: Any) -> bool:
         value = watcher.stand_ins.get(id(value), value)
     cls = type(value)
     if cls in ATOMS or cls in _SIZED:
-        return bool(value)
+        is_logged = watcher.log.is_free(value) or watcher.log.follows(value)
+        return bool(watcher.log.read(bool, value) if is_logged else value)
     members = watcher.classes[cls]
     if members["__bool__"] is not MISSING:
         result = call_special(watcher, value, "__bool__")
@@ -137,7 +141,7 @@ def length(watcher: Watcher, value: Any, /) -> int:
     if watcher.stand_ins:
         value = watcher.stand_ins.get(id(value), value)
     if type(value) in _SIZED:
-        return len(value)
+        return int(watcher.log.look(len, value))
     size = as_index(watcher, call_special(watcher, value, "__len__"))
     if int.__lt__(size, 0):
         throw(ValueError("__len__() should return >= 0"))
@@ -152,6 +156,8 @@ def as_index(watcher: Watcher, value: Any, /) -> int:
 
 
 def are_equal(watcher: Watcher, left: Any, right: Any) -> bool:
+    if left is right:
+        watcher.log.fix(left)
     return left is right or truth(watcher, binary(watcher, OPERATORS["=="], left, right))
 
 
@@ -167,8 +173,11 @@ def get_item(watcher: Watcher, container: Any, key: Any, /) -> Any:
     if watcher.stand_ins:
         container = watcher.stand_ins.get(id(container), container)
     cls = type(container)
-    if (cls in _SIZED and type(key) is int) or (cls is dict and type(key) is str):
+    if cls is dict and type(key) in (int, str):
+        watcher.log.item(container, key)
         return natively(operator.getitem, container, key)
+    if cls in _SIZED and type(key) is int:
+        return natively(watcher.log.at, container, key)
     if issubclass(cls, type) and watcher.classes[cls]["__getitem__"] is MISSING:
         return apply(watcher, get_attribute(watcher, container, "__class_getitem__"), (key,))
     return call_special(watcher, container, "__getitem__", key)
@@ -178,6 +187,7 @@ def pairs_of(watcher: Watcher, source: Any) -> list[tuple[Any, Any]]:
     """What `dict(source)` would be made of."""
     cls = type(source)
     if issubclass(cls, dict) and watcher.classes[cls]["__iter__"] is dict.__iter__:
+        watcher.log.open(source)
         return list(dict.items(source))
     keys = get_attribute(watcher, source, "keys", None)
     if keys is not None:

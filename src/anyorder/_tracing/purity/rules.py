@@ -97,7 +97,12 @@ def changing(rule: Rule) -> Rule:
 
     def guarded_rule(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
         if not watcher.owns(args[0]):
-            return watcher.stores.change(args[0], method.__name__, args[1:])
+            for value in args[1:]:
+                watcher.log.store(value)
+            result = watcher.stores.change(args[0], method.__name__, args[1:])
+            if method.__name__ == "__setitem__":
+                watcher.log.overwritten(*args[:2])
+            return result
         return rule(watcher, method, args, kwargs)
 
     return guarded_rule

@@ -1,9 +1,11 @@
 """What becomes of a step's stores to objects that it did not make."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from types import CellType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,6 +13,9 @@ from anyorder._lowering.refusal import HasEffect
 from anyorder._tracing.purity.classes import MISSING
 from anyorder._tracing.purity.errors import with_article
 from anyorder._tracing.purity.inert import ATOMS
+
+if TYPE_CHECKING:
+    from anyorder._tracing.log import Log
 
 _CARRY_IT = "keep what changes from step to step in the carry"
 _COLLECT_IT = "return the value from the step, as part of y"
@@ -31,8 +36,8 @@ class OutsideStores:
     Every step would set it to the same, so it is set once, by `commit`.
     """
 
-    def __init__(self, is_traced: Callable[[Any], bool]) -> None:
-        self._is_traced = is_traced
+    def __init__(self, is_traced: Callable[[Any], bool], log: Log) -> None:
+        self._is_traced, self._log = is_traced, log
         self._read: set[tuple[int, str]] = set()
         self._deferred: dict[tuple[int, str], tuple[object, Any]] = {}
 
@@ -50,12 +55,18 @@ class OutsideStores:
     def write_attribute(self, owner: object, name: str, value: Any) -> None:
         """For a plain attribute: one that `object.__setattr__` would put in a dict or a slot."""
         key = id(owner), name
-        if key not in self._deferred and _state_of(owner).get(name, MISSING) is value:
+        if key not in self._deferred and self._holds(owner, name, value):
             return  # As in `self.mask = self.mask.to(device)`.
         was_read = key in self._read or (id(owner), "__dict__") in self._read
-        if was_read or not self._is_constant(value) or self._is_traced(owner) or _shares_dict(owner):
+        if was_read or not self._is_constant(value) or self._is_traced(owner):
+            raise self.refusal_to_set(owner, name)
+        self._log.spoil("sets an attribute")  # So it lets go of the `__dict__`, whose users are counted.
+        if _shares_dict(owner):
             raise self.refusal_to_set(owner, name)
         self._deferred[key] = owner, value
+
+    def _holds(self, owner: object, name: str, value: Any) -> bool:
+        return bool(type(owner).__dictoffset__) and self._log.attribute(owner, name) is value
 
     def write_buffer(self, module: torch.nn.Module, buffers: dict[str, Any], name: str, value: Any) -> None:
         raise self.refusal_to_set(module, name)
@@ -66,7 +77,7 @@ class OutsideStores:
 
     def read_cell(self, cell: CellType) -> Any:
         """Raises ValueError if it is empty."""
-        return cell.cell_contents
+        return self._log.cell(cell)
 
     def write_cell(self, cell: CellType, name: str, value: Any) -> None:
         raise HasEffect(f"assigns to the nonlocal variable {name!r}", _CARRY_IT)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._tracing.purity import calls
@@ -13,9 +13,13 @@ from anyorder._tracing.purity.classes import Classes
 from anyorder._tracing.purity.decoding import Position, place_of
 from anyorder._tracing.purity.errors import check_is_the_steps
 from anyorder._tracing.purity.frames import Frame
+from anyorder._tracing.purity.looks import note_call
 from anyorder._tracing.purity.ownership import Ownership
 from anyorder._tracing.purity.rules import FUNCTIONS, METHODS
 from anyorder._tracing.purity.stores import OutsideStores
+
+if TYPE_CHECKING:
+    from anyorder._tracing.log import Log
 
 # Under a second's worth, and far more than a step that is worth fusing runs.
 _MOST_INSTRUCTIONS = 1_000_000
@@ -23,6 +27,8 @@ _MOST_INSTRUCTIONS = 1_000_000
 
 class Host(Protocol):
     """Whoever records the step's tensor operations."""
+
+    log: Log
 
     def intercept(self, function: Any) -> Callable[..., Any] | None:
         """What to call, unwatched, in place of this Python function or bound method."""
@@ -39,11 +45,13 @@ class Watcher(Ownership):
 
     def __init__(self, host: Host, stores: OutsideStores | None = None) -> None:
         super().__init__()
-        self.host, self.intercept = host, host.intercept
-        self.stores = OutsideStores(host.is_traced) if stores is None else stores
-        self.classes = Classes()
+        self.host, self.intercept, self.log = host, host.intercept, host.log
+        self.stores = OutsideStores(host.is_traced, host.log) if stores is None else stores
+        self.classes = Classes(host.log.definition)
         # By the address of a list that is another at each step, the object that answers for it.
         self.stand_ins: dict[int, Any] = {}
+        self.log.disregard(self._made)
+        self.log.disregard(self.stand_ins)
         self.starts: Mapping[int, Any] = {}  # The real values that traced ones are, at the first step.
         # Set if some traced values stand for Python numbers. It gets the first try at each operator.
         self.on_numbers: Callable[..., Any] | None = None
@@ -61,6 +69,7 @@ class Watcher(Ownership):
         is_outermost, self._is_running = not self._is_running, True
         try:
             result = self.apply(function, tuple(args), dict(kwargs or {}))
+            self.log.examine([result])
             if is_outermost:
                 self._check_generators()
             return result
@@ -77,6 +86,11 @@ class Watcher(Ownership):
                 self.generators.clear()
                 while self.contexts:
                     self.contexts.pop().__exit__(None, None, None)
+
+    def result_of(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.log.spoilt is None:
+            note_call(self.log, function, args, kwargs)
+        return super().result_of(function, args, kwargs)
 
     def commit(self) -> None:
         """Makes the stores that were deferred."""

@@ -11,21 +11,13 @@ from torch import Tensor
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Call, Literal, Spec
 from anyorder._torch import example_of, is_any_autocast_enabled, is_compiling, is_recording
+from anyorder._tracing.purity.looks import TAKE_ANY_NUMBER
 from anyorder._tracing.recording.proxy import Proxy
 
 _PLAIN_TENSORS = {Tensor, torch.nn.Parameter}
 _ANY_FLOAT = Spec(None, torch.float64)
 _HASHABLE = {int, type(None), type(...), torch.dtype, torch.memory_format, torch.layout}
 _CPU = torch.device("cpu")
-_OPERATORS = ["add", "sub", "mul", "div", "truediv"]
-# These pass a number on as it is, so it can be given at launch, and a new one is not even lowered again.
-_TAKE_ANY_NUMBER = {
-    getattr(owner, name)
-    for operator in _OPERATORS
-    for name in (operator, f"{operator}_", f"__{operator}__", f"__r{operator}__", f"__i{operator}__")
-    for owner in (torch, Tensor)
-    if hasattr(owner, name)
-}
 
 
 def _list(*items: Any) -> list[Any]:
@@ -52,7 +44,7 @@ class Freezer:
     ) -> tuple[Call, list[Any]]:
         """Also returns the tensors, and the numbers that are given at launch, in the order of their specs."""
         operands: list[Any] = []
-        frees_numbers = function in _TAKE_ANY_NUMBER and not self._static_numbers
+        frees_numbers = function in TAKE_ANY_NUMBER and not self._static_numbers
         frozen = self._freeze(args, operands, frees_numbers)
         values = self._freeze(tuple(kwargs.values()), operands, False) if kwargs else ()
         autocast = self._autocast() if is_any_autocast_enabled() else None

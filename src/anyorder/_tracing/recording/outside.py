@@ -37,6 +37,11 @@ _IN_PLACE_OPERATORS = {
 _LIFT = torch.ops.aten.lift_fresh.default  # Its argument is a new tensor, made from Python's data.
 
 
+def is_query(function: Any) -> bool:
+    """Whether it reads no more of a tensor than its form."""
+    return getattr(function, "__name__", "") in _QUERIES or function in _PROPERTIES
+
+
 class Draws(Exception):
     """The call draws random numbers, so it must be recorded, and give each step its own."""
 
@@ -53,7 +58,7 @@ class Outside(_torch.QuickDispatchMode):
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _QUERIES or function in _PROPERTIES:
+        if is_query(function):
             return function(*args, **kwargs)
         if name in _HAVE_EFFECTS or isinstance(function, _torch.HigherOrderOperator):
             raise HasEffect(

@@ -15,8 +15,9 @@ from anyorder._lowering.decomposing import decompose, name_of
 from anyorder._lowering.noise import is_draw
 from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Entry, Kind, Leaf, Spec, mapped
+from anyorder._tracing.log import NO_LOG
 from anyorder._tracing.recording.freezing import Freezer
-from anyorder._tracing.recording.outside import Draws, Outside
+from anyorder._tracing.recording.outside import Draws, Outside, is_query
 from anyorder._tracing.recording.proxy import Proxy, holds_proxy
 from anyorder._tracing.recording.respelling import ANSWERS, RESPELLINGS
 
@@ -38,6 +39,7 @@ class Recorder(TorchFunctionMode):
         self.locate: Callable[[], Any] = type(None)
         self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
         self._outside = Outside()
+        self.log = NO_LOG
         self.is_watched, self._had_tangents = True, _torch.is_forward_grad_enabled()
         # The length of the tape when gradients were first on. Until then, nothing need be detached.
         self.gradients_since = 0 if torch.is_grad_enabled() else None
@@ -52,7 +54,7 @@ class Recorder(TorchFunctionMode):
         return self.proxy(self._add_leaf(leaf), leaf.spec)
 
     def close(self) -> None:
-        self.is_open, self.locate = False, type(None)
+        self.is_open, self.locate, self.log = False, type(None), NO_LOG
         self._taken_over.clear()
 
     def rewind(self, entries: int, slots: int) -> None:
@@ -121,6 +123,7 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        self.log.torch_calls += 1
         if not self.is_watched and self._had_tangents and not _torch.is_forward_grad_enabled():
             # A Function's forward runs so. A watcher would have seen the call, and its backward.
             raise Unfusable(
@@ -139,7 +142,7 @@ class Recorder(TorchFunctionMode):
             for kind in types:
                 check_plain_class(kind)
             try:
-                return self._outside.run(function, args, kwargs)
+                return self._run_outside(function, args, kwargs)
             except Draws:
                 pass
         elif function in ANSWERS:
@@ -155,6 +158,20 @@ class Recorder(TorchFunctionMode):
             raise
         except Exception as error:  # The step would take it for its own.
             raise Fault(f"anyorder failed while it recorded {name_of(function)}: {error!r}") from error
+
+    def _run_outside(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = self._outside.run(function, args, kwargs)
+        except (Draws, Unfusable):
+            raise
+        except Exception:  # The step may catch it.
+            self.log.spoil("makes a call of PyTorch that raises")
+            raise
+        if not is_query(function):
+            self.log.work(function, args, kwargs, result)
+        elif args:
+            self.log.follows(args[0])
+        return result
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Notes one call, and returns proxies for its results."""

@@ -11,6 +11,7 @@ from torch.overrides import handle_torch_function
 from anyorder import _torch
 from anyorder._lowering.decomposing import possible_view
 from anyorder._lowering.refusal import ReadsValues
+from anyorder._tracing.log import NO_LOG, Log
 from anyorder._tracing.recording.proxy import Proxy, holds_proxy
 
 # Lists of at most this many positions become slices, which fuse with their neighbours.
@@ -50,13 +51,19 @@ def _axis_of(x: Tensor, index: tuple[Any, ...], position: int) -> int:
     return x.ndim - covered(index[position:]) if any(item is ... for item in before) else covered(before)
 
 
-def _counts_rows(x: Tensor, item: Any) -> bool:
+def _counts_rows(x: Tensor, item: Any, log: Log) -> bool:
     """Whether it is `torch.arange(len(x))`, as far as can be seen without waiting for a device."""
     if type(item) is not Tensor or _torch.is_recording() or _torch.transforms_active():
         return False
     with _torch.without_functions():
         is_list = item.is_cpu and item.dtype is torch.int64 and item.shape == x.shape[:1] and item.ndim == 1
-        return is_list and torch.equal(item, torch.arange(len(item), device="cpu"))
+        if not is_list:
+            return False
+        return bool(log.same(_is_count, item))
+
+
+def _is_count(item: Tensor) -> bool:
+    return torch.equal(item, torch.arange(len(item), device="cpu"))
 
 
 def _from_each_row(x: Tensor, index: tuple[Any, ...]) -> Tensor | None:
@@ -88,7 +95,8 @@ def _getitem(x: Tensor, index: Any) -> Any:
             picked = x[(*[slice(None)] * _axis_of(x, index, position), item[None])]
             picked = handle_torch_function(possible_view, [picked], picked, x)
             return picked[(*index[:position], 0, *index[position + 1 :])]
-    if _counts_rows(x, index[0] if index else None) and (own := _from_each_row(x, index[1:])) is not None:
+    log = next((each.recorder.log for each in (x, *index) if type(each) is Proxy), NO_LOG)
+    if index and _counts_rows(x, index[0], log) and (own := _from_each_row(x, index[1:])) is not None:
         return own
     if len(lists) == 1 and len(index) > 1 and not any(isinstance(item, (Tensor, int)) for item in index):
         places, axis = index[lists[0]], _axis_of(x, index, lists[0])

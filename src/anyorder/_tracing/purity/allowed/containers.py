@@ -100,7 +100,7 @@ def _unless_overridden(rule: Rule) -> Rule:
 
     def checking(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
         if type(args[0]) not in _ALL and (
-            method.__objclass__ not in (dict, *_SETS) or not class_is_inert(type(args[0]), INDEXING)
+            method.__objclass__ not in (dict, *_SETS) or not class_is_inert(watcher, type(args[0]), INDEXING)
         ):
             raise unknown_call(method)
         return rule(watcher, method, args, kwargs)
@@ -112,6 +112,8 @@ def _list_equality(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
     """Items with an `__eq__` of their own are compared under watch."""
     if tuple(map(type, args)) != (list, list) or first_active(watcher, args, COMPARING) is None:
         return _compared(watcher, method, args, kwargs)
+    for items in args:
+        watcher.log.open(items)
     pairs = zip(*args, strict=False)
     is_equal = len(args[0]) == len(args[1]) and natively(all, (are_equal(watcher, *each) for each in pairs))
     return is_equal is (method.__name__ == "__eq__")
@@ -174,7 +176,7 @@ allow_methods((OrderedDict,), "pop popitem setdefault", changing(_unless_overrid
 def _look_up(watcher: Watcher, mapping: Any, key: Any, /) -> Any:
     require_inert(watcher, hash, (key,), COMPARING)
     _check_key(watcher, mapping, key)
-    value = natively(dict.get, mapping, key, MISSING)
+    value = natively(watcher.log.item, mapping, key)
     if value is not MISSING:
         return value
     if watcher.classes[type(mapping)]["__missing__"] is MISSING:
@@ -184,7 +186,7 @@ def _look_up(watcher: Watcher, mapping: Any, key: Any, /) -> Any:
 
 @stands_for_method((defaultdict,), "__missing__")
 def _add_default(watcher: Watcher, mapping: Any, key: Any, /) -> Any:
-    if mapping.default_factory is None:
+    if watcher.log.field(mapping, "default_factory") is None:
         throw(KeyError(key))
     if not watcher.owns(mapping):
         raise watcher.stores.refusal_to_change(mapping, "__missing__")
@@ -225,8 +227,13 @@ allow_methods((dict,), "fromkeys", _from_keys)
 
 
 def _through_proxy(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
-    (mapping,) = gc.get_referents(args[0])
+    mapping = watcher.log.look(_behind, args[0])
     return apply(watcher, get_attribute(watcher, mapping, method.__name__), args[1:], kwargs)
+
+
+def _behind(proxy: Any) -> Any:
+    (mapping,) = gc.get_referents(proxy)
+    return mapping
 
 
 METHODS[MappingProxyType, None] = _through_proxy

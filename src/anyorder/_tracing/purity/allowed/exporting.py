@@ -19,7 +19,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def unwrapped(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The wrapper only tells a tracer what to do with the call."""
-    return apply(watcher, function.__wrapped__, args, kwargs)
+    return apply(watcher, watcher.log.attribute(function, "__wrapped__"), args, kwargs)
 
 
 LEAVES.update(_SYMBOLS, TRACER_TENSORS)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 def _call_with_fast_weights(watcher: Watcher, forward: Any, args: Args, kwargs: Kwargs) -> Any:
     """`higher` sets a module's weights at every call, nearly always to those that it has."""
+    watcher.log.spoil("calls a module that `higher` has patched")
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__, strict=True))
     (box,), start, module = cells["params_box"].cell_contents, cells["params_offset"].cell_contents, args[0]
     if "params" not in kwargs and not module.direct_submodule_call and box is not None:
@@ -34,7 +35,7 @@ def _checkpoint(watcher: Watcher, checkpoint: Any, args: Args, kwargs: Kwargs) -
 
 def _as_written(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """`torch.compile` and `torch.compiler.disable` only say who runs a function."""
-    return apply(watcher, _torch.uncompiled(function), args, kwargs)
+    return apply(watcher, watcher.log.look(_torch.uncompiled, function), args, kwargs)
 
 
 PYTHON_FUNCTIONS["higher.patch", "patched_forward"] = _call_with_fast_weights

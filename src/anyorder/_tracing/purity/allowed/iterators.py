@@ -143,6 +143,7 @@ def _all(watcher: Watcher, iterable: Any, /) -> Any:
 def _sum(watcher: Watcher, iterable: Any, /, start: Any = 0) -> Any:
     terms = items_of(watcher, iterable)
     if ATOMS.issuperset(map(type, (start, *terms))):
+        watcher.log.examine((start, *terms))
         return natively(sum, terms, start)  # It rounds less than a chain of additions does.
     return functools.reduce(functools.partial(binary, watcher, OPERATORS["+"]), terms, start)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
+import abc
 import builtins
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -93,12 +94,26 @@ allow_methods((type,), "__repr__ __or__ __ror__ __class_getitem__ __subclasschec
 allow_methods((UnionType, GenericAlias), "__or__ __ror__", unchecked)
 allow_methods((MethodType, type(len)), "__eq__ __ne__ __hash__", asking(COMPARING))
 allow_methods((FunctionType,), "__repr__", unchecked)
-allow(unchecked, callable, slice, MethodType, property, staticmethod, classmethod)
-# What an abstract class answers is cached, so its hooks do not run at every step in any case.
-allow_from(_abc, "_abc_instancecheck _abc_subclasscheck", unchecked)
+allow(unchecked, slice, MethodType, property, staticmethod, classmethod)
+
+
+@stands_for(callable)
+def _callable(watcher: Watcher, value: Any, /) -> bool:
+    return watcher.classes[type(value)]["__call__"] is not MISSING
+
+
+def _ask_abstract_class(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """What it answers is cached, so its hooks do not run at every step in any case."""
+    watcher.log.same(abc.get_cache_token)  # It counts the calls of `register`.
+    watcher.log.examine([args[0], args[1] if issubclass(type(args[1]), type) else type(args[1])])
+    return natively(function, *args)
+
+
+allow_from(_abc, "_abc_instancecheck _abc_subclasscheck", _ask_abstract_class)
 
 
 def _print_exception(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    watcher.log.examine(args[:1])
     return asking(PRINTING)(watcher, lambda _: method(*args), (args[0].args,), kwargs)
 
 
@@ -134,10 +149,12 @@ def _type(watcher: Watcher, value: Any, /, *others: Any) -> type:
 def _id(watcher: Watcher, value: Any, /) -> int:
     if watcher.host.is_traced(value) and watcher.frame is not None and not watcher.frame.program.is_library:
         raise Unfusable("takes the id of a tensor that is another at each step", "do without it")
-    return id(value)
+    return int(watcher.log.look(id, value))
 
 
 def _is_among(hook: str, watcher: Watcher, value: Any, classes: Any, /) -> bool:
+    if type(classes) is tuple:
+        watcher.log.open(classes)
     if isinstance(classes, UnionType):
         classes = classes.__args__
     if type(classes) is tuple:
@@ -156,6 +173,7 @@ stands_for(issubclass)(partial(_is_among, "__subclasscheck__"))
 
 @stands_for_method((type,), "__instancecheck__")
 def _is_instance(watcher: Watcher, cls: type, value: Any, /) -> bool:
+    watcher.log.examine([type(value)])
     if cls in type(value).__mro__:
         return True
     if type(watcher.classes[type(value)]["__class__"]) is GetSetDescriptorType:
@@ -171,7 +189,7 @@ def _super(watcher: Watcher, *args: Any) -> Any:
         first = frame.variables[0]
         if names[0] in frame.program.code.co_cellvars:
             first = frame.variables[len(names) - 1 - names[::-1].index(names[0])]
-        cls = frame.variables[names.index("__class__")].cell_contents
+        cls = watcher.log.cell(frame.variables[names.index("__class__")])
         args = cls, first.cell_contents if type(first) is CellType else first
     if not args:
         throw(RuntimeError("super(): no arguments"))

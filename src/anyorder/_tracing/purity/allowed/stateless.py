@@ -38,6 +38,7 @@ def _loans(
 ) -> list[_Loan] | None:
     """None for all but the usual call. Other stores may let the call replace a tensor that is lent."""
     untie = function.__globals__.get("_untie_named_tensors_map")
+    watcher.log.spoil("lends a module other weights")
     is_plain = isinstance(module, torch.nn.Module) and not isinstance(module, torch.nn.DataParallel)
     if strict or untie is None or not is_plain or type(watcher.stores) is not OutsideStores:
         return None

@@ -10,11 +10,12 @@ from torch.nn.modules import module as modules
 
 from anyorder import _torch
 from anyorder._lowering.refusal import HasEffect, Unfusable
-from anyorder._tracing.purity.attributes import get_attribute, set_on_instance
+from anyorder._tracing.purity.attributes import get_attribute, set_on_instance, table_of
 from anyorder._tracing.purity.calls import apply, call_torch, program_of
 from anyorder._tracing.purity.classes import Classes
-from anyorder._tracing.purity.errors import unknown_call
+from anyorder._tracing.purity.errors import natively, unknown_call
 from anyorder._tracing.purity.frames import interpret
+from anyorder._tracing.purity.inert import COMPUTING, require_inert
 from anyorder._tracing.purity.iteration import items_of
 from anyorder._tracing.purity.rules import (
     METHODS,
@@ -34,16 +35,21 @@ from anyorder._tracing.purity.rules import (
 if TYPE_CHECKING:
     from anyorder._tracing.purity.watcher import Watcher
 
+_MODULE_MEMBERS = vars(torch.nn.Module)
 # These have effects, and do not go to `__torch_function__`.
 _UNSEEN = ("from_file", "frombuffer", "_cufft", "_functionalize", "_enable_", "_disable_", "_sync", "_freeze")
+# Their answers follow from their arguments and from the modes, which every replay checks.
 _QUERIES = """
     is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled is_autocast_cpu_enabled
+    _is_any_autocast_enabled _is_autocast_available _is_tracing _get_tracing_state
+    _are_functorch_transforms_active _is_torch_function_enabled _is_torch_function_mode_enabled
+    _is_fwd_grad_enabled _len_torch_dispatch_stack _log_api_usage_once _infer_size finfo iinfo device
+    _set_grad_enabled
+"""
+_SETTINGS = """
     get_autocast_dtype get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cache_enabled
-    is_anomaly_enabled _is_any_autocast_enabled _is_autocast_available get_num_threads _is_tracing
-    _get_tracing_state _get_default_device _are_functorch_transforms_active _is_torch_function_enabled
-    _is_torch_function_mode_enabled _is_fwd_grad_enabled _len_torch_dispatch_stack
-    _get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabled _get_privateuse1_backend_name
-    _log_api_usage_once _infer_size finfo iinfo device _set_grad_enabled
+    is_anomaly_enabled get_num_threads _get_default_device _get_deterministic_algorithms _get_cudnn_enabled
+    _get_mkldnn_enabled _get_privateuse1_backend_name
 """
 
 
@@ -58,7 +64,23 @@ def _call_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
             f"calls the operator {args[0]}, which may have an effect",
             "use plain tensors and PyTorch's own ops",
         )
+    watcher.log.pin(args[0])
     return call_torch(watcher, args[0], args[1:], kwargs)
+
+
+def _ask_setting(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    require_inert(watcher, function, (*args, *kwargs.values()), COMPUTING)
+    return natively(watcher.log.read, functools.partial(function, **kwargs) if kwargs else function, *args)
+
+
+def _find_operator(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It caches what it finds."""
+    return natively(watcher.log.look, method, *args)
+
+
+def _find_registered(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    table_of(watcher, *args)
+    return natively(method, *args)
 
 
 def _register_hook(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -85,14 +107,16 @@ allow_methods(
 )
 PYTHON_FUNCTIONS["torch._ops", "OpOverload.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "OpOverloadPacket.__call__"] = _call_operator
-PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = unchecked  # It caches what it finds.
+PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = _find_operator
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.register_hook"] = _register_hook
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.backward"] = _backward
 allow(computing, *_torch.built_in(_QUERIES))
 allow(
     unchecked, *_torch.built_in("_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
 )
-PYTHON_FUNCTIONS["torch.cuda", "is_available"] = PYTHON_FUNCTIONS["torch", "get_default_device"] = unchecked
+PYTHON_FUNCTIONS["torch.cuda", "is_available"] = _ask_setting
+PYTHON_FUNCTIONS["torch", "get_default_device"] = _ask_setting
+allow(_ask_setting, *_torch.built_in(_SETTINGS))
 PYTHON_FUNCTIONS["torch.torch_version", "_cmp_wrapper"] = _compare_version
 # They call nothing but methods of their tensors, and fill caches that change no result.
 for _name in ("rearrange", "reduce", "repeat", "einsum", "parse_shape"):
@@ -142,6 +166,7 @@ allow(_variable, torch.autograd.Variable)
 
 
 def _enter_autocast(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    watcher.log.examine([watcher.log.state_of(args[0])])
     result = unchecked(watcher, method, args, kwargs)
     watcher.contexts.append(args[0])
     return result
@@ -162,6 +187,9 @@ PYTHON_FUNCTIONS["torch.amp.autocast_mode", "autocast.__exit__"] = _exit_autocas
 def _call_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     if issubclass(type(args[0]), torch.jit.ScriptModule):
         raise Unfusable("calls a TorchScript module", "call the module that it was made from")
+    log = watcher.log
+    log.pin(watcher.classes[type(args[0])]["_call_impl"])
+    log.read(_has_hooks, *filter(log.follows, args[:1]))
     if does_more_than_forward(watcher.classes, args[0]):
         return interpret(watcher, method, program_of(method), args, kwargs)
     return apply(watcher, get_attribute(watcher, args[0], "forward"), args[1:], kwargs)
@@ -177,30 +205,28 @@ def does_more_than_forward(classes: Classes, module: Any) -> Any:
     return _torch.calls_more_than_forward(module, classes[type(module)])
 
 
-def _registered(module: Any, name: str) -> Any:
-    """The table of parameters, buffers or children that has this name, if any."""
-    state = object.__getattribute__(module, "__dict__")
-    for kind in ("_parameters", "_buffers", "_modules"):
-        if name in state.get(kind, ()):
-            return state[kind]
-    return None
+def _has_hooks(module: Any = torch.nn.Module()) -> bool:  # noqa: B008
+    """What `does_more_than_forward` finds apart from the module's class. By default, only global hooks."""
+    return bool(_torch.calls_more_than_forward(module, _MODULE_MEMBERS))
 
 
 def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     module, name, value = args
     if watcher.owns(module):
         return interpret(watcher, method, program_of(method), args, kwargs)
-    table = _registered(module, name)
-    is_observed = _torch.has_registration_hooks()
+    table, is_observed = table_of(watcher, module, name), watcher.log.same(_torch.has_registration_hooks)
     if table is not None and table[name] is value and isinstance(value, torch.Tensor) and not is_observed:
         return None
-    is_stock = watcher.classes[type(module)]["register_buffer"] is torch.nn.Module.register_buffer
+    register = watcher.classes[type(module)]["register_buffer"]
+    watcher.log.pin(register)
+    is_stock = register is torch.nn.Module.register_buffer
     is_buffer = table is object.__getattribute__(module, "__dict__").get("_buffers", ())
     is_plain = isinstance(value, torch.Tensor) and not isinstance(
         value, (torch.nn.Parameter, torch.nn.Buffer)
     )
     if is_buffer and is_plain and is_stock and not is_observed:
-        return watcher.stores.write_buffer(module, table, name, value)
+        watcher.stores.write_buffer(module, table, name, value)
+        return watcher.log.overwritten(table, name)
     if table is not None or isinstance(value, (torch.nn.Parameter, torch.nn.Buffer, torch.nn.Module)):
         raise watcher.stores.refusal_to_set(module, name)
     return set_on_instance(watcher, module, name, value)
@@ -208,5 +234,5 @@ def _set_on_module(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
 
 PYTHON_FUNCTIONS[modules.__name__, "Module._wrapped_call_impl"] = _call_module
 PYTHON_FUNCTIONS["torch.utils.hooks", "BackwardHook._apply_on_tensors"] = _set_up_backward_hook
-PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = unchecked
+PYTHON_FUNCTIONS[modules.__name__, "Module.__getattr__"] = _find_registered
 PYTHON_FUNCTIONS[modules.__name__, "Module.__setattr__"] = _set_on_module

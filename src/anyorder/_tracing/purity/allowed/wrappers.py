@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from anyorder._lowering.refusal import HasEffect
 from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply, call_special
-from anyorder._tracing.purity.errors import name_of
+from anyorder._tracing.purity.classes import MISSING
+from anyorder._tracing.purity.errors import name_of, natively
 from anyorder._tracing.purity.inert import COMPARING, require_inert
 from anyorder._tracing.purity.operators import get_item
 from anyorder._tracing.purity.rules import (
@@ -35,9 +36,22 @@ if TYPE_CHECKING:
 _CACHE = type(functools.cache(len))
 
 allow(making, functools.partial, operator.itemgetter, operator.attrgetter)
-allow_methods((weakref.ref,), "__call__", unchecked)
-allow_methods((contextvars.ContextVar,), "get", unchecked)
-allow_methods((_CACHE, functools.partial), "__get__", unchecked)
+
+
+def _fetching(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For a method that gives what its object holds now."""
+    if not watcher.log.knows(args[0]) and type(args[0]) is weakref.ref:  # The step made it, to what it had.
+        return natively(method, *args, **kwargs)
+    return natively(watcher.log.look, method, *args, **kwargs)
+
+
+def _binding(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    return natively(method, *args, **kwargs)
+
+
+allow_methods((weakref.ref,), "__call__", _fetching)
+allow_methods((contextvars.ContextVar,), "get", _fetching)
+allow_methods((_CACHE, functools.partial), "__get__", _binding)
 # The annotations of a nested function are evaluated, `Optional[Tensor]` through a cache.
 allow(unchecked, types.GenericAlias, type(Callable[[], None]))
 PYTHON_FUNCTIONS["typing", "inner"] = unchecked
@@ -73,10 +87,10 @@ def _cached_property(watcher: Watcher, descriptor: Any, instance: Any, owner: An
     if instance is None:
         return descriptor
     state = get_attribute(watcher, instance, "__dict__")
-    if descriptor.attrname not in state:
-        value = apply(watcher, descriptor.func, (instance,))
-        call_special(watcher, state, "__setitem__", descriptor.attrname, value)
-    return state[descriptor.attrname]
+    name, function = [watcher.log.attribute(descriptor, field) for field in ("attrname", "func")]
+    if watcher.log.item(state, name) is MISSING:
+        call_special(watcher, state, "__setitem__", name, apply(watcher, function, (instance,)))
+    return state[name]
 
 
 PYTHON_FUNCTIONS["functools", "cached_property.__get__"] = as_rule(_cached_property)
@@ -86,12 +100,19 @@ def _call_cached(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> A
     """Only a hit is harmless. To run the function instead would be wrong: what is cached may be stale."""
     cached, args = args[0], args[1:]
     options = cached.cache_parameters()
+    watcher.log.pin(cached)
     if options["maxsize"] == 0:
-        return apply(watcher, cached.__wrapped__, args, kwargs)
+        return apply(watcher, watcher.log.attribute(cached, "__wrapped__"), args, kwargs)
     require_inert(watcher, cached.__wrapped__, (*args, *kwargs.values()), COMPARING)
-    if not _is_cached(cached, args, kwargs, options["typed"]):
+    value = watcher.log.look(_from_cache, cached, args, tuple(kwargs.items()), bool(options["typed"]))
+    if value is MISSING:
         raise HasEffect(f"adds to the cache of {name_of(cached.__wrapped__)}", "call it before the loop")
-    return unchecked(watcher, cached, args, kwargs)
+    return value
+
+
+def _from_cache(cached: Any, args: Args, keywords: tuple[tuple[str, Any], ...], typed: bool) -> Any:
+    kwargs = dict(keywords)
+    return cached(*args, **kwargs) if _is_cached(cached, args, kwargs, typed) else MISSING
 
 
 def _is_cached(cached: Any, args: Args, kwargs: Kwargs, typed: bool) -> bool:

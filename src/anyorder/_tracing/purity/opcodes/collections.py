@@ -97,6 +97,7 @@ def unpack(frame: Frame, count: int) -> None:
     items = frame.stack.pop()
     if type(items) is not tuple:
         items = natively(tuple, islice(iterate(frame.watcher, items), count + 1))
+    frame.watcher.log.open(items)
     if len(items) != count:
         throw(ValueError(f"{'too many' if len(items) > count else 'not enough'} values to unpack"))
     frame.stack += items[::-1]

@@ -18,6 +18,8 @@ def _instance(frame: Frame, error: Any) -> BaseException:
         error = apply(frame.watcher, error, ())
     if not isinstance(error, BaseException):
         throw(TypeError("exceptions must derive from BaseException"))
+    if frame.watcher.log.knows(error):
+        frame.watcher.log.spoil("raises an exception that it did not make")
     if not isinstance(error, (Exception, GeneratorExit)):
         raise Unfusable(f"raises {type(error).__name__}")
     return error
@@ -70,11 +72,13 @@ def _matches(cls: type, expected: Any) -> bool:
 
 @opcode("CHECK_EXC_MATCH")
 def check_match(frame: Frame, _: None) -> None:
+    frame.watcher.log.examine(frame.stack[-1:])
     frame.stack[-1] = _matches(type(frame.stack[-2]), frame.stack[-1])
 
 
 @opcode("JUMP_IF_NOT_EXC_MATCH")
 def jump_unless_match(frame: Frame, target: int) -> int | None:
+    frame.watcher.log.examine(frame.stack[-1:])
     return None if _matches(*frame.pop(2)) else target
 
 

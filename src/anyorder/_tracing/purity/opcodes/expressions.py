@@ -20,6 +20,7 @@ from anyorder._tracing.purity.operators import (
     truth,
 )
 
+_HAVE_COPIES = (int, float, complex, str, bytes, range, torch.Size, torch.device)
 _CONVERSIONS = (None, str, repr, ascii)
 _OPERATORS_OF_3_10 = {
     **{"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "MATRIX_MULTIPLY": "@", "TRUE_DIVIDE": "/"},
@@ -101,6 +102,8 @@ def is_same(frame: Frame, inverted: int) -> None:
         # Two that are recorded apart may be one at some step, as a carry is its initial value at the first.
         if left is not right and (is_traced(left) or is_traced(right)):
             raise Unfusable("asks whether a tensor of the loop `is` another", "pass a flag in xs")
+    if type(left) is type(right) and type(left) in _HAVE_COPIES:
+        frame.watcher.log.spoil("asks whether two values are one object, which `==` cannot tell")
     frame.stack[-1] = frame.watcher.is_same(left, right) != bool(inverted)
 
 

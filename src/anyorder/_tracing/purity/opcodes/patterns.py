@@ -58,6 +58,7 @@ def match_class(frame: Frame, positional: int) -> None:
     if not apply(watcher, isinstance, (subject, cls)):
         return _push_match(frame, [_ABSENT])
     names = get_attribute(watcher, cls, "__match_args__", (None,) if cls.__flags__ & _MATCHES_ITSELF else ())
+    watcher.log.examine([names])
     if positional > len(names):
         throw(TypeError(f"{cls.__name__}() accepts {len(names)} positional sub-patterns"))
     names = names[:positional] + keywords

@@ -1,5 +1,6 @@
 """The stack, constants, variables and imports."""
 
+import builtins
 import sys
 from importlib.util import resolve_name
 from typing import Any
@@ -146,7 +147,9 @@ def store_cell(frame: Frame, slot: int) -> None:
     if frame.watcher.owns(cell):
         cell.cell_contents = frame.stack.pop()
     else:
+        frame.watcher.log.store(frame.stack[-1])
         frame.watcher.stores.write_cell(cell, frame.program.variables[slot], frame.stack.pop())
+        frame.watcher.log.overwritten(cell)
 
 
 @opcode("DELETE_DEREF", _cell_slot)
@@ -167,10 +170,13 @@ def _global(instruction: Any, program: Program) -> tuple[str, bool]:
 @opcode("LOAD_GLOBAL", _global)
 def load_global(frame: Frame, argument: tuple[str, bool]) -> None:
     name, is_called = argument
-    function: Any = frame.function
-    value = function.__globals__.get(name, MISSING)
+    function, log = frame.function, frame.watcher.log
+    value = log.item(function.__globals__, name)
     if value is MISSING:
-        value = function.__builtins__.get(name, MISSING)
+        names = log.field(function, "__builtins__")
+        if names is vars(builtins) and not log.knows(names):
+            log.anchor(names)
+        value = log.item(names, name)
         if value is MISSING:
             throw(NameError(f"name {name!r} is not defined"))
     frame.stack += (MISSING, value) if is_called else (value,)
@@ -178,12 +184,15 @@ def load_global(frame: Frame, argument: tuple[str, bool]) -> None:
 
 @opcode("STORE_GLOBAL")
 def store_global(frame: Frame, name: str) -> None:
+    frame.watcher.log.store(frame.stack[-1])
     frame.watcher.stores.write_global(frame.function.__globals__, name, frame.stack.pop())
+    frame.watcher.log.overwritten(frame.function.__globals__, name)
 
 
-def _loaded(name: str) -> Any:
-    module = sys.modules.get(name)
-    if module is None:
+def _loaded(frame: Frame, name: str) -> Any:
+    frame.watcher.log.anchor(sys.modules)
+    module = frame.watcher.log.item(sys.modules, name)
+    if module is None or module is MISSING:
         raise HasEffect(f"imports {name}", "import it before the loop")
     return module
 
@@ -191,15 +200,16 @@ def _loaded(name: str) -> Any:
 @opcode("IMPORT_NAME")
 def import_module(frame: Frame, name: str) -> None:
     level, wanted = frame.pop(2)
-    name = natively(resolve_name, "." * level + name, frame.function.__globals__.get("__package__"))
-    module = _loaded(name)
-    frame.stack.append(module if wanted else _loaded(name.partition(".")[0]))
+    package = frame.watcher.log.item(frame.function.__globals__, "__package__") if level else MISSING
+    name = natively(resolve_name, "." * level + name, None if package is MISSING else package)
+    module = _loaded(frame, name)
+    frame.stack.append(module if wanted else _loaded(frame, name.partition(".")[0]))
 
 
 @opcode("IMPORT_FROM")
 def import_from(frame: Frame, name: str) -> None:
     module, absent = frame.stack[-1], object()
     value = get_attribute(frame.watcher, module, name, absent)
-    if value is absent and "__path__" not in vars(module):
+    if value is absent and frame.watcher.log.attribute(module, "__path__") is MISSING:
         throw(ImportError(f"cannot import name {name!r} from {module.__name__!r}"))
-    frame.stack.append(_loaded(f"{module.__name__}.{name}") if value is absent else value)
+    frame.stack.append(_loaded(frame, f"{module.__name__}.{name}") if value is absent else value)

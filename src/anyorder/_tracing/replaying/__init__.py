@@ -1,0 +1,1 @@
+"""What the log of reads is built from."""
