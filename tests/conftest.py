@@ -13,6 +13,7 @@ from anyorder._bridge.choice import choose
 from anyorder._ir.graph import Graph
 from anyorder._ir.verify import verify
 from anyorder._lowering.sizes.history import forget_histories
+from anyorder._tracing.cache import forget_all
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,12 @@ def seed():
 def exact_sizes():
     """Otherwise the widths of one test would be padded because of another's."""
     forget_histories()
+
+
+@pytest.fixture(autouse=True)
+def cold_steps():
+    """A test may patch the front end, or read what it says, for a step that another test has run."""
+    forget_all()
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ from anyorder._lowering.program import (
     assemble,
     obstacles_in,
 )
-from anyorder._lowering.refusal import HasEffect, Place, Unfusable
+from anyorder._lowering.refusal import HasEffect, KeepsChanging, Place, Unfusable
 from anyorder._lowering.tape import ANY_BATCH, Kind, Leaf, Spec, Trace
 from anyorder._lowering.terms import Obstacle
 from anyorder._tracing.cache import Cache, require_same
@@ -235,6 +235,8 @@ def _attempt(
         return _Fused(trace, program, structure, given, host.autograd, host.watcher.commit), log, registers
     except Obstacles as obstacles:
         refusals = obstacles.found
+        if isinstance(refusals[-1], KeepsChanging):
+            log.spoil("may yet be fused at this size")
     except Unfusable as refusal:
         refusals = [*obstacles_in(tuple(recorder.tape)), refusal.with_traceback(None)]
     except Exception as error:  # If the mistake is the user's, the first plain step raises it again.
