@@ -17,6 +17,7 @@ from anyorder.bench._problems import Problem, Shape
 from anyorder.bench._recurrences import OVER_JAX, OVER_LOOP
 from anyorder.bench._sections import DEFAULT_SECTIONS
 from anyorder.bench._session import OURS, Session
+from anyorder.bench._share import percent_in_generated_code
 from anyorder.bench._tables import Table, column
 from anyorder.bench._torch_jobs import loss_step
 
@@ -96,9 +97,21 @@ def test_the_command_prints_and_saves_its_tables_and_draws_the_chart(run, tmp_pa
     run("--sections", "layers", "--peers", "torch", "--cells", "RNN")
     printed = capsys.readouterr().out
     assert f"torch {torch.__version__}" in printed
-    assert printed.count("| Cell | T, B, H | anyorder | torch | × fastest peer | × stock |") == 3
+    assert (
+        printed.count(
+            "| Cell | T, B, H | anyorder | torch | % in generated code | × fastest peer | × stock |"
+        )
+        == 3
+    )
     assert (tmp_path / "results.md").read_text(encoding="utf-8").strip() == printed.strip()
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_share_of_generated_code():
+    layer, x = Problem("RNN", Shape(4, 3, 5, 5), "infer").layer(), torch.zeros(4, 3, 5)
+    assert percent_in_generated_code(lambda: x.tanh(), 0) == 0
+    layer(x)
+    assert 0 < percent_in_generated_code(lambda: layer(x), 0) < 100
 
 
 def test_the_chart_of_recurrences_needs_both_peers(tmp_path):
@@ -111,7 +124,7 @@ def test_the_chart_of_recurrences_needs_both_peers(tmp_path):
 def test_ratios_and_their_geometric_means(monkeypatch):
     session = Session(cells=["GRU", "LSTM"], shapes=[Shape(4, 3, 5, 5)], jobs=["train"])
     times = iter([{"anyorder": 2.0, "torch": 6.0, "jax": 1.0}, {"anyorder": 1.0, "torch": 12.0, "jax": 8.0}])
-    monkeypatch.setattr(session, "race", lambda *_: next(times))
+    monkeypatch.setattr(session, "race", lambda *_, **__: next(times))
     table, summary = layers(session)
     assert column(table.rows, OVER_FASTEST) == [0.5, 8]
     (means,) = summary.rows
@@ -140,6 +153,7 @@ def test_peak_memory_sees_a_tensor_that_is_already_freed():
     ("arguments", "message"),
     [
         (["--shapes", "4,3"], "three or four positive sizes"),
+        (["--compile-limit", "-1"], "--compile-limit must be"),
         (["--rounds", "0"], "--rounds must be at least 1"),
     ],
 )

@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import closing
 from functools import partial
 
@@ -56,6 +57,15 @@ def test_our_own_crash_is_a_fault_and_the_run_goes_on(session):
     assert session.race("case", {"ours": Contender(OURS, partial(os._exit, 1))}) == {}
     assert len(session.faults) == 1
     assert list(session.race("next", {"ours": returning(OURS, 1)})) == ["ours"]
+
+
+def test_a_peer_that_runs_out_of_time_is_skipped_and_the_run_goes_on(session):
+    slow = Contender(PEER, partial(time.sleep, 600), 0.1)
+    assert list(session.race("case", {"ours": returning(OURS, 1), "theirs": slow})) == ["ours"]
+    assert session.skipped == ["peer at case: TimeoutError: its first call took more than 0.1 s"]
+    assert list(session.race("next", {"theirs": returning(PEER, 1)._replace(limit_seconds=600)})) == [
+        "theirs"
+    ]
 
 
 def test_a_host_has_its_own_process_and_environment(session):

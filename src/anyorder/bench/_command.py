@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shlex
 import sys
 import time
@@ -28,7 +29,13 @@ def main(arguments: Sequence[str]) -> int:
     """Returns 1 if one of our steps failed or disagreed with a peer's. An absent peer is no failure."""
     options = _parse(arguments)
     session = Session(
-        options.cells, options.shapes, options.jobs, options.peers, options.rounds, options.turn
+        options.cells,
+        options.shapes,
+        options.jobs,
+        options.peers,
+        options.rounds,
+        options.turn,
+        options.compile_limit,
     )
     command = f"{_PROGRAM} {shlex.join(arguments)}".strip()
     software = ", ".join(f"{name} {version}" for name, version in versions().items())
@@ -85,10 +92,19 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="with no name, time anyorder alone")
     add("--rounds", type=int, default=Session.rounds, help="turns for each contender (default: %(default)s)")
     add("--turn", type=float, default=Session.turn_seconds, help="seconds in a turn (default: %(default)s)")
+    add(
+        "--compile-limit",
+        type=float,
+        default=Session.compile_seconds,
+        metavar="SECONDS",
+        help="for each first call of torch.compile; 0 leaves that peer out (default: %(default)s)",
+    )
     add("--output", type=Path, default=Path("bench-results"), help="a folder (default: %(default)s)")
     options = parser.parse_args(arguments)
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, but got {options.rounds}")
+    if not 0 <= options.compile_limit < math.inf:
+        parser.error(f"--compile-limit must be a finite number of seconds, but got {options.compile_limit}")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:

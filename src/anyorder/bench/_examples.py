@@ -63,7 +63,7 @@ EXAMPLES = {
 }
 
 
-def as_plain_loop(model: nn.Module, x: Tensor) -> Any:
+def as_plain_loop(model: Callable[[Tensor], Any], x: Tensor) -> Any:
     """Calls an example with a Python loop in the place of `anyorder.scan`."""
     with mock.patch("anyorder.scan", plain_scan):
         return model(x)

@@ -14,6 +14,7 @@ from anyorder.bench._peers import TORCH, TORCH_NO_ONEDNN
 from anyorder.bench._problems import ORDER_JOBS, STANDARD_SHAPES, Problem, shapes
 from anyorder.bench._processes import Step
 from anyorder.bench._session import OURS, Contender, Session
+from anyorder.bench._share import SHARE
 from anyorder.bench._tables import Row, Table, difference, ratio
 from anyorder.bench._torch_jobs import job_step, our_step, stock_step
 
@@ -39,18 +40,17 @@ def packed(session: Session) -> Iterator[Table]:
 
 def cell_calls(session: Session) -> Iterator[Table]:
     """One call of RNNCell, GRUCell or LSTMCell, against torch.nn's."""
-    cells = ["RNN", "GRU", "LSTM"]
+    cells, small = ["RNN", "GRU", "LSTM"], shapes("1,1,48", "1,16,48", "1,16,128")
     rows: list[Row] = []
-    for job, shape in (("train", "1,16,128"), ("penalty", "1,16000,20")):
-        for problem in session.problems(shapes(shape), [job], cells):
+    for job, sizes in (("infer", small), ("train", small), ("penalty", shapes("1,16000,20"))):
+        for problem in session.problems(sizes, [job], cells):
             contenders = {
                 host.name: Contender(host, partial(_cell_step, problem, host is OURS))
                 for host in (OURS, TORCH)
             }
-            times = session.race(problem, contenders)
-            rows.append(
-                {**problem.labels(), **times, "× faster": ratio(times.get("torch"), times.get("anyorder"))}
-            )
+            times = session.race(problem, contenders, with_share=True)
+            faster = ratio(times.get(TORCH.name), times.get(OURS.name))
+            rows.append({**problem.labels(), **times, SHARE: session.our_share, "× faster": faster})
     yield Table(
         "Single cell calls", "Milliseconds for one step of time, from a state that is not zero.", rows
     )

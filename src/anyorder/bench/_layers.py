@@ -8,6 +8,7 @@ import torch
 from anyorder.bench._peers import LAYER_PEERS, SRU, TORCH, layer_contenders
 from anyorder.bench._problems import AWKWARD_SHAPES, DESCRIPTIONS, HIGHER_JOBS, STANDARD_SHAPES, Problem
 from anyorder.bench._session import OURS, Contender, Session
+from anyorder.bench._share import SHARE
 from anyorder.bench._tables import Row, Table, column, geometric_mean, ratio
 
 OVER_FASTEST, OVER_STOCK = "× fastest peer", "× stock"
@@ -60,13 +61,14 @@ def _row(session: Session, problem: Problem, environment: dict[str, str]) -> Row
         label: Contender(contender.host.with_environment(**environment), contender.build)
         for label, contender in layer_contenders(problem).items()
     }
-    times = session.race(problem, contenders)
+    times = session.race(problem, contenders, with_share=True)
     ours = times.get(OURS.name)
     fastest = min((ms for label, ms in times.items() if label != OURS.name), default=None)
     return {
         "Cell": problem.cell,
         "T, B, H": str(problem.shape),
         **{host.name: times.get(host.name) for host in (OURS, *LAYER_PEERS)},
+        SHARE: session.our_share,
         OVER_FASTEST: ratio(fastest, ours),
         OVER_STOCK: ratio(times.get(SRU.name, times.get(TORCH.name)), ours),
     }

@@ -15,6 +15,8 @@ TORCH_NO_ONEDNN = Host("torch-no-onednn")
 SRU = Host("sru", requires=("sru",))
 JAX = Host("jax", requires=("jax",))
 ONNX_RUNTIME = Host("onnxruntime", requires=("onnx", "onnxruntime"))
+# With no cache, its first call is timed with its compiling, as ours is.
+COMPILE = Host("torch.compile").with_environment(TORCHINDUCTOR_FORCE_DISABLE_CACHES="1")
 DNC = Host("dnc", requires=("dnc",))
 LAYER_PEERS = (TORCH, TORCH_NO_ONEDNN, SRU, JAX, ONNX_RUNTIME)
 

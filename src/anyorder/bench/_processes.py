@@ -3,12 +3,13 @@
 import importlib
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from unittest import mock
@@ -18,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from anyorder import FallbackWarning
+from anyorder.bench._share import percent_in_generated_code
 
 # The work that is timed. It returns its results by name, and only when they are ready.
 Step = Callable[[], Mapping[str, Any]]
@@ -54,6 +56,14 @@ class Worker:
         self._imported.result()
         return self._pool.submit(function, *args).result()
 
+    def call_within(self, seconds: float, function: Callable[..., Result], *args: object) -> Result:
+        """If the time runs out, the process is ended."""
+        process, outcome = self.call(os.getpid), self._pool.submit(function, *args)
+        if not wait([outcome], seconds).done:
+            os.kill(process, signal.SIGTERM)
+            raise TimeoutError(f"its first call took more than {seconds:g} s")
+        return outcome.result()
+
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
@@ -83,6 +93,12 @@ def take_turn(label: str, seconds: float) -> float:
         times.append(time.perf_counter() - start)
     _wait_until_idle()
     return statistics.median(times)
+
+
+def measure_share(label: str, seconds: float) -> float:
+    share = percent_in_generated_code(_steps[label], seconds)
+    _wait_until_idle()
+    return share
 
 
 def forget_steps() -> None:

@@ -57,6 +57,7 @@ SECTIONS: dict[str, Section] = {**DEFAULT_SECTIONS, "gpu": _gpu.gpu, "gpu-exampl
 
 PEERS = (
     *_peers.LAYER_PEERS,
+    _peers.COMPILE,
     _peers.DNC,
     _matrix_states.TRANSFORMERS,
     _gpu.CUDNN,

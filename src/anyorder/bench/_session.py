@@ -5,13 +5,24 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from anyorder.bench._problems import CELLS, JOBS, Problem, Shape
-from anyorder.bench._processes import Arrays, Host, Result, Step, Worker, forget_steps, prepare, take_turn
+from anyorder.bench._processes import (
+    Arrays,
+    Host,
+    Result,
+    Step,
+    Worker,
+    forget_steps,
+    measure_share,
+    prepare,
+    take_turn,
+)
 
 OURS = Host("anyorder")
 
@@ -24,6 +35,7 @@ class Contender(NamedTuple):
 
     host: Host
     build: Callable[[], Step]
+    limit_seconds: float | None = None  # For building it and its first call.
 
 
 @dataclass
@@ -36,11 +48,15 @@ class Session:
     peers: Collection[str] | None = None
     rounds: int = 3
     turn_seconds: float = 0.05
+    compile_seconds: float = 120  # The limit for `torch.compile`. Zero leaves it out.
     # What a peer could not run, and what went wrong on our side or between the two.
     skipped: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     # Of the last race, by contender.
     first_call_seconds: dict[str, float] = field(default_factory=dict)
+    our_share: float | None = (
+        None  # The percentage of our time that was in generated code, if it was asked for.
+    )
     _workers: dict[Host, Worker] = field(default_factory=dict)
 
     def problems(
@@ -59,26 +75,32 @@ class Session:
         agree: bool = True,
         rounds: int | None = None,
         tolerance: float = _TOLERANCE,
+        with_share: bool = False,
     ) -> dict[str, float]:
         """Times contenders in alternating rounds. A time is the best round's median call, in milliseconds.
 
         With `agree`, nothing is timed unless all give the same results. Those that cannot run are left out.
         """
         print(f"  {case}", file=sys.stderr, flush=True)
-        hosts = {label: host for label, (host, _) in contenders.items() if self._is_selected(host)}
+        hosts = {label: each.host for label, each in contenders.items() if self._is_selected(each.host)}
         for host in set(hosts.values()) - set(self._workers):
             self._workers[host] = Worker(host)
-        self.first_call_seconds, results = {}, {}
+        self.first_call_seconds, self.our_share, results = {}, None, {}
         for label, host in hosts.items():
             with self._noting_failure(case, host):
-                prepared = self._workers[host].call(prepare, label, contenders[label].build)
-                self.first_call_seconds[label], results[label] = prepared
+                worker, (_, build, limit) = self._workers[host], contenders[label]
+                call = worker.call if limit is None else partial(worker.call_within, limit)
+                self.first_call_seconds[label], results[label] = call(prepare, label, build)
         times: dict[str, list[float]] = {label: [] for label in results if hosts[label] in self._workers}
         if agree and (mismatches := list(disagreements(results, tolerance))):
             self.faults.append(f"{case} was not timed: {'; '.join(mismatches)}")
             times.clear()
         for _, label in product(range(rounds or self.rounds), times):
             times[label].append(self._workers[hosts[label]].call(take_turn, label, self.turn_seconds))
+        if with_share and OURS.name in times:
+            self.our_share = self._workers[hosts[OURS.name]].call(
+                measure_share, OURS.name, self.turn_seconds / 2
+            )
         for host in {hosts[label] for label in results} & set(self._workers):
             self._workers[host].call(forget_steps)
         return {label: 1e3 * min(turns) for label, turns in times.items()}
@@ -116,7 +138,7 @@ class Session:
                 self.faults.append(note)
             else:
                 self.skip(note)
-            if isinstance(error, BrokenExecutor) and host in self._workers:
+            if isinstance(error, (BrokenExecutor, TimeoutError)) and host in self._workers:
                 self._workers.pop(host).close()
 
 
