@@ -93,6 +93,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: about the CPU backend itself, so --triton-on skips it")
+    config.addinivalue_line(
+        "markers", "scan_only: about what only `scan` promises, so not run through `fuse`"
+    )
     config.addinivalue_line("markers", "full_length: takes too much time or memory for `make test`")
     if config.getoption("triton_on"):
         from support.on_gpu import OnGpu

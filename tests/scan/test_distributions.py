@@ -82,6 +82,7 @@ def test_matches_the_loop_to_second_order(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", ["Independent", "Categorical"])
+@pytest.mark.scan_only
 def test_as_a_kernel(name, dtype):
     assert_use_matches_loop(quantities(name), (WIDTH,), (WIDTH,), backend="cpu", dtype=dtype, order=1)
 
@@ -128,6 +129,7 @@ def test_the_first_divergence_between_two_classes_is_fused():
     assert final.tolist() == [0.5, 0.5]
 
 
+@pytest.mark.scan_only
 def test_an_exported_step_keeps_its_batch_size_free():
     class Filter(torch.nn.Module):
         def forward(self, xs):

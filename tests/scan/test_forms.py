@@ -11,15 +11,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anyorder
+from anyorder import scan as _scan  # Also when the test runs through `fuse`.
 
 
 def rows_launched(*arguments, **options):
     with anyorder.backend("eager"):
-        (launch,) = anyorder.explain(anyorder.scan, *arguments, **options).launches
+        (launch,) = anyorder.explain(_scan, *arguments, **options).launches
     return int(launch.description.split()[3])
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.scan_only
 def test_a_dataclass_as_the_state(frozen):
     @dataclasses.dataclass(frozen=frozen)
     class State:
@@ -47,6 +49,7 @@ def test_a_dataclass_as_the_state(frozen):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.scan_only
 def test_python_numbers_take_the_form_that_the_first_step_gives(steps, reverse):
     def step(state, x):
         h, loss, count = state
@@ -78,6 +81,7 @@ def test_numbers_pass_down_a_delay_line(shape, reverse):
 
 @pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
 @pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.scan_only
 def test_a_number_that_stays_one_has_a_numbers_operators(is_fused):
     def step(state, x):
         total, count, now, is_first = state
@@ -102,6 +106,7 @@ def test_a_number_that_stays_one_has_a_numbers_operators(is_fused):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.scan_only
 def test_a_clock_and_step_sizes_that_all_rows_share(dtype):
     def step(state, x):
         (t, h), (dt, push) = state, x
@@ -127,6 +132,7 @@ def test_a_stock_layer_called_for_one_step_with_layers_before_the_batch(kind, ba
         assert_matches_loop(step, init, randn(3, batch, 4), layer.parameters(), backend="eager")
 
 
+@pytest.mark.scan_only
 def test_lengths_and_resets_follow_a_batch_that_is_not_the_first_axis():
     init, xs, reset = randn(2, 3, 4), randn(5, 3, 4), torch.rand(5, 3) < 0.3
     options = {"lengths": [5, 2, 0], "reset": reset}
@@ -150,6 +156,7 @@ def test_inputs_of_several_axes_that_all_rows_share(shape):
     assert rows_launched(step, init, xs) == 3
 
 
+@pytest.mark.scan_only
 def test_batch_first():
     def step(h, x):
         return (h * x[1] + x[0]).tanh(), (h, x[1])
@@ -162,6 +169,7 @@ def test_batch_first():
     assert_same_derivatives((final, ys, same), (expected, by_time.transpose(0, 1), rates), [init, xs, rates])
 
 
+@pytest.mark.scan_only
 def test_batch_first_takes_resets_in_the_same_layout():
     xs, reset = torch.ones(2, 3, 1), torch.tensor([[0, 1, 0], [0, 0, 1]])
     _, ys = anyorder.scan(lambda h, x: (h + x, h + x), torch.zeros(2, 1), xs, batch_first=True, reset=reset)
@@ -245,6 +253,7 @@ def test_statistics_over_the_batch_as_a_kernel(dtype):
     assert_matches_loop(step, init, randn(4, 3, 5, dtype=dtype), [weight])
 
 
+@pytest.mark.scan_only
 def test_rows_that_mix_and_may_have_ended_run_as_a_plain_loop():
     with pytest.warns(anyorder.FallbackWarning, match="mixes batch rows in mean.*leave out lengths"):
         anyorder.scan(lambda h, x: (h.mean(0) + x, h), randn(3, 2), randn(4, 3, 2), lengths=[4, 1, 2])
@@ -283,6 +292,7 @@ def test_a_bad_index_at_a_late_step_raises_as_in_the_loop_unless_it_is_padding(p
         lambda t: (slice(None), t, None, t // 2),
     ],
 )
+@pytest.mark.scan_only
 def test_a_cache_written_at_a_clock(place):
     def step(state, x):
         t, cache = state

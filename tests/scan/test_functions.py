@@ -171,6 +171,7 @@ def test_a_backward_runs_only_where_a_gradient_arrives(read):
         assert_same_derivatives(anyorder.scan(step, h, xs)[read], loop(step, h, xs)[read], [h, xs])
 
 
+@pytest.mark.scan_only
 def test_rows_stay_apart_so_lengths_work():
     w, h, xs = randn(4, 4), randn(2, 4), randn(4, 2, 4)
     step = cell(lambda h, w: several(Product.apply(h, w.detach()), w), w)
@@ -258,6 +259,7 @@ def test_refusals_give_the_loop(reason):
 
 
 @pytest.mark.parametrize("change", [lambda s: s.update(scale=3.0), lambda s: s["mask"].mul_(2)])
+@pytest.mark.scan_only
 def test_state_that_changes_before_the_backward_raises(change):
     settings = {"scale": 2.0, "mask": torch.ones(1)}
     scaled = function(_copy, lambda ctx, g: g * settings["scale"] * settings["mask"])

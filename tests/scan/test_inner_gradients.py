@@ -198,6 +198,7 @@ def test_a_carry_that_requires_no_gradient_raises_as_in_the_loop():
         anyorder.scan(coupled, (torch.ones(2, 3), torch.ones(2, 3)), torch.ones(3, 2, 3))
 
 
+@pytest.mark.scan_only
 def test_compiled_code_gets_the_loop():
     step, h, xs = descent(ROWS_APART["func.grad"], randn(4, 4)), randn(3, 4), randn(2, 3, 4)
     with pytest.warns(anyorder.FallbackWarning, match="in compiled code"):
@@ -207,6 +208,7 @@ def test_compiled_code_gets_the_loop():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # PyTorch's, as it loads forward mode.
 @pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.hessian])
+@pytest.mark.scan_only
 def test_forward_mode_within_a_step_is_refused_by_name(transform):
     with anyorder.backend("eager"), pytest.raises(RuntimeError, match=r"jacfwd or hessian.*use vjp, jacrev"):
         anyorder.scan(lambda h, x: (h, transform(torch.sin)(x)), None, randn(2, 1, 2))

@@ -93,6 +93,7 @@ def test_a_scratch_tensor_under_inference_mode():
         assert scan(step, torch.zeros(1, 3), torch.ones(1, 1, 3))[0].tolist() == [[3, 2, 1]]
 
 
+@pytest.mark.scan_only
 def test_a_python_draw_under_compile():
     def run(xs):
         return scan(lambda h, x: (h, x * random.uniform(1, 2)), xs[0], xs)[1]
@@ -179,6 +180,7 @@ def test_a_float32_code_for_missing_beside_a_float64_sum():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.scan_only
 def test_a_long_count():
     with fused("cpu"):
         count, _ = scan(lambda n, _: (n + 1, None), torch.zeros(1, dtype=torch.long), steps=20_000_000)

@@ -9,6 +9,7 @@ from support.steps import assert_matches_loop, randn
 import anyorder
 
 
+@pytest.mark.scan_only
 def test_states_that_no_path_reaches_leave_the_gradient_finite():
     """A left-to-right chain of three states. After three steps, three paths end in the last."""
 
@@ -48,6 +49,7 @@ def test_a_spike_with_a_straight_through_gradient(smooth):
     assert_matches_loop(step, randn(2, 5), randn(6, 2, 5))
 
 
+@pytest.mark.scan_only
 def test_a_table_read_at_each_rows_own_counter():
     table = randn(7, 4)
 
