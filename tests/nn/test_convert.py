@@ -233,7 +233,6 @@ LEFT = {
     "may change its _flat_weights": lambda: subclass(compress=binarise),
     "the module's exact class": lambda: ByExactClass(INPUT, HIDDEN),
     "since binarise may change": lambda: ByHelper(INPUT, HIDDEN),
-    "given to fuse first": lambda: anyorder.fuse(torch.nn.LSTM(INPUT, HIDDEN)),
     "Holder.forward may change": Holder,
     "are not its parameters": lambda: changed(binarise),
     "not the usual ones": lambda: changed(use_one_bias_twice),

@@ -341,6 +341,13 @@ def test_a_start_that_is_zero_only_until_after_construction(source):
     assert layer(torch.ones(2, 1, 2))[0].flatten().tolist() == [5, 5, 6, 6]
 
 
-def test_a_cell_that_makes_its_own_zeros_is_evaluated_once_a_step():
-    layer = nn.Recurrent(lambda *sizes: StartsFrom(lambda cell: 0, *sizes), 2, 2)
-    assert not layer._layouts[0].starts_itself
+@pytest.mark.parametrize("lengths", [None, [3, 0, 1]])
+def test_a_cell_that_makes_its_own_zeros_is_evaluated_once_a_step(lengths):
+    layer, calls = nn.Recurrent(lambda *sizes: StartsFrom(lambda cell: 0, *sizes), 1, 1), []
+    layer.cells[0].register_forward_hook(lambda *args: calls.append(args[2].sum().item()))
+    with pytest.warns(anyorder.FallbackWarning):
+        output, final = layer(torch.ones(3, 3, 1), lengths=lengths)
+    steps = torch.tensor(lengths or [3] * 3)
+    assert len(calls) == 3
+    assert final.flatten().tolist() == steps.tolist()
+    assert output[..., 0].T.tolist() == [[t + 1 if t < n else 0 for t in range(3)] for n in steps]

@@ -257,3 +257,10 @@ def test_bad_construction():
         cell = nn.SRUCell(6, 3, custom_m=torch.nn.Identity())
     with pytest.raises(ValueError, match=r"U with a last axis of 12.*\(5, 3, 6\)"):
         cell(torch.zeros(5, 3, 6))
+
+
+@pytest.mark.parametrize("options", [{"dropout": False}, {"rnn_dropout": False}, {"projection_size": 0.0}])
+def test_an_option_may_be_switched_off_as_the_package_allows(options):
+    layer, plain, x = nn.SRU(6, 3, **options), nn.SRU(6, 3), torch.randn(4, 2, 6)
+    plain.load_state_dict(layer.state_dict())
+    assert_close(layer(x), plain(x))

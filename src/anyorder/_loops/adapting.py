@@ -1,13 +1,16 @@
 """Gives each callable that fused code calls its rewritten form, which does the same."""
 
-import dis
+import ast
+import builtins
+import contextlib
 import functools
 import inspect
 import sys
+import threading
 import weakref
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
@@ -16,10 +19,10 @@ from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import fault_in_words
 from anyorder._loops import deferred, driving, iterables
 from anyorder._loops.rewriting import Site, rewritten
-from anyorder._loops.source import codes_in, source_of
+from anyorder._loops.source import codes_in, has_loop, nested_source, source_of
+from anyorder._loops.wrapped import Wrapper, is_wrapper, unwrapped
+from anyorder._torch import calls_only_forward
 from anyorder._tracing.host import Host
-from anyorder._tracing.purity.allowed.tensors import does_more_than_forward
-from anyorder._tracing.purity.classes import Classes
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "einops"}
 # Their code stands between a caller and its callee.
@@ -45,90 +48,177 @@ _HIGHER_ORDER = {
 }
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
-_FOR_ITER = dis.opmap["FOR_ITER"]
-
-# By address, since code from two files can compare equal. A string says why there is no rewritten form.
-_FORMS: dict[int, tuple[weakref.ref[CodeType], CodeType | str | None]] = {}
-# The code of functions that rewritten code defines, which no file gives exactly.
-_NESTED: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+# Most callees are of these types, and hold no Python code to rewrite.
+_NATIVE = frozenset({BuiltinFunctionType, MethodDescriptorType, type})
 
 
-def call_fused(function: Callable[..., Any], is_asked_for: bool, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        return function(*args, **kwargs)
+class _Form(NamedTuple):
+    """What is known of a function's code. If it has no rewritten `code`, `reason` may say why."""
+
+    code: CodeType | None = None
+    reason: str | None = None
+    has_loop: bool = False
+
+
+_AS_WRITTEN, _WRAPPER = _Form(), _Form()
+# Both by address, since code from two files can compare equal. An entry goes when its code does.
+_FORMS: dict[int, _Form] = {}
+# For the code of each function that rewritten code defines, the source that it was compiled from.
+_ENCLOSING: dict[int, tuple[Any, ...]] = {}
+_rewriting = threading.RLock()
+
+
+@contextlib.contextmanager
+def entering(function: Callable[..., Any], is_asked_for: bool = True) -> Iterator[Callable[..., Any]]:
+    """Gives what to call in place of `function`, where code that is not fused calls it."""
     host = Host.current()
-    if host is not None:  # Within a step, its loops unroll into that one's body.
-        return host.watcher.call(function, args, kwargs)
-    with driving.afresh():
-        return adapt(function, is_asked_for)(*args, **kwargs)
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        yield function
+    elif host is not None:  # Within a step, its loops unroll into that one's body.
+        yield lambda *args, **kwargs: host.watcher.call(function, args, kwargs)
+    else:
+        with driving.afresh():
+            yield adapt(function, is_asked_for)
 
 
 def adapt(callee: Any, is_asked_for: bool = False) -> Any:
+    """Fused code does this at each call, so that it finds a callee that has changed. It must be quick."""
     cls = type(callee)
-    if cls is FunctionType:
-        return _adapt_function(callee, is_asked_for)
-    if cls is MethodType:
-        function = adapt(callee.__func__, is_asked_for)
-        return callee if function is callee.__func__ else MethodType(function, callee.__self__)
-    if cls is functools.partial:
-        return cls(adapt(callee.func, is_asked_for), *callee.args, **callee.keywords)
-    call = next((vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None)
-    if call is _MODULE_CALL and not does_more_than_forward(Classes(), callee):
-        return adapt(callee.forward)
-    return MethodType(adapt(call), callee) if type(call) is FunctionType else callee
-
-
-def _adapt_function(function: Any, is_asked_for: bool) -> Any:
-    if function in _HIGHER_ORDER:
+    if cls in _NATIVE:
+        return callee
+    function = callee.__func__ if cls is MethodType else callee
+    if type(function) is not FunctionType:
+        if cls is MethodType:
+            adapted = adapt(function, is_asked_for)
+            return callee if adapted is function else MethodType(adapted, callee.__self__)
+        if cls.__call__ is _MODULE_CALL and calls_only_forward(callee):
+            return adapt(callee.forward, is_asked_for)
+        return _adapt_object(callee, is_asked_for)
+    if function in _HIGHER_ORDER and function is callee:
         return functools.partial(_with_fused_function, function)
     code = function.__code__
-    known = _FORMS.get(id(code))
-    if known is None:
-        forget = functools.partial(_FORMS.pop, id(code))
-        known = _FORMS[id(code)] = weakref.ref(code, forget), _form_of(function)
-    form = known[1]
-    if not isinstance(form, CodeType):
-        is_excused = not is_asked_for and _FOR_ITER not in code.co_code[::2]
-        if form is not None and not is_excused:
-            report_plain_loop(f"{form} at {code.co_filename}:{code.co_firstlineno}")
-        return function
-    closure = function.__closure__
-    if form.co_freevars != code.co_freevars:
+    form = _FORMS.get(id(code)) or _remembered(function)
+    if form is _AS_WRITTEN:
+        return callee
+    if form is _WRAPPER:
+        inner = unwrapped(callee)
+        return callee if inner is callee else adapt(inner, is_asked_for)
+    changed = form.code
+    if changed is None:
+        if is_asked_for or form.has_loop:
+            report_plain_loop(f"{form.reason} at {code.co_filename}:{code.co_firstlineno}")
+        return callee
+    closure: Any = function.__closure__
+    if closure is not None and changed.co_freevars != code.co_freevars:
         cells = dict(zip(code.co_freevars, closure, strict=True))
-        closure = tuple([cells[name] for name in form.co_freevars])
-    adapted = FunctionType(form, function.__globals__, function.__name__, function.__defaults__, closure)
+        closure = tuple([cells[name] for name in changed.co_freevars])
+    adapted = FunctionType(changed, function.__globals__, function.__name__, function.__defaults__, closure)
     adapted.__kwdefaults__, adapted.__qualname__ = function.__kwdefaults__, function.__qualname__
-    return adapted
+    return adapted if function is callee else MethodType(adapted, callee.__self__)
+
+
+def _adapt_object(callee: Any, is_asked_for: bool) -> Any:
+    cls = type(callee)
+    if cls is functools.partial:
+        return cls(adapt(callee.func, is_asked_for), *callee.args, **callee.keywords)
+    if issubclass(cls, Wrapper):
+        return adapt(callee.__wrapped__, is_asked_for)
+    for base in cls.__mro__:
+        call = base.__dict__.get("__call__")
+        if call is not None:
+            return adapt(MethodType(call, callee), is_asked_for) if type(call) is FunctionType else callee
+    return callee
 
 
 def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    fused = [functools.partial(call_fused, function, False) for function in args[:1]]
+    fused = [functools.partial(_call_fused, function) for function in args[:1]]
     return caller(*fused, *args[1:], **kwargs)
 
 
-def _form_of(function: FunctionType) -> CodeType | str | None:
-    code, module = function.__code__, str(function.__globals__.get("__name__"))
-    is_library = module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
-    is_go_between = module in _GO_BETWEENS and code.co_name in _CALLING
-    is_uncompiled = (module, code.co_name) == _WITHOUT_COMPILER and hasattr(function, "_torchdynamo_disable")
-    if is_library and not is_go_between and not is_uncompiled:
-        return None
+def _call_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    with entering(function, is_asked_for=False) as callee:
+        return callee(*args, **kwargs)
+
+
+def _remembered(function: FunctionType) -> _Form:
+    code = function.__code__
+    with _rewriting:
+        if id(code) not in _FORMS:
+            try:
+                form = _form_of(function)
+            except Exception as error:
+                form = _Form(None, f"{code.co_name} {fault_in_words(error)}", True)
+            _keep(_FORMS, code, form)
+        return _FORMS[id(code)]
+
+
+def _keep(table: dict[int, Any], code: CodeType, value: object) -> None:
+    table[id(code)] = value
+    weakref.finalize(code, table.pop, id(code), None).atexit = False
+
+
+def _form_of(function: FunctionType) -> _Form:
+    code = function.__code__
+    if is_wrapper(function):
+        return _WRAPPER
+    if _is_passed_by(function):
+        return _AS_WRITTEN
     if code.co_flags & _ASYNCHRONOUS:
-        return f"{code.co_name} is a coroutine (to fuse it, move the loop to a plain function)"
-    source = source_of(function, is_trusted=_NESTED.get(id(code)) is code)
+        reason = f"{code.co_name} is a coroutine (to fuse it, move the loop to a plain function)"
+        return _Form(None, reason, has_loop(code))
+    enclosing = _ENCLOSING.get(id(code))
+    source = source_of(function) if enclosing is None else nested_source(code, enclosing)
     if source is None:
+        if _is_library(str(function.__globals__.get("__name__"))):
+            return _AS_WRITTEN
         reason = f"the source of {code.co_name} cannot be read, or has changed since it was imported"
-        return (
-            None
-            if is_library or code.co_name == "<lambda>"
-            else f"{reason} (to fuse it, import it from a file)"
-        )
-    try:
-        form = rewritten(source, _Runtime)
-    except Exception as error:
-        return f"{code.co_name} {fault_in_words(error)}"
-    _NESTED.update({id(nested): nested for nested in codes_in(form)})
-    return form
+        return _Form(None, f"{reason} (to fuse it, import it from a file)", has_loop(code))
+    calls = {node.func for node in ast.walk(source.path[-1]) if isinstance(node, ast.Call)}
+    direct = {callee for callee in calls if _is_direct(callee, function)}
+    if calls == direct and not has_loop(code):
+        return _AS_WRITTEN
+    source = source._replace(direct_callees=frozenset(direct))
+    changed = rewritten(source, _Runtime)
+    for nested in codes_in(changed):
+        _keep(_ENCLOSING, nested, source.path)
+    return _Form(changed)
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
+
+
+def _is_passed_by(function: FunctionType) -> bool:
+    """Whether it is a library's, and stands between no caller and callee."""
+    module, name = str(function.__globals__.get("__name__")), function.__code__.co_name
+    is_go_between = module in _GO_BETWEENS and name in _CALLING
+    is_uncompiled = (module, name) == _WITHOUT_COMPILER and hasattr(function, "_torchdynamo_disable")
+    return _is_library(module) and not is_go_between and not is_uncompiled
+
+
+def _is_direct(callee: ast.expr, function: FunctionType) -> bool:
+    """Whether it is written like `len` or `torch.tanh`, and so will never be code with a loop to fuse."""
+    code = function.__code__
+    if isinstance(callee, ast.Name):
+        variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *function.__globals__)
+        return callee.id not in variables and type(vars(builtins).get(callee.id)) in _NATIVE
+    found = _in_library(callee, function)
+    if type(found) is FunctionType:
+        return found not in _HIGHER_ORDER and _is_passed_by(found)
+    return type(found) in _NATIVE
+
+
+def _in_library(node: ast.expr, function: FunctionType) -> object:
+    """The value of a global name, or of a dotted path from there through the modules of libraries."""
+    code = function.__code__
+    if isinstance(node, ast.Name):
+        is_global = node.id not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        return function.__globals__.get(node.id) if is_global else None
+    owner = _in_library(node.value, function) if isinstance(node, ast.Attribute) else None
+    is_library = isinstance(owner, ModuleType) and _is_library(owner.__name__)
+    return vars(owner).get(node.attr) if is_library else None  # type: ignore[attr-defined]
 
 
 class _Runtime:

@@ -190,7 +190,8 @@ class _Rewriter(ast.NodeTransformer):
                     if name in self._deferrable:
                         return self._join(call)
         self.generic_visit(call)
-        call.func = _ask("adapt", call.func, call.func)
+        if self._originals.get(call.func) not in self._source.direct_callees:
+            call.func = _ask("adapt", call.func, call.func)
         return call
 
     def _join(self, call: ast.Call) -> ast.Call:

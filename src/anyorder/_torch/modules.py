@@ -14,9 +14,11 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _shared = torch.nn.modules.module
 for _kind in (*_HOOKS, "_buffer_registration_hooks", "_parameter_registration_hooks"):
     needed(f"torch.nn.modules.module._global{_kind}")
-needed("torch.nn.Module._call_impl")
+_CALL_IMPL = needed("torch.nn.Module._call_impl")
 needed("torch.nn.Module._compiled_call_impl")
 
+# The method that makes a replica for `DataParallel`.
+REPLICATE = "_replicate_for_data_parallel"
 # The live table of a module's own parameters, or else a copy.
 parameters_of: Callable[[nn.Module], dict[str, Any]] = (
     operator.attrgetter("_parameters")
@@ -49,6 +51,26 @@ def calls_more_than_forward(module: nn.Module, members: Mapping[str, Any]) -> An
         or getattr(members["_call_impl"], "__globals__", None) is not _shared.__dict__
         or tracing_state()
     )
+
+
+def calls_only_forward(module: Any) -> bool:
+    """The opposite, for fused code, which asks at every call. It is quicker, as it reads plain attributes."""
+    try:
+        return not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _shared._global_forward_hooks
+            or _shared._global_forward_pre_hooks
+            or _shared._global_backward_hooks
+            or _shared._global_backward_pre_hooks
+            or module._compiled_call_impl is not None
+            or module._call_impl.__func__ is not _CALL_IMPL
+            or tracing_state()
+        )
+    except AttributeError:
+        return False
 
 
 def has_registration_hooks() -> bool:

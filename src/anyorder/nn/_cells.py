@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from anyorder import _torch
+from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._functional.equations import Relaunch, apply_equations, apply_plainly
-from anyorder._functional.tracers import exporting_to_onnx
 from anyorder.nn._adapters.autocast import stock_dtype
 from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state

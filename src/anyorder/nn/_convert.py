@@ -126,7 +126,7 @@ def _fused_subclass(subclass: type, ours: type) -> type:
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one is in no module.
-        return _blank_fused_subclass, (subclass, ours), module.__getstate__()
+        return restore_converted, (subclass, ours), module.__getstate__()
 
     # It still runs the user's code, which is trusted less than ours, and known by its module.
     members = {name: getattr(subclass, name) for name in ("__module__", "__qualname__", "__doc__")}
@@ -137,6 +137,5 @@ def _fused_subclass(subclass: type, ours: type) -> type:
         raise Unsafe(f"its class cannot be derived from ({error})") from error
 
 
-def _blank_fused_subclass(subclass: type, ours: type) -> nn.Module:
-    """Pickles name this function, so it must keep its name and place."""
+def restore_converted(subclass: type, ours: type) -> nn.Module:
     return object.__new__(_fused_subclass(subclass, ours))

@@ -32,22 +32,21 @@ class Unsafe(Exception):
 
 def check_methods(module: nn.Module, original: type, may_extend_forward: bool = False) -> None:
     """No method that ours would skip is overridden, or patched on the module or on the original class."""
-    if hasattr(module, "_unfused_class"):
-        raise Unsafe("it was given to fuse first: convert it before that")
     cls = parametrize.type_before_parametrizations(module)
+    own = dict(vars(module))  # Without the methods that `fuse` has put there.
     owners = [base for base in original.__mro__ if base.__module__ == original.__module__]
     methods = {name for owner in owners for name, value in vars(owner).items() if inspect.isfunction(value)}
     for name in sorted({"forward", *methods} - _STILL_CALLED, key=lambda name: (name != "forward", name)):
         stock = getattr(original, name)
-        found = vars(module).get(name, getattr(cls, name))
-        if name == "forward" and may_extend_forward and name not in vars(module) and found is not stock:
+        found = own.get(name, getattr(cls, name))
+        if name == "forward" and may_extend_forward and name not in own and found is not stock:
             _check_extends_forward(cls, original)
             found = stock
         if found is stock and getattr(stock, "__globals__", {}).get("__name__") == original.__module__:
             continue
         if name == "flatten_parameters" and _does_nothing(found):  # As weight dropout commonly has it.
             continue
-        is_patched = name in vars(module) or found is stock
+        is_patched = name in own or found is stock
         raise Unsafe(f"its {name} has been replaced" if is_patched else f"it has its own {name}")
 
 

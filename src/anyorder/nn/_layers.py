@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from anyorder import _torch
+from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
 from anyorder._functional.equations import Relaunch, run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.native import may_be_native
-from anyorder._functional.tracers import exporting_to_onnx, never_compile_alone, refuse_torchscript
 from anyorder._lowering.results import standalone
+from anyorder._torch import never_compile_alone
 from anyorder.nn._adapters.autocast import stock_dtypes
 from anyorder.nn._adapters.onnx import has_onnx_operator, run_as_onnx
 from anyorder.nn._adapters.opacus import OpacusAware

@@ -8,15 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from anyorder._functional.buckets import (
-    Buckets,
-    Costs,
-    buckets_of_mask,
-    can_be_split,
-    choose_buckets,
-    has_hooks,
-    on_host,
-)
+from anyorder._bridge.buckets import Buckets, Costs, buckets_of_mask, can_be_split, choose_buckets, on_host
+from anyorder._torch import has_hooks
 from anyorder.nn._driver import Input, State, Timeline
 
 States = Sequence[Any]  # For each unit: a (B, ...) tensor, a tuple of them, or None.

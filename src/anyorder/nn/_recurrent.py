@@ -130,11 +130,11 @@ class Recurrent(nn.Module):
                 state = tuple([member.to(layout.typed(i, x)) for i, member in enumerate(state)])
             elif state is None:
                 state = layout.zeros(x, batch)
-                if layout.starts_itself and _rows_start_together(timeline, x):
+                if layout.starts_itself and _rows_start_together(timeline, x, reverse):
                     first: Advance = partial(_from_none, advance)
                     if any(rates):
                         first, advance = [with_zoneout(f, rates, self.training) for f in (first, advance)]
-                    return _first_then_rest(first, advance, state, x, reverse)
+                    return _first_then_rest(first, advance, state, x, timeline.live, reverse)
                 if layout.starts_itself:
                     advance = with_own_start(advance)
                     if timeline.reset is not None:
@@ -243,10 +243,11 @@ def _built(make_cell: Callable[[int, int], nn.Module], width: int, hidden: int, 
         return make_cell(width, hidden)
 
 
-def _rows_start_together(timeline: Timeline, x: Tensor) -> bool:
+def _rows_start_together(timeline: Timeline, x: Tensor, reverse: bool) -> bool:
     """A captured graph must also serve a single step, so it cannot set the first apart."""
     is_captured = torch.compiler.is_compiling() or isinstance(x.shape[0], torch.SymInt)
-    return timeline.live is None and timeline.reset is None and not is_captured and len(x) > 0
+    is_staggered = reverse and timeline.live is not None
+    return not is_staggered and timeline.reset is None and not is_captured and len(x) > 0
 
 
 def _from_none(advance: Advance, state: State, x: Tensor) -> State:
@@ -254,11 +255,14 @@ def _from_none(advance: Advance, state: State, x: Tensor) -> State:
 
 
 def _first_then_rest(
-    first: Advance, later: Advance, state: State, x: Tensor, reverse: bool
+    first: Advance, later: Advance, state: State, x: Tensor, live: Tensor | None, reverse: bool
 ) -> tuple[Tensor, State]:
     """The cell runs once a step, as its hooks and its running statistics expect."""
-    state, head = scan(as_step(first), state, x[-1:] if reverse else x[:1])
+    lengths = (None, None) if live is None else (live[:1].sum(0), live[1:].sum(0))
+    state, head = scan(as_step(first), state, x[-1:] if reverse else x[:1], lengths=lengths[0])
     if len(x) == 1:
         return head, state
-    state, tail = scan(as_step(later), state, x[:-1] if reverse else x[1:], reverse=reverse)
+    state, tail = scan(
+        as_step(later), state, x[:-1] if reverse else x[1:], reverse=reverse, lengths=lengths[1]
+    )
     return torch.cat([tail, head] if reverse else [head, tail]), state

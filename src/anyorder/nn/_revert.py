@@ -1,4 +1,4 @@
-"""`revert`: undoes `convert` and `fuse`, by changing nothing but classes."""
+"""`revert`: undoes `convert` and `fuse`, and leaves every module and tensor the same object."""
 
 import importlib
 import warnings
@@ -13,8 +13,11 @@ from anyorder._functional.classes import change_class
 from anyorder._functional.fuse import unfuse
 from anyorder.nn._convert import FOR_SRU, FOR_TORCH, SRU_MODULE, Model
 from anyorder.nn._convertible import Unsafe
+from anyorder.nn._dnc import DNC
 from anyorder.nn._layer_norm import LayerNorm
+from anyorder.nn._recurrent import Recurrent
 
+_LAYERS = (*FOR_TORCH.values(), *FOR_SRU.values(), Recurrent, DNC)
 STOCK: dict[type, type] = {ours: stock for stock, ours in FOR_TORCH.items()}
 
 
@@ -59,9 +62,12 @@ def _revert_module(module: Any) -> None:
             change_class(module, getattr(importlib.import_module(SRU_MODULE), cls.__name__))
         except (ImportError, AttributeError) as error:
             raise Unsafe(f"the sru package has no such class here ({error})") from error
-    elif any(base.__module__ == "anyorder.nn" for base in cls.__mro__):
-        is_ours = cls.__module__ == "anyorder.nn"
-        raise Unsafe("it has no stock class" if is_ours else "its class is derived from anyorder's")
+    elif issubclass(cls, _LAYERS):
+        raise Unsafe(
+            "it has no stock class"
+            if cls.__module__ == "anyorder.nn"
+            else "its class is derived from anyorder's"
+        )
     if parametrize.type_before_parametrizations(module).__module__ == SRU_MODULE:
         norm: Any = getattr(module, "layer_norm", None)
         if isinstance(norm, LayerNorm):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from anyorder._tracing.trees import describe
 from anyorder.nn._cells import GRUCell, LSTMCell, RNNCell
 from anyorder.nn._driver import State
-from anyorder.nn._own_start import none_means_zeros
 
 _TRIAL_ROWS = 2  # Not 1, which would hide a missing batch axis by broadcasting.
 
@@ -17,7 +16,7 @@ _TRIAL_ROWS = 2  # Not 1, which would hide a missing batch axis by broadcasting.
 class StateLayout(NamedTuple):
     container: type | None  # tuple, list or a NamedTuple; None for a bare tensor
     shapes: tuple[tuple[int, ...], ...]  # Of each member, without the batch axis
-    # Given None for its state, the cell may start from something other than zeros.
+    # The cell takes None for its state, and may then start from something other than zeros.
     starts_itself: bool = False
     # (position, dtype) of each counter or mask. The other members take the input's dtype.
     own_dtypes: tuple[tuple[int, torch.dtype], ...] = ()
@@ -87,7 +86,5 @@ def _try_states(cell: nn.Module, input_size: int, hidden_size: int) -> StateLayo
             failures.append(f"With {name}: {type(error).__name__}: {error}")
             continue
         layout = layout_of(result, "the state that the cell returned", _TRIAL_ROWS)
-        if state is None and not none_means_zeros(cell, x, layout.build(layout.zeros(x, _TRIAL_ROWS))):
-            return layout._replace(starts_itself=True)
-        return layout
+        return layout._replace(starts_itself=state is None)
     return "\n".join(failures)

@@ -15,7 +15,7 @@ _OURS = tuple(
 
 def is_ours(module: object) -> bool:
     """Whether the module of that name runs unwatched."""
-    return isinstance(module, str) and module.startswith(_OURS)
+    return isinstance(module, str) and module.startswith(_OURS) and module != "anyorder._functional.wrappers"
 
 
 class Members(dict[str, Any]):

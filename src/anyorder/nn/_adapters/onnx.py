@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._functional.tracers import mark_of_our_nodes
+from anyorder._bridge.onnx_export import mark_of_our_nodes
 from anyorder.nn._equations import Step, Tensors
 
 # For each of torch.nn's modes: the operator, where its gates are among torch.nn's, and its attributes.

@@ -8,14 +8,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anyorder import _torch
+from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
 from anyorder._functional.classes import change_class, twin_of
 from anyorder._functional.fuse import unfuse
-from anyorder._functional.tracers import (
-    exporting_to_onnx,
-    refuse_torchscript,
-    script_in_place_of_models,
-    set_forward_under_jit_trace,
-)
+from anyorder._functional.fused_modules import is_fused
+from anyorder._torch import script_in_place_of_models, set_forward_under_jit_trace
 from anyorder.nn._layer_norm import LayerNorm
 from anyorder.nn._revert import STOCK, to_stock_class
 from anyorder.nn._sru.scriptable import scriptable_twin
@@ -41,7 +38,7 @@ def _with_twins(ours: tuple[type, ...], model: nn.Module) -> nn.Module:
         if module is None or is_compiled or id(module) in twins:
             return twins.get(id(module), module)
         twin = twins[id(module)] = module
-        if isinstance(module, ours) or hasattr(type(module), "_unfused_class"):
+        if isinstance(module, ours) or is_fused(module):
             twin = twin_of(module)
             unfuse(twin)
             twin = _scriptable(twin) if isinstance(twin, ours) else twin

@@ -76,8 +76,8 @@ class SRUCellBase(nn.Module):
         self.hidden_size = hidden_size
         self.output_size = 2 * hidden_size if bidirectional else hidden_size
         self.num_matrices = 4 if has_skip_term and input_size != self.output_size else 3
-        self.dropout = check_rate("dropout", dropout)
-        self.rnn_dropout = check_rate("rnn_dropout", rnn_dropout)
+        self.dropout = check_rate("dropout", float(dropout))  # The package takes False.
+        self.rnn_dropout = check_rate("rnn_dropout", float(rnn_dropout))
         self.bidirectional = bidirectional
         self.activation_type = int(use_tanh)
         self.activation = "tanh" if use_tanh else "none"

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from anyorder._bridge.capture import refuse_torchscript
 from anyorder._functional.classes import twin_of
-from anyorder._functional.tracers import outside_jit_trace, refuse_torchscript, script_if_tracing
+from anyorder._torch import outside_jit_trace, script_if_tracing
 from anyorder.nn._checks import check_is_tensor
 from anyorder.nn._sru.cell_base import SRUCellBase
 from anyorder.nn._sru.equations import Form, sru_step_given_u

@@ -71,7 +71,7 @@ class SRUCell(SRUCellBase):
         )
         if not isinstance(custom_m, (nn.Module, type(None))):
             raise TypeError(f"custom_m: expected a Module or None, got {type(custom_m).__name__}")
-        if not hasattr(n_proj, "__index__"):
+        if not hasattr(n_proj, "__index__") and n_proj != 0:
             raise TypeError(f"projection_size (n_proj): expected an integer, got {n_proj!r}")
         self.projection_size = n_proj if 0 < n_proj < min(input_size, self.output_size) else 0
         self.custom_m = custom_m

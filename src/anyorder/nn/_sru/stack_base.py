@@ -38,7 +38,7 @@ class SRUStackBase(nn.Module):
         self.num_layers = num_layers
         self.num_directions = 2 if bidirectional else 1
         self.output_size = self.num_directions * hidden_size
-        self.dropout = check_rate("dropout", dropout)
+        self.dropout = check_rate("dropout", float(dropout))  # The package takes False.
         self.bidirectional = bidirectional
         self.use_layer_norm = layer_norm
         self.nn_rnn_compatible_return = nn_rnn_compatible_return

@@ -67,7 +67,7 @@ class Attention(nn.Module):
             raise ValueError(f"proj_size: expected a multiple of num_heads, {num_heads}, got {proj_features}")
         linear = partial(nn.Linear, bias=False, device=device, dtype=dtype)
         self.num_heads = num_heads
-        self.attn_dropout = check_rate("attn_dropout", attn_dropout)
+        self.attn_dropout = check_rate("attn_dropout", float(attn_dropout))
         self.dropout = nn.Dropout(dropout)
         self.linear1 = linear(in_features, proj_features)
         self.linear2 = linear(proj_features, 2 * proj_features)
