@@ -21,7 +21,7 @@ from anyorder._loops import deferred, driving, iterables
 from anyorder._loops.rewriting import Site, rewritten
 from anyorder._loops.source import codes_in, has_loop, nested_source, source_of
 from anyorder._loops.wrapped import Wrapper, is_wrapper, unwrapped
-from anyorder._torch import calls_only_forward
+from anyorder._torch import as_defined, calls_only_forward
 from anyorder._tracing.host import Host
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "einops"}
@@ -160,6 +160,7 @@ def _keep(table: dict[int, Any], code: CodeType, value: object) -> None:
 
 
 def _form_of(function: FunctionType) -> _Form:
+    function = as_defined(function)
     code = function.__code__
     if is_wrapper(function):
         return _WRAPPER

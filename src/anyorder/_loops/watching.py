@@ -77,7 +77,7 @@ class LoopWatcher(Watcher):
         frame = self.frame
         if frame is None or frame.program.code.co_name in _COMPREHENSIONS:
             return iterator
-        is_statement = "FOR_ITER" in frame.program.names[frame.index : frame.index + 2]
+        is_statement = frame.program.begins_for_statement(frame.index)
         known = operator.length_hint(iterator) if is_statement and type(iterator) is _COUNTING else 0
         if not is_unrolled(known, self.recorder.steps):  # This saves recording its first turns.
             raise NotOverTime(_HOLDS_A_LOOP)

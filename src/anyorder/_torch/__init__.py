@@ -3,6 +3,7 @@
 Reach a private name through `needed` or `optional`, so that a release without it costs only speed.
 """
 
+from anyorder._torch.decorators import *
 from anyorder._torch.dynamo import *
 from anyorder._torch.engine import *
 from anyorder._torch.fakes import *

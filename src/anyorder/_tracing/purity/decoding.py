@@ -30,6 +30,8 @@ H = TypeVar("H", bound=Handler)
 
 _OPCODES: dict[str, tuple[Handler, Decoder]] = {}
 _IDLE = {"NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "GEN_START", "COPY_FREE_VARS"}
+_LOOP_ENDS = {"JUMP_BACKWARD", "JUMP_ABSOLUTE", "END_FOR", "POP_ITER", "POP_TOP"}
+_COLLECTING = {"LIST_APPEND", "SET_ADD", "MAP_ADD", "LIST_EXTEND", "SET_UPDATE", "DICT_UPDATE"}
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _LIBRARIES = sys.stdlib_module_names | {"torch", "anyorder", "numpy"}
 
@@ -97,6 +99,14 @@ class Program:
 
     def is_before_branch(self, instruction: dis.Instruction) -> bool:
         return self.names[self.index_at(instruction.offset) + 1] in ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE")
+
+    def begins_for_statement(self, index: int) -> bool:
+        """From Python 3.12 on, a comprehension's loops are in the code of the function around it."""
+        if "FOR_ITER" not in self.names[index : index + 2]:
+            return False
+        start = self.names.index("FOR_ITER", index)
+        body = self.names[start : self.index_at(self._instructions[start].argval)]
+        return next(name for name in reversed(body) if name not in _LOOP_ENDS) not in _COLLECTING
 
     def line_at(self, index: int) -> int:
         offset = self._offsets[index]
