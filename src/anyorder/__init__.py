@@ -18,7 +18,7 @@ from anyorder._functional.scan import scan
 from anyorder.nn._convert import convert
 from anyorder.nn._revert import revert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",
