@@ -13,7 +13,6 @@ from anyorder._backends.cpu import product_calls, split, variants
 from anyorder._bridge import chained, derivatives, warm
 from anyorder._bridge.choice import choose
 from anyorder._tracing.cache import forget_all
-from anyorder.nn import _repeats
 
 # `make test-full` sets this, for the tests that take minutes or gigabytes.
 FULL_LENGTH = bool(os.environ.get("ANYORDER_FULL_LENGTH_TESTS"))
@@ -31,7 +30,6 @@ def forget_kernels():
         cache.cache_clear()
     warm.known.clear()
     forget_all()
-    _repeats._known.clear()
 
 
 @contextlib.contextmanager

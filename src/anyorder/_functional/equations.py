@@ -22,16 +22,15 @@ from anyorder._functional.precision import autocast_dtype
 from anyorder._loops.equations import program_of, shared, with_rows
 from anyorder._loops.loop import FlatStep, Loop, WithResets, directly, resetting
 from anyorder._loops.plain import run_plainly
-from anyorder._lowering.program import LIVE, Looping, Obstacles, Program, Relaunch
+from anyorder._lowering.program import LIVE, Looping, Obstacles, Program
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Kind
-from anyorder._torch import is_recording, likeness_test
+from anyorder._torch import is_recording
 from anyorder._tracing.host import Host
 from anyorder._tracing.recording.proxy import holds_proxy
 
-__all__ = ["Relaunch", "apply_equations", "apply_plainly", "is_in_a_step", "likeness_test", "run_equations"]
-
 Step = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]
+Repeat = Callable[[Sequence[Tensor | None]], list[Tensor]]
 Named = Mapping[str, Tensor | None]
 _NamedShapes = tuple[tuple[str, Sequence[int] | None], ...]
 
@@ -53,7 +52,7 @@ def run_equations(
     live: Tensor | None = None,
     reset: Tensor | None = None,
     reset_state: Sequence[Tensor] | None = None,
-    launches: list[Relaunch] | None = None,
+    repeats: list[Repeat] | None = None,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Returns the final states and the output sequences.
 
@@ -64,7 +63,7 @@ def run_equations(
         live: a (T, B) mask, zero at padding.
         reset: a (T, B) mask. Before a marked live step the state becomes `reset_state`, or zero. In reverse
             the sequence is cut at the same boundaries.
-        launches: Gains a function that repeats this call, if that is no more than a launch. It takes the
+        repeats: Gains a function that repeats this call, if that needs no mask and no cast. It takes the
             states, inputs and constants that are not None, and returns the states and outputs.
     """
     rows, first, count = rows or {}, inputs[0], len(state_shapes)
@@ -97,8 +96,8 @@ def run_equations(
         except Fault as fault:
             program = f"the layer {fault_in_words(fault)}"
         else:
-            if launches is not None and live is None and marks is None:
-                launches += _relaunches(program, first, first.shape[0], first.shape[1])
+            if repeats is not None and live is None and marks is None:
+                repeats += _repeats(program, first, first.shape[0], first.shape[1])
             return _as(results[:count], dtype), _as(results[count + waits :], dtype)
 
     start = _zeros(first[0], state_shapes) if state is None else state
@@ -130,7 +129,7 @@ def apply_equations(
     *,
     state_shapes: Sequence[Sequence[int]],
     settings: tuple[Hashable, ...] = (),
-    launches: list[Relaunch] | None = None,
+    repeats: list[Repeat] | None = None,
 ) -> tuple[Tensor, ...]:
     """One step on (B, ...) inputs, with no time axis. Returns the new state."""
     first = inputs[0]
@@ -155,8 +154,8 @@ def apply_equations(
             except Fault as fault:
                 program = f"the layer {fault_in_words(fault)}"
             else:
-                if launches is not None:
-                    launches += _relaunches(program, first, 1, first.shape[0])
+                if repeats is not None:
+                    repeats += _repeats(program, first, 1, first.shape[0])
                 return _as(results, dtype)
         report_plain_loop(program)
     return apply_plainly(step, state, inputs, weights, state_shapes=state_shapes, settings=settings)
@@ -180,10 +179,11 @@ def is_in_a_step() -> bool:
     return Host.current() is not None
 
 
-def _relaunches(program: Program, x: Tensor, steps: int, batch: int) -> list[Relaunch]:
-    is_cast = _wide(x.dtype) is not x.dtype or autocast_dtype(x) is not None
-    relaunch = None if is_cast or is_recording() else program.relaunch(steps, batch)
-    return [] if relaunch is None else [relaunch]
+def _repeats(program: Program, x: Tensor, steps: int, batch: int) -> list[Repeat]:
+    if _wide(x.dtype) is not x.dtype or autocast_dtype(x) is not None or is_recording():
+        return []
+    device = x.device
+    return [lambda tensors: program.run(tensors, steps, batch, device)]  # type: ignore[arg-type]
 
 
 def _program(*key: Any) -> Program | str:

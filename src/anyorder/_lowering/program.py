@@ -45,8 +45,6 @@ LIVE = -1  # The slot of the (T, B) mask that is false at padding.
 # Unless a backward needs it, noise is made this much at a time, since the plain loop's does not pile up.
 _MOST_NOISE_BYTES = 4 << 20
 
-Relaunch = Callable[[Sequence[Tensor | None]], list[Tensor]]
-
 
 class Looping(NamedTuple):
     """How a step is run over time."""
@@ -139,14 +137,6 @@ class Program:
         for position, lead in self._to_restore:
             results[position] = self.outlets[position].restore(results[position], lead, batch)
         return rejoined(results, self.are_complex) if True in self.are_complex else results
-
-    def relaunch(self, steps: int, batch: int) -> Relaunch | None:
-        """`run`, for tensors of the shapes and dtypes of an earlier run, if it has only to launch them."""
-        gathering, scan = self._gatherings.get((torch.device("cpu"), False)), self.scan
-        if gathering is None or self.checks or self.draws or self._to_restore or True in self.are_complex:
-            return None
-        gather: Any = gathering.operands
-        return lambda given: launch(scan, gather(given, steps, batch), steps, batch)
 
     def _launch(self, operands: Sequence[Tensor | None], steps: int, batch: int) -> list[Tensor]:
         way = launch if self.scan.live is None else launch_padded

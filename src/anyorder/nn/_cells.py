@@ -1,6 +1,6 @@
 """RNNCell, GRUCell and LSTMCell. They inherit their constructors from torch.nn's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from anyorder import _torch
 from anyorder._bridge.capture import exporting_to_onnx
-from anyorder._functional.equations import Relaunch, apply_equations, apply_plainly
+from anyorder._bridge.warm import recall
+from anyorder._functional.equations import Repeat, apply_equations, apply_plainly
 from anyorder.nn._adapters.autocast import stock_dtype
 from anyorder.nn._adapters.opacus import OpacusAware
 from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, check_state
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
-from anyorder.nn._repeats import Look, may_repeat
+from anyorder.nn._repeats import may_repeat, remember
 
 
 class RNNCell(OpacusAware, nn.RNNCell):
@@ -64,13 +65,17 @@ def _advance(
     state: Tensors | None,
     names: tuple[str, ...],
     settings: tuple[bool, ...] = (),
-) -> Tensors:
-    look = Look(cell, (step, settings), (*state, x)) if state is not None and may_repeat(cell) else None
-    if look and state and (units := look.recall()):
-        ((relaunch, weight_names),) = units
-        return tuple(relaunch([*state, x, *map(_torch.parameters_of(cell).get, weight_names)]))
+) -> Sequence[Tensor]:
+    weight_ih, weight_hh, bias_ih, bias_hh = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
+    key = None
+    if state is not None and may_repeat(cell):
+        key = step, settings, bias_ih is None, bias_hh is None, torch.is_grad_enabled()
+        tensors = [*state, x, weight_ih, weight_hh, bias_ih, bias_hh]
+        if bias_ih is None or bias_hh is None:
+            tensors = [*tensors[:-2], *[bias for bias in tensors[-2:] if bias is not None]]
+        if repeat := recall(key, tensors):
+            return repeat(tensors)  # type: ignore[no-any-return]
     # Like torch.nn, this takes the sizes from the weights, which pruning changes.
-    weight_ih, weight_hh = cell.weight_ih, cell.weight_hh
     input_size, hidden_size = weight_ih.shape[1], weight_hh.shape[1]
     _check_rank("input", x)
     *batch, width = x.shape
@@ -85,24 +90,19 @@ def _advance(
     if not batch:
         x = x.unsqueeze(0)
         state = None if state is None else tuple([member.unsqueeze(0) for member in state])
-    weights = {
-        "weight_ih": weight_ih,
-        "weight_hh": weight_hh,
-        "bias_ih": cell.bias_ih,
-        "bias_hh": cell.bias_hh,
-    }
+    weights = {"weight_ih": weight_ih, "weight_hh": weight_hh, "bias_ih": bias_ih, "bias_hh": bias_hh}
     shapes = ((hidden_size,),) * len(names)
     opacus = cell._active_opacus()
     apply: Callable[..., Tensors] = apply_equations if opacus is None else opacus.apply_equations
     dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
     if exporting_to_onnx() or not (input_size and hidden_size):
         apply = apply_plainly
-    launches: list[Relaunch] = []
-    if look and batch and apply is apply_equations:
-        apply = partial(apply_equations, launches=launches)
+    repeats: list[Repeat] = []
+    if key and batch and apply is apply_equations:
+        apply = partial(apply_equations, repeats=repeats)
     state = apply(step, state, (x,), {**weights, "weight_hr": None}, state_shapes=shapes, settings=settings)
-    if look:
-        look.remember(launches, [weights])
+    if repeats:
+        remember(key, tensors, repeats[0])
     if dtype is not None:
         state = tuple([member.to(dtype) for member in state])
     return state if batch else tuple([member.squeeze(0).clone() for member in state])

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from anyorder import _torch
 from anyorder._bridge.capture import exporting_to_onnx, refuse_torchscript
-from anyorder._functional.equations import Relaunch, run_equations
+from anyorder._bridge.warm import recall
+from anyorder._functional.equations import Repeat, run_equations
 from anyorder._functional.lengths import Lengths
 from anyorder._functional.native import may_be_native
 from anyorder._lowering.results import standalone
@@ -25,7 +26,9 @@ from anyorder.nn._driver import Input, State, Timeline, arrange, run_layers
 from anyorder.nn._equations import EQUATIONS
 from anyorder.nn._native.route import move_into_blocks, try_native
 from anyorder.nn._ragged import States, buckets_for, run_stack
-from anyorder.nn._repeats import Look, Units, may_repeat
+from anyorder.nn._repeats import may_repeat, remember
+
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
 class _FusedLayer(OpacusAware, nn.RNNBase):
@@ -99,20 +102,29 @@ class LSTM(_FusedLayer, nn.LSTM):
 def _run(
     layer: _FusedLayer, input: Input, hx: Any, lengths: Lengths | None, reset: Input | None, reset_state: Any
 ) -> tuple[Any, Any]:
-    look = None
+    # By name, and once a call: hooks, parametrisations and functional_call all replace attributes.
+    names, mode, key = _names_of_weights(layer), mode_of(layer), None
+    directions = ("", "_reverse") if layer.bidirectional else ("",)
+    flat = [
+        getattr(layer, f"{name}_l{depth}{end}")
+        for depth in range(layer.num_layers)
+        for end in directions
+        for name in names
+    ]
     is_whole = type(input) is Tensor and lengths is None and reset is None and reset_state is None
     if may_repeat(layer) and is_whole and not may_be_native(input):  # type: ignore[arg-type]
         members = () if hx is None else hx if type(hx) is tuple else (hx,)
-        look = Look(layer, (mode_of(layer), _settings_of(layer), type(hx)), (*members, input))
-        if units := look.recall():
-            return _repeat(layer, units, input, members)
+        key = mode, _settings_of(layer), type(hx), len(members), torch.is_grad_enabled()
+        tensors = [*members, input, *flat]
+        if repeats := recall(key, tensors):
+            return _repeat(layer, repeats, input, members, flat)
     timeline = arrange(input, layer.input_size, layer.batch_first, lengths, reset, reset_state)
-    directions = ("", "_reverse") if layer.bidirectional else ("",)
-    suffixes = [f"_l{depth}{end}" for depth in range(layer.num_layers) for end in directions]
-    weights = [_weights(layer, suffix) for suffix in suffixes]
+    weights: list[dict[str, Any]] = [
+        dict.fromkeys(_WEIGHTS) | dict(zip(names, flat[start:], strict=False))
+        for start in range(0, len(flat), len(names))
+    ]
     check_dtype("input", timeline.x, weights[0]["weight_ih"], ValueError)
     check_device("input", timeline.x, weights[0]["weight_ih"])
-    mode = mode_of(layer)
     is_lstm = mode == "LSTM"
     hidden = (int(layer.hidden_size),)
     shapes = ((int(layer.proj_size or layer.hidden_size),), hidden) if is_lstm else (hidden,)
@@ -129,9 +141,9 @@ def _run(
         if native is not None:
             return native[0], native[1] if is_lstm else native[1][0]
 
-    launches: list[Relaunch] = []
-    if look and timeline.batched and run is run_equations:
-        run = partial(run_equations, launches=launches)
+    repeats = []
+    if key and timeline.batched and run is run_equations:
+        run = partial(run_equations, repeats=repeats)
 
     def unit(
         timeline: Timeline, initial: States, after_reset: States, index: int, x: Tensor, reverse: bool
@@ -161,11 +173,8 @@ def _run(
         buckets = buckets_for(timeline, [w for own in weights for w in own.values()], len(weights), hidden[0])
     output, finals = run_stack(stack, timeline, buckets, initial, after_reset)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
-    if look and launches:
-        pairs = zip(weights, suffixes, strict=True)
-        look.remember(
-            launches, [{k + end: w for k, w in each.items() if w is not None} for each, end in pairs]
-        )
+    if len(repeats) == len(weights):
+        remember(key, tensors, repeats)
     if dtypes is not None:
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
     return output, state if is_lstm else state[0]
@@ -176,13 +185,16 @@ _settings_of = attrgetter(
 )
 
 
-def _repeat(layer: _FusedLayer, units: Units, input: Any, members: State) -> tuple[Tensor, Any]:
-    is_lstm, get = isinstance(layer, nn.LSTM), _torch.parameters_of(layer).get
-    starts = list(zip(*[x.unbind() for x in members], strict=True)) or [(None,) * (1 + is_lstm)] * len(units)
+def _repeat(
+    layer: _FusedLayer, repeats: list[Repeat], input: Any, members: State, weights: list[Tensor]
+) -> tuple[Tensor, Any]:
+    is_lstm, each = isinstance(layer, nn.LSTM), len(weights) // len(repeats)
+    starts = list(zip(*[x.unbind() for x in members], strict=True)) or [(None,) * (1 + is_lstm)] * len(
+        repeats
+    )
 
     def unit(index: int, x: Tensor, reverse: bool) -> tuple[Tensor, State]:
-        relaunch, names = units[index]
-        *final, output = relaunch([*starts[index], x, *map(get, names)])
+        *final, output = repeats[index]([*starts[index], x, *weights[index * each : (index + 1) * each]])
         return output, tuple(final)
 
     x, dropout = input.transpose(0, 1) if layer.batch_first else input, layer.dropout if layer.training else 0
@@ -196,15 +208,9 @@ def mode_of(layer: nn.RNNBase) -> str:
     return "LSTM" if isinstance(layer, nn.LSTM) else "GRU" if isinstance(layer, nn.GRU) else layer.mode
 
 
-def _weights(layer: _FusedLayer, suffix: str) -> dict[str, Any]:
-    # By name, and once a call: hooks, parametrisations and functional_call all replace attributes.
-    return {
-        "weight_ih": getattr(layer, "weight_ih" + suffix),
-        "weight_hh": getattr(layer, "weight_hh" + suffix),
-        "bias_ih": getattr(layer, "bias_ih" + suffix) if layer.bias else None,
-        "bias_hh": getattr(layer, "bias_hh" + suffix) if layer.bias else None,
-        "weight_hr": getattr(layer, "weight_hr" + suffix) if layer.proj_size else None,
-    }
+def _names_of_weights(layer: _FusedLayer) -> tuple[str, ...]:
+    """Those that each unit has."""
+    return _WEIGHTS[: 4 if layer.bias else 2] + _WEIGHTS[4:] * bool(layer.proj_size)
 
 
 def _states_by_unit(
