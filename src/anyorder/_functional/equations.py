@@ -183,7 +183,7 @@ def _repeats(program: Program, x: Tensor, steps: int, batch: int) -> list[Repeat
     if _wide(x.dtype) is not x.dtype or autocast_dtype(x) is not None or is_recording():
         return []
     device = x.device
-    return [lambda tensors: program.run(tensors, steps, batch, device)]  # type: ignore[arg-type]
+    return [lambda tensors: program.run(tensors, steps, batch, device)]
 
 
 def _program(*key: Any) -> Program | str:

@@ -93,9 +93,9 @@ def first_call(session: Session) -> Iterator[Table]:
     for problem in session.problems(STANDARD_SHAPES[1:2], ["penalty"], (*CELLS, "LayerNormLSTM")):
         times = {
             label: session.in_new_process(problem, host, _first_call_seconds, build)
-            for label, (host, build) in layer_contenders(problem).items()
+            for label, (host, build, _) in layer_contenders(problem).items()
         }
-        host, build = layer_contenders(problem)[OURS.name]
+        host, build, _ = layer_contenders(problem)[OURS.name]
         with tempfile.TemporaryDirectory() as folder:
             for _ in range(2):
                 again = session.in_new_process(problem, host, _first_call_seconds, build, folder)

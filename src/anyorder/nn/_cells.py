@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from anyorder import _torch
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.warm import recall
 from anyorder._functional.equations import Repeat, apply_equations, apply_plainly

@@ -114,7 +114,7 @@ def _run(
     is_whole = type(input) is Tensor and lengths is None and reset is None and reset_state is None
     if may_repeat(layer) and is_whole and not may_be_native(input):  # type: ignore[arg-type]
         members = () if hx is None else hx if type(hx) is tuple else (hx,)
-        key = mode, _settings_of(layer), type(hx), len(members), torch.is_grad_enabled()
+        key = mode, _settings_of(layer), type(hx) is tuple, len(members), torch.is_grad_enabled()
         tensors = [*members, input, *flat]
         if repeats := recall(key, tensors):
             return _repeat(layer, repeats, input, members, flat)
