@@ -20,6 +20,7 @@ CONVOLUTIONS = {
     "1d": (F.conv1d, LINE, (5, 4, 3), (5,)),
     "1d, strided": (lambda h, w: F.conv1d(h, w, None, 2, 3, 2), LINE, (5, 4, 3)),
     "many taps": (lambda h, w: F.conv1d(h, w, None, 2, 12, 2), LINE, (5, 4, 11)),
+    "many channels, depthwise": (lambda h, w: F.conv1d(h, w, padding=1, groups=9), (9, 5), (18, 1, 3)),
     "many taps, depthwise": (lambda h, w: F.conv1d(h, w, padding=8, groups=4), LINE, (4, 1, 16)),
     "many taps, 2d": (lambda h, w: F.conv2d(h, w, None, (1, 2), 4), IMAGE, (2, 4, 9, 10)),
     "causal": (lambda h, w, b: F.conv1d(h, w, b, padding=3, groups=4)[..., :9], LINE, (4, 1, 4), (4,)),

@@ -38,6 +38,7 @@ from anyorder._lowering.table import RULES, entry_for
 from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
 from anyorder._lowering.terms import Application, Obstacle, Term, Terms
 from anyorder._transforms.analysis import closure
+from anyorder._transforms.transposes import with_fewer_transposes
 from anyorder._transforms.unit_axes import without_unit_axes
 
 _NEVER_ALONE = (CUSTOM, GRADIENT, JOIN, PART)  # These have a meaning only with the ops around them.
@@ -341,6 +342,7 @@ def _close(
     scan = without_unit_axes(
         rows.graph.finish(values, reverse=looping.reverse, live=live, half_products=half)
     )
+    scan = with_fewer_transposes(scan)
     borrowed = frozenset([at for at, port in enumerate(rows.ports) if port.is_borrowed and at != scan.live])
     scan = replace(scan, borrowed=borrowed, copied=borrowed & rows.copied)
     if len(scan.nodes) > MOST_TRACED_OPS:

@@ -15,7 +15,7 @@ from anyorder._transforms.rewrite import Rewrite, rewrite
 from anyorder._transforms.unit_axes import without_unit_axes
 
 _LARGEST_SMALL_VALUE = 512
-_SHORTEST_LINE = 8  # Shorter ones leave most of a vector empty.
+SHORTEST_LINE = 8  # Shorter ones leave most of a vector empty.
 _DEEPEST_MOVE = 6
 
 
@@ -38,7 +38,7 @@ def _expanded(work: Rewrite, index: int) -> Value:
     (a, b), rank = args, len(node.shape)
     matrix, vector, summed = (b, a.mT, rank - 2) if node.shape[-2] == 1 else (a, b.mT, rank - 1)
     stored = matrix.args[0] if matrix.node.op is Op.TRANSPOSE else matrix
-    if not is_large_matrix(matrix.shape) or stored.shape[-1] < _SHORTEST_LINE:
+    if not is_large_matrix(matrix.shape) or stored.shape[-1] < SHORTEST_LINE:
         return work.copy(index)
     return (matrix * vector).sum([summed]).reshape(node.shape)
 

@@ -84,7 +84,7 @@ def _crossing(
     offers = [
         (axis, turned)
         for axis in outer_axes
-        if 2 * min(axis.size, inner.size) >= lanes > 2 and axis.size * inner.size >= _LEAST_TURNED
+        if 2 * min(axis.size, inner.size) >= lanes > 2 and math.prod(loop.shape) >= _LEAST_TURNED
         if (turned := [n for n in strided if axis.strides[n] == 1])
     ]
     if not offers or 0 in inner.strides[first_store:]:
@@ -117,8 +117,7 @@ class LoopEmitter:
         pointers = list(map(address, views))
         *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
         rows, turned = None, list[int]()  # The outer axis that is worked together with the inner one.
-        gains_by_sweeping = self.loop.prefetches or any(store.combine for store in self.loop.stores)
-        if not (self.loop.is_sweep and gains_by_sweeping):
+        if not self.loop.prefetches:
             rows, turned = _crossing(self.loop, outer_axes, inner, self.lanes, self.target)
         if self.loop.is_sweep and not turned:
             rows = outer_axes[-1] if outer_axes else _Axis(1, (1,) * len(views))

@@ -6,15 +6,17 @@ other indices (a view, a reduction, a product) or in a later loop.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from anyorder._backends.cpu.allocation import allocate
 from anyorder._backends.cpu.elementary import FUNCTIONS
 from anyorder._backends.cpu.linear_algebra import working_shape
+from anyorder._backends.cpu.product_sums import product_sums
 from anyorder._backends.cpu.program import (
     Buffer,
+    Clear,
     Loop,
     MatMul,
     Matrix,
@@ -31,6 +33,8 @@ from anyorder._backends.cpu.program import (
     Transfer,
     View,
     dense_strides,
+    line_axes,
+    side_by_side,
 )
 from anyorder._backends.cpu.row_products import is_worth_copying
 from anyorder._backends.cpu.sorting import needed_part, scratch_shapes
@@ -96,11 +100,18 @@ class _Lowering:
         self.bundle, self.wholes, self.not_before = bundle, wholes, not_before
         self.scan, self.phases, self.target = schedule.scan, schedule.phases, target
         self.nodes = self.scan.nodes
+        self.users: dict[int, list[int]] = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            for arg in node.args:
+                self.users[arg].append(index)
+        self.sums = product_sums(self.scan, self.users)
+        self.summed = {part for found in self.sums.values() for part in found.parts}
+        self.rooms: dict[int, View] = {}  # Where each join is built.
         self.ready: dict[int, Moment] = {}  # When a loop can first use each node.
         self.memory: dict[int, View] = {}  # The nodes that no loop computes, such as inputs and views.
         self.copies: dict[int, tuple[View, Moment]] = {}  # Dense copies, and when they are written.
         self.loops: dict[tuple[Moment, Shape], Loop] = {}
-        self.routines: dict[Moment, list[Routine]] = defaultdict(list)
+        self.routines: dict[Moment, list[Routine | Clear]] = defaultdict(list)
         self.products: dict[Moment, list[MatMul | Outer | Put]] = defaultdict(list)
         self.matrices: dict[tuple[int, bool], Matrix] = {}
         self.carries: dict[int, Buffer] = {}
@@ -135,7 +146,9 @@ class _Lowering:
     def _place(self, index: int, node: Node) -> Moment:
         latest = max((self.ready[arg] for arg in node.args), default=_START)
         latest = max(latest, self.not_before.get(index, _START))
-        if node.op in ELEMENTWISE or node.op in TERMS or node.op is Op.CONST:
+        if index in self.sums:
+            return self._place_sum(index, node)
+        if node.op in ELEMENTWISE or node.op in TERMS or node.op is Op.CONST or index in self.summed:
             return latest
         if node.op is Op.INPUT:
             return self._place_input(index, node)
@@ -143,21 +156,39 @@ class _Lowering:
             return self._place_view(index, node)
         if node.op is Op.MATMUL:
             return self._place_matmul(index, node)
-        if node.op not in REDUCTIONS and node.op is not Op.JOIN:
+        if node.op is Op.JOIN:
+            return self._place_join(index, node, latest)
+        if node.op not in REDUCTIONS:
             return self._place_routine(index, node)
         target = self.memory[index] = _new_view(node)
-        if node.op in REDUCTIONS:
-            spread = target.broadcast(self.nodes[node.args[0]].shape)
-            self._store(
-                latest, Store(node.args[0], spread, Op.ADD if node.op is Op.SUM else Op.MAXIMUM, True)
-            )
-        else:
-            (axis,), start = node.attrs, 0
-            for piece in node.args:
-                shape = self.nodes[piece].shape
-                self._store(latest, Store(piece, target.slice(shape, axis, start)))
-                start += shape[axis]
+        spread = target.broadcast(self.nodes[node.args[0]].shape)
+        self._store(latest, Store(node.args[0], spread, Op.ADD if node.op is Op.SUM else Op.MAXIMUM, True))
         return latest.next_level()
+
+    def _place_join(self, index: int, node: Node, latest: Moment) -> Moment:
+        stored = [self.memory[piece] for piece in node.args if piece in self.memory]
+        if len(stored) == len(node.args) and (whole := side_by_side(stored, node.attrs[0])):
+            self.memory[index] = whole
+            return latest
+        self.memory[index] = self._room_for(index)
+        for piece, place in self._places_of_pieces(index):
+            if self.memory.get(piece) != place:
+                self._store(latest, Store(piece, place))
+        return latest.next_level()
+
+    def _room_for(self, join: int) -> View:
+        """A join that is a piece of another, as when two axes are padded, is built in its place there."""
+        if join not in self.rooms:
+            outer = next((user for user in self.users[join] if self.nodes[user].op is Op.JOIN), None)
+            places = {} if outer is None else dict(self._places_of_pieces(outer))
+            self.rooms[join] = places.get(join) or _new_view(self.nodes[join])
+        return self.rooms[join]
+
+    def _places_of_pieces(self, join: int) -> Iterator[tuple[int, View]]:
+        room, (axis,), start = self._room_for(join), self.nodes[join].attrs, 0
+        for piece in self.nodes[join].args:
+            yield piece, room.slice(self.nodes[piece].shape, axis, start)
+            start += self.nodes[piece].shape[axis]
 
     def _place_input(self, index: int, node: Node) -> Moment:
         if self.counts and index == self.operands:
@@ -188,6 +219,11 @@ class _Lowering:
             view = source.broadcast(node.shape)
         elif node.op is Op.TRANSPOSE:
             view = source.transpose(node.attrs)
+            if self._is_worth_turning(index, view):
+                view = _new_view(node)
+                back = tuple([node.attrs.index(axis) for axis in range(len(node.shape))])
+                self._store(ready, Store(arg, view.transpose(back)))
+                ready = ready.next_level()
         elif node.op is Op.SLICE:
             axis, start, _, step = node.attrs
             view = source.slice(node.shape, axis, start, step)
@@ -198,6 +234,12 @@ class _Lowering:
             view = View.dense(source.buffer, node.shape, source.offset)
         self.memory[index] = view
         return ready
+
+    def _is_worth_turning(self, index: int, view: View) -> bool:
+        """Whether several loops would each have to transpose a large matrix as they read it."""
+        users = [self.nodes[user].op for user in self.users[index]]
+        in_loops = sum(op not in ON_MATRICES for op in users)
+        return self._is_swept(view.shape) and view.strides[-1] > 1 and in_loops > 1
 
     def _place_routine(self, index: int, node: Node) -> Moment:
         placed = list(map(self._stored if node.op in ON_MATRICES else self._dense, node.args))
@@ -216,27 +258,53 @@ class _Lowering:
         return when.next_level()
 
     def _place_matmul(self, index: int, node: Node) -> Moment:
-        (arg, operand), transposed = node.args, bool(node.attrs[0])
-        x, ready = self._dense(arg, in_workspace=True)
-        depth, width = x.shape[-1], node.shape[-1]
-        tile = Tile.of(self.target, node.dtype)
-        if (operand, transposed) not in self.matrices:
-            heads = math.prod(self.nodes[operand].shape[:-2])
-            packed = Buffer(heads * tile.packed_size(depth, width), node.dtype, Space.PACKED)
-            lines = math.prod(x.shape[:-1]) // heads
-            self.matrices[operand, transposed] = Matrix(
-                operand, transposed, heads, depth, width, packed, lines
-            )
         # A product writes whole vectors, so the last row of its result spills over.
-        size = math.prod(node.shape) - width + round_up(width, tile.lanes)
-        target = self.memory[index] = View.dense(Buffer(size, node.dtype), node.shape)
-        when = max(ready._replace(level=0), Moment(self.phases[index]))
-        self.products[when].append(MatMul(x, self.matrices[operand, transposed], target))
+        spill = -node.shape[-1] % Tile.of(self.target, node.dtype).lanes
+        target = self.memory[index] = View.dense(
+            Buffer(math.prod(node.shape) + spill, node.dtype), node.shape
+        )
+        when, product = self._product(index, target)
+        self.products[when].append(product)
         return when._replace(stage=when.stage + 1)
+
+    def _place_sum(self, index: int, node: Node) -> Moment:
+        """The first product overwrites its part of the sum, and the rest of the sum is cleared."""
+        self.memory[index] = _new_view(node)
+        buffer, starts = self.memory[index].buffer, self.sums[index].starts
+        placed = [self._product(i, View.dense(buffer, self.nodes[i].shape, at)) for i, at in starts.items()]
+        when, first = max(when for when, _ in placed), placed[0][1].target
+        gaps = [(0, first.offset), (first.offset + math.prod(first.shape), buffer.size)]
+        self.routines[when] += [Clear(View.dense(buffer, (end - at,), at)) for at, end in gaps if at < end]
+        self.products[when] += [
+            product._replace(accumulates=n > 0, may_spill=False) for n, (_, product) in enumerate(placed)
+        ]
+        return when._replace(stage=when.stage + 1)
+
+    def _product(self, index: int, target: View) -> tuple[Moment, MatMul]:
+        """With the first stage in which it can run."""
+        node = self.nodes[index]
+        (arg, operand), transposed = node.args, bool(node.attrs[0])
+        x, ready = self._in_lines(arg)
+        heads, depth, width = math.prod(self.nodes[operand].shape[:-2]), x.shape[-1], node.shape[-1]
+        size = heads * Tile.of(self.target, node.dtype).packed_size(depth, width)
+        matrix = Matrix(operand, transposed, heads, depth, width, Buffer(size, node.dtype, Space.PACKED), 0)
+        matrix = self.matrices.get((operand, transposed), matrix)
+        lines = max(matrix.lines, math.prod(x.shape[:-1]) // heads)
+        self.matrices[operand, transposed] = matrix._replace(lines=lines)
+        return max(ready._replace(level=0), Moment(self.phases[index])), MatMul(x, matrix, target)
 
     def _stored(self, index: int) -> tuple[View, Moment]:
         """The node in memory with any strides, and when it can first be read."""
         return (self.memory[index], self.ready[index]) if index in self.memory else self._dense(index)
+
+    def _in_lines(self, index: int) -> tuple[View, Moment]:
+        """The node as a product can read it: dense lines, which may overlap or have gaps between them."""
+        view = self.memory.get(index)
+        if view and view.buffer.space is not Space.TENSOR and view.strides[-1] == 1:
+            axes = line_axes([view])
+            if len(axes) < 2 or axes[-1][0] >= Tile.of(self.target, view.buffer.dtype).rows:
+                return view, self.ready[index]
+        return self._dense(index, in_workspace=True)
 
     def _dense(self, index: int, in_workspace: bool = False) -> tuple[View, Moment]:
         """The node as a dense array, and when that can first be read."""
@@ -284,7 +352,10 @@ class _Lowering:
         shape, is_cleared = terms[0].shape, any(term.op is Op.PUT for term in terms)
         sums = Sums(Buffer(math.prod(shape), terms[0].dtype, Space.TOTAL), position, is_cleared)
         for number, term in enumerate(terms):
-            (left, _), (right, _) = (self._dense(arg, in_workspace=True) for arg in term.args)
+            (left, _), (right, _) = (
+                self._dense(arg, in_workspace=True) if term.op is Op.PUT else self._in_lines(arg)
+                for arg in term.args
+            )
             self.products[_END].append(
                 Put(left, right, sums)
                 if term.op is Op.PUT

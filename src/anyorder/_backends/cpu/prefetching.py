@@ -6,7 +6,7 @@ A chunk reads a short run of each step and then jumps, often backwards, which th
 import math
 
 from anyorder._backends.cpu.arithmetic import prefetch
-from anyorder._backends.cpu.llvm import Register
+from anyorder._backends.cpu.llvm import Operand, Register
 from anyorder._backends.cpu.places import Chunk
 from anyorder._backends.cpu.program import Program, RowWork, Space, Stage, Transfer
 from anyorder._backends.cpu.tiles import CACHE_LINE, STORED
@@ -21,7 +21,7 @@ def emit_prefetches(chunk: Chunk, stage: Stage, time: Register, row: Register) -
     """For one row, in a stage of the loop."""
     function, program, frame = chunk.task.function, chunk.task.program, chunk.task.frame
     in_loop = [each for each in program.stages if each.phase is Phase.LOOP and each.row_work]
-    distances = {
+    distances: dict[Phase, Operand] = {
         Phase.BEFORE: frame.size("block_steps"),
         Phase.LOOP: frame.size("steps_ahead"),
         Phase.AFTER: 0,

@@ -1,13 +1,17 @@
 """Emits a kernel's work on many rows at once: calls of the shared matrix product, and PUT."""
 
+import contextlib
+import functools
+import itertools
 import math
+import operator
 
 from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.frame import Reading
 from anyorder._backends.cpu.llvm import BOOL, Operand, Register
 from anyorder._backends.cpu.places import Chunk, GroupTask
-from anyorder._backends.cpu.products import Product
-from anyorder._backends.cpu.program import MatMul, Outer, Put, View
+from anyorder._backends.cpu.products import DEPTH_BLOCK, Product
+from anyorder._backends.cpu.program import MatMul, Outer, Put, View, line_axes
 from anyorder._backends.cpu.split import WORTH_A_THREAD
 from anyorder._backends.cpu.threads import fork, pack_context
 from anyorder._backends.cpu.tiles import Tile
@@ -25,24 +29,42 @@ def emit_product(
         _emit_put(chunk, work, rows)
         return
     function, heads = chunk.task.function, work.matrix.heads if isinstance(work, MatMul) else work.heads
-    lines = function.const(math.prod(work.views[0].shape[:-1]) // heads)
-    by_row = function.const(0, BOOL) if lines.number == 1 else rows < lines
-    calls, count = (lines, rows) if lines.number == 1 else (rows.at_most(lines), rows.at_least(lines))
-    with function.loop(0, heads) as head, function.loop(0, calls) as call:
+    views = work.views
+    *outer, (size, line_strides) = line_axes(views, int(heads > 1)) or [(1, (0, 0))]
+    lines = function.const(size)
+    by_row = function.const(0, BOOL) if size == 1 else rows < lines
+    calls, count = (lines, rows) if size == 1 else (rows.at_most(lines), rows.at_least(lines))
+    # A sum over a padded image takes some of its lines in each call, and so keeps its tile in registers.
+    segments = max(1, DEPTH_BLOCK // size) if isinstance(work, Outer) and outer else 1
+    with contextlib.ExitStack() as nest:
+        head = nest.enter_context(function.loop(0, heads))
+        places = [(head, tuple(view.strides[0] for view in views))]
+        for axis, (length, strides) in enumerate(outer, 1):
+            index = nest.enter_context(function.loop(0, length, segments if axis == len(outer) else 1))
+            places.append((index, strides))
+        call = nest.enter_context(function.loop(0, calls))
 
-        def locate(view: View) -> tuple[Register, Register]:
-            line, row = view.shape[-1] * view.itemsize, chunk.task.bytes[view.buffer.space]
-            offset = view.offset * view.itemsize + head * lines * line + call * by_row.select(row, line)
-            return chunk.in_workspace(view.buffer, step, 0) + offset, by_row.select(line, row)
+        def locate(n: int, view: View) -> tuple[Register, Register]:
+            line, row = line_strides[n] * view.itemsize, chunk.task.bytes[view.buffer.space]
+            offset = sum((index * strides[n] for index, strides in places), function.const(view.offset))
+            start = chunk.in_workspace(view.buffer, step, 0) + offset * view.itemsize
+            return start + call * by_row.select(row, line), by_row.select(line, row)
 
-        first, second = map(locate, work.views)
+        first, second = itertools.starmap(locate, enumerate(views))
         if isinstance(work, MatMul):
-            _emit_call(chunk.task, work, _matmul(chunk, work, count, head, first, second, by_row))
+            product = _matmul(chunk, work, count, head, first, second, by_row)
         else:
             product = _outer(chunk, work, count, head, first, second)
-            _emit_call(
-                chunk.task, work, product._replace(accumulate=has_totals | call if work.is_first else 1)
-            )
+            has_sums = functools.reduce(operator.or_, [index for index, _ in places[1:]], has_totals | call)
+            product = product._replace(accumulate=has_sums if work.is_first else 1)
+            if segments > 1:
+                length, (left, right) = outer[-1]
+                product = product._replace(
+                    segments=(length - places[-1][0]).at_most(segments),
+                    a_segment_step=left * work.left.itemsize,
+                    b_segment_step=right * work.right.itemsize,
+                )
+        _emit_call(chunk.task, work, product)
 
 
 def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
@@ -52,7 +74,8 @@ def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
         (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
     )
     # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
-    worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors // WORTH_A_THREAD
+    worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors * product.segments
+    worthwhile //= WORTH_A_THREAD
     tasks = task.frame.size("feature_tasks").at_most(-(-size // part)).at_most(worthwhile).at_least(1)
     fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks)))
     if isinstance(work, MatMul) and size % tile.lanes and size > tile.lanes:
@@ -106,9 +129,10 @@ def _matmul(
         b_panel_step=is_packed.select(matrix.depth * panel_row, width_step * tile.columns),
         c=target[0],
         c_row_step=target[1],
+        accumulate=int(work.accumulates),
         by_dots=task.reading(matrix).equals(Reading.BY_DOTS).select(1, 0),
         # A line's last vector spills over, which is harmless only if the next line is written later.
-        spare=(by_row & is_packed).select(-matrix.width % tile.lanes, 0),
+        spare=((by_row | (not work.may_spill)) & is_packed).select(-matrix.width % tile.lanes, 0),
     )
 
 

@@ -30,6 +30,9 @@ class Product(NamedTuple):
     c: Operand
     c_row_step: Operand
     accumulate: Operand = 0
+    segments: Operand = 1  # The sum goes over this many runs of `depth`, such as the lines of an image.
+    a_segment_step: Operand = 0
+    b_segment_step: Operand = 0
     by_dots: Operand = 0  # B's columns are contiguous, and not its rows. This never accumulates.
     spare: Operand = 0  # How many lanes of the last vector lie beyond C, and must not be touched.
     tasks: Operand = 1
@@ -64,10 +67,11 @@ def define_product(module: Module, target: Target, tile: Tile) -> None:
 
 
 def _fields_of(task: Function) -> dict[str, Register]:
-    return {
-        name: (task.parameters[2] + 8 * position).load(POINTER if name in ("a", "b", "c") else INT)
-        for position, name in enumerate(Product._fields)
-    }
+    return {name: _field(task.parameters[2], name) for name in Product._fields}
+
+
+def _field(context: Register, name: str) -> Register:
+    return (context + 8 * Product._fields.index(name)).load(POINTER if name in ("a", "b", "c") else INT)
 
 
 def _panels(fields: dict[str, Register], tile: Tile) -> Register:
@@ -87,8 +91,8 @@ def _call_tile(
     function, left = panel.function, fields["vectors"] - panel * tile.vectors
     entry = function.address_of("tiles") + ((height - 1) * tile.vectors + left.at_most(tile.vectors) - 1) * 8
     spare = (left <= tile.vectors).select(fields["spare"], 0)
-    steps = [fields[name] for name in ("a_row_step", "a_depth_step", "b_depth_step", "c_row_step")]
-    function.call(entry.load(POINTER), [*corners, depth, accumulate, spare, ahead, *steps])
+    context = function.parameters[2]
+    function.call(entry.load(POINTER), [*corners, depth, ahead, context, accumulate, spare])
 
 
 def _define_general(module: Module, target: Target, tile: Tile) -> Function:
@@ -177,10 +181,12 @@ def _emit_dots(
 
 
 def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Function:
-    function = module.function(
-        f"tile_{rows}_{vectors}", [POINTER] * 3 + [INT] * 3 + [POINTER] + [INT] * 4, "noinline"
+    parameters = [POINTER, POINTER, POINTER, INT, POINTER, POINTER, INT, INT]
+    function = module.function(f"tile_{rows}_{vectors}", parameters, "noinline")
+    a, b, c, depth, ahead, context, accumulate, spare = function.parameters
+    a_row, a_depth, b_depth, c_row = (
+        _field(context, f"{name}_step") for name in ("a_row", "a_depth", "b_depth", "c_row")
     )
-    a, b, c, depth, accumulate, spare, ahead, a_row, a_depth, b_depth, c_row = function.parameters
     width = tile.lanes * tile.itemsize
     cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
     # A small tile keeps several sets of sums, or each multiply-add would wait for the one before.
@@ -204,14 +210,17 @@ def _define_tile(module: Module, tile: Tile, rows: int, vectors: int) -> Functio
         for row, vector in cells:
             prefetch(c + c_row * row + vector * width, locality=3)
     unrolled = max(sets, 1 + is_full_width)
-    with function.loop(0, (depth - (unrolled - 1)) * CACHE_LINE, unrolled * CACHE_LINE) as fetched:
-        for turn in range(unrolled):
-            if is_full_width:  # The tiles of one panel bring in the next between them.
-                prefetch(ahead + fetched + turn * CACHE_LINE, locality=2)
-            advance(sums[turn % sets])
-    if unrolled > 1:
-        with function.loop(0, depth % unrolled):
-            advance(sums[0])
+    with function.loop(0, _field(context, "segments")) as segment:
+        next_a.set(a + segment.opaque() * _field(context, "a_segment_step"))
+        next_b.set(b + segment.opaque() * _field(context, "b_segment_step"))
+        with function.loop(0, (depth - (unrolled - 1)) * CACHE_LINE, unrolled * CACHE_LINE) as fetched:
+            for turn in range(unrolled):
+                if is_full_width:  # The tiles of one panel bring in the next between them.
+                    prefetch(ahead + fetched + turn * CACHE_LINE, locality=2)
+                advance(sums[turn % sets])
+        if unrolled > 1:
+            with function.loop(0, depth % unrolled):
+                advance(sums[0])
     if sets > 1:
         for cell in cells:
             first, *rest = (one_set[cell].get() for one_set in sums)

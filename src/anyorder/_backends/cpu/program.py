@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from anyorder._backends.cpu.llvm import Type
 from anyorder._backends.cpu.tiles import STORED
-from anyorder._ir.ops import DType, Op, Shape
+from anyorder._ir.ops import DType, Op, Shape, with_size
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import Phase
 
@@ -90,6 +91,31 @@ class View(NamedTuple):
         )
 
 
+def side_by_side(pieces: list[View], axis: int) -> View | None:
+    """The pieces joined with no copy, as the overlapping taps of a window can be."""
+    first, size = pieces[0], pieces[0].shape[axis]
+    gap = pieces[-1 if len(pieces) == 1 else 1].offset - first.offset
+    stride = gap if size == 1 else first.strides[axis]
+    if any(
+        piece != first._replace(offset=first.offset + n * size * stride) for n, piece in enumerate(pieces)
+    ):
+        return None
+    shape, strides = with_size(first.shape, axis, size * len(pieces)), with_size(first.strides, axis, stride)
+    return View(first.buffer, shape, strides, first.offset) if stride >= 0 and strides[-1] == 1 else None
+
+
+def line_axes(views: Sequence[View], first: int = 0) -> list[tuple[int, Shape]]:
+    """The size and each view's stride, for the axes from `first` up to the last, merged where they can be."""
+    axes: list[tuple[int, Shape]] = []
+    for axis, size in enumerate(views[0].shape[:-1]):
+        if axis >= first and size > 1:
+            strides = tuple(view.strides[axis] for view in views)
+            if axes and axes[-1][1] == tuple(stride * size for stride in strides):
+                size *= axes.pop()[0]
+            axes.append((size, strides))
+    return axes
+
+
 class Store(NamedTuple):
     node: int
     target: View
@@ -137,7 +163,17 @@ class Transfer(NamedTuple):
         return [self.staged]
 
 
-RowWork = Loop | Routine | Transfer
+class Clear(NamedTuple):
+    """Fills a dense view with zeros."""
+
+    target: View
+
+    @property
+    def views(self) -> list[View]:
+        return [self.target]
+
+
+RowWork = Loop | Routine | Transfer | Clear
 
 
 class Matrix(NamedTuple):
@@ -149,13 +185,15 @@ class Matrix(NamedTuple):
     depth: int
     width: int
     packed: Buffer
-    lines: int  # How many each of them multiplies for one row, in its first product.
+    lines: int  # How many each of them multiplies for one row, in its largest product.
 
 
 class MatMul(NamedTuple):
     x: View
     matrix: Matrix
     target: View
+    accumulates: bool = False
+    may_spill: bool = True  # Whether its last vector may run past the end of each line.
 
     @property
     def views(self) -> list[View]:

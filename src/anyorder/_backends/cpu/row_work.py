@@ -1,13 +1,25 @@
 """Emits the work of one stage on one row, in place or as functions of its own."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anyorder._backends.cpu.arithmetic import fill
 from anyorder._backends.cpu.llvm import Function, Register
 from anyorder._backends.cpu.loops import LoopEmitter
 from anyorder._backends.cpu.places import GroupTask
-from anyorder._backends.cpu.program import Buffer, Loop, Program, Routine, RowWork, Space, Transfer, View
+from anyorder._backends.cpu.program import (
+    Buffer,
+    Clear,
+    Loop,
+    Program,
+    Routine,
+    RowWork,
+    Space,
+    Transfer,
+    View,
+)
 from anyorder._backends.cpu.routines import emit_routine
 from anyorder._backends.cpu.staging import emit_staging
 
@@ -83,6 +95,9 @@ def _emit(
             LoopEmitter(function, task.target, nodes, each).emit(address)
         elif isinstance(each, Routine):
             emit_routine(function, task.target, nodes[each.node], each, address)
+        elif isinstance(each, Clear):
+            view = each.target
+            fill(address(view), task.tile(view.buffer).vector, math.prod(view.shape), 0)
         else:
             tensor, view = each
             places = address(view), value_of(tensor), value_of(RowStep(tensor))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from anyorder._backends.cpu.frame import Layout, Reading
 from anyorder._backends.cpu.loops import loop_cost
-from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Routine, Space
+from anyorder._backends.cpu.product_sums import MOST_LINES_UNPACKED
+from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Routine, Space, Transfer
 from anyorder._backends.cpu.routines import routine_cost
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
@@ -29,7 +30,7 @@ _MOST_BLOCK_ROWS = 256
 _MOST_BUNDLES = 8
 LARGEST_CACHED_ROW = _BLOCK_BYTES // 2
 # Rows times steps. Past these, packing a matrix repays its cost.
-_MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_DOTS = 32, 6
+_MOST_ROWS_IN_PLACE, _MOST_ROWS_BY_DOTS = MOST_LINES_UNPACKED, 6
 _WEIGHT_BYTES_WORTH_SHARING = 64 << 10
 
 
@@ -115,7 +116,7 @@ def cost_of_row_work(program: Program, target: Target) -> int:
             cost += (1 if work.is_sweep else 2) * loop_cost(work, nodes, target)
         elif isinstance(work, Routine):
             cost += routine_cost(nodes[work.node], work, target)
-        else:
+        elif isinstance(work, Transfer):
             cost += 4 + work.staged.buffer.size // 2
     return cost
 

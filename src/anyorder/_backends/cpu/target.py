@@ -111,7 +111,7 @@ class MachineCode:
             self._engine.finalize_object()
             if module.links:
                 table = ctypes.c_void_p * len(module.links)
-                table.from_address(self._engine.get_global_value_address("links"))[:] = module.links
+                table.from_address(self._engine.get_global_value_address("links"))[:] = [*module.links]
 
     def address(self, name: str) -> int:
         with _LOCK:

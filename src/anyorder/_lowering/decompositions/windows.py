@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 # Along the first axis, a product for each tap saves copying the windows, if it is deep enough to be quick.
 _LEAST_DEPTH, _MOST_PRODUCTS = 32, 7
+_MOST_STENCIL_TERMS, _MOST_STENCIL_OUTPUTS, _HALF_A_VECTOR = 27, 4, 8
 _MOST_TAPS = 8  # That are joined at once. Doubling copies each twice as often.
 
 
@@ -108,6 +109,9 @@ def convolution(
     settings = (stride, padding, dilation, transposed, output_padding, groups)
     widths = shape_given_by(aten.convolution, x, weight, bias, *settings)[2:]
     moves = sweeps(1, x.shape[2:] if transposed else widths, weight.shape[2:], stride, padding, dilation)
+    if not transposed and _is_stencil(weight, groups, widths):
+        y = _stencil(x, weight, groups, moves)
+        return y if bias is None else y + bias.view(-1, *[1] * len(widths))
     x, weight = x.movedim(1, -1).unflatten(-1, (groups, -1)), weight.movedim(1, -1).unflatten(0, (groups, -1))
     if transposed:
         y = _by_group(x, weight.flatten(2).mT)
@@ -116,6 +120,7 @@ def convolution(
     elif x.shape[-1] == 1 < groups:
         y = (_windows(x.mT, moves, -2).unsqueeze(-3) * weight.flatten(2).movedim(0, -1)).sum(-2).mT
     elif math.prod(weight.shape[3:]) >= _LEAST_DEPTH and moves[-1].size <= _MOST_PRODUCTS:
+        x, moves = _padded_for(x, moves)
         taps = moves[-1].taps(_windows(x, moves[:-1], -1))
         y, *others = map(_by_group, taps, weight.flatten(3).unbind(2))
         y = sum(others, y)
@@ -125,7 +130,41 @@ def convolution(
     return (y if bias is None else y + bias).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
 
+def _is_stencil(weight: Tensor, groups: int, widths: Shape) -> bool:
+    """Whether pixels fill vectors better than channels do.
+
+    The length of a line does not count. It may change from call to call, and the step must keep its form.
+    """
+    terms, outputs = math.prod(weight.shape[1:]), len(weight) // groups
+    is_wide = len(widths) > 1 and widths[-1] >= _HALF_A_VECTOR
+    return (
+        terms <= _MOST_STENCIL_TERMS
+        and outputs <= _MOST_STENCIL_OUTPUTS
+        and (is_wide or groups < _HALF_A_VECTOR)
+    )
+
+
+def _stencil(x: Tensor, weight: Tensor, groups: int, moves: Sequence[Sweep]) -> Tensor:
+    """A sum of shifted images, each times one number of the filter. Channels stay first."""
+    x, moves = _padded_for(x.unflatten(1, (groups, -1)), [move._replace(dim=move.dim + 2) for move in moves])
+    images = [x]
+    for sweep in moves:
+        images = [tap for taps in zip(*map(sweep.taps, images), strict=True) for tap in taps]
+    images = [image.narrow(2, channel, 1) for channel in range(x.shape[2]) for image in images]
+    factors = weight.reshape(groups, len(weight) // groups, len(images), *[1] * len(moves)).unbind(2)
+    first, *others = map(torch.mul, images, factors)
+    return sum(others, first).flatten(1, 2)
+
+
+def _padded_for(x: Tensor, moves: Sequence[Sweep]) -> tuple[Tensor, list[Sweep]]:
+    """With all the padding done first, every tap is a view of one array."""
+    for sweep in moves:
+        x = _padded(x, sweep.dim, sweep.padding, sweep.extent)
+    return x, [sweep._replace(padding=0) for sweep in moves]
+
+
 def _windows(x: Tensor, moves: Sequence[Sweep], dim: int) -> Tensor:
+    x, moves = _padded_for(x, moves)
     for sweep in moves:
         x = sweep.joined(x, dim)
     return x
