@@ -136,12 +136,9 @@ def _is_stencil(weight: Tensor, groups: int, widths: Shape) -> bool:
     The length of a line does not count. It may change from call to call, and the step must keep its form.
     """
     terms, outputs = math.prod(weight.shape[1:]), len(weight) // groups
+    is_small = terms <= _MOST_STENCIL_TERMS and max(weight.shape[2:]) <= _MOST_TAPS
     is_wide = len(widths) > 1 and widths[-1] >= _HALF_A_VECTOR
-    return (
-        terms <= _MOST_STENCIL_TERMS
-        and outputs <= _MOST_STENCIL_OUTPUTS
-        and (is_wide or groups < _HALF_A_VECTOR)
-    )
+    return is_small and outputs <= _MOST_STENCIL_OUTPUTS and (is_wide or groups < _HALF_A_VECTOR)
 
 
 def _stencil(x: Tensor, weight: Tensor, groups: int, moves: Sequence[Sweep]) -> Tensor:
