@@ -1,5 +1,6 @@
 """Whatever could carry state from one step to the next is refused before it happens."""
 
+import abc
 import collections
 import functools
 import itertools
@@ -294,3 +295,67 @@ def test_a_cache_gives_what_it_holds_even_if_that_is_stale():
     cached(2)
     scale[0] = 5
     assert watch(lambda: cached(2)) == 2
+
+
+class Colliding:
+    """It has the hash of 1."""
+
+    calls = 0
+
+    def __hash__(self):
+        return 1
+
+    def __eq__(self, other):
+        self.calls += 1
+        return False
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda mapping, members: mapping.get(1),
+        lambda mapping, members: mapping[1],
+        lambda mapping, members: 1 in mapping,
+        lambda mapping, members: 1 in members,
+        lambda mapping, members: members.isdisjoint([1]),
+        lambda mapping, members: members.copy().add(1),
+    ],
+    ids=name_of,
+)
+def test_a_key_that_is_already_there_is_not_asked(step):
+    key = Colliding()
+    with pytest.raises(Unfusable, match="Colliding"):
+        watch(step, {key: 0}, {key})
+    assert key.calls == 0
+
+
+@pytest.mark.parametrize("is_of_a_subclass", [False, True])
+def test_a_subclass_hook_is_an_effect_until_its_answer_is_cached(is_of_a_subclass):
+    calls, base = [], abc.ABCMeta("Base", (), {})
+
+    class Hooked(base):
+        @classmethod
+        def __subclasshook__(cls, other):
+            calls.append(other)
+            return other is int
+
+    asked = base if is_of_a_subclass else Hooked
+    with pytest.raises(HasEffect, match="__subclasshook__"):
+        watch(lambda: isinstance(1, asked))
+    assert not calls
+    assert isinstance(1, asked)
+    assert watch(lambda: isinstance(1, asked))
+    assert calls == [int]
+
+
+def test_classes_that_their_metaclass_calls_equal_are_not_confused():
+    class Alike(type):
+        def __eq__(cls, other):
+            return isinstance(other, Alike)
+
+        def __hash__(cls):
+            return 0
+
+    first, second = (Alike("Scaled", (), {"scale": scale})() for scale in (1, 2))
+    with pytest.raises(Unfusable, match="metaclass"):
+        watch(lambda: first.scale + second.scale)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from anyorder._lowering.refusal import Unfusable
+
 MISSING: Any = object()
 
 _OURS = tuple(
@@ -47,6 +49,10 @@ class Classes(dict[type, Members]):
         self._definition = definition
 
     def __missing__(self, cls: type) -> Members:
+        meta = type(cls)
+        if meta is not type and (meta.__eq__, meta.__hash__) != (type.__eq__, type.__hash__):
+            # This table could take it for another class.
+            raise Unfusable(f"uses a {cls.__name__}, whose metaclass has an __eq__ or __hash__ of its own")
         self[cls] = members = Members()
         members.bases, members.definition = cls.__mro__, self._definition
         return members

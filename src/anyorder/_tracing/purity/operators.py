@@ -15,7 +15,7 @@ from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply, call_member, call_special
 from anyorder._tracing.purity.classes import MISSING, is_ours
 from anyorder._tracing.purity.errors import natively, throw
-from anyorder._tracing.purity.inert import ATOMS
+from anyorder._tracing.purity.inert import ATOMS, LEAVES
 from anyorder._tracing.purity.iteration import items_of, iterate
 
 if TYPE_CHECKING:
@@ -173,10 +173,10 @@ def get_item(watcher: Watcher, container: Any, key: Any, /) -> Any:
     if watcher.stand_ins:
         container = watcher.stand_ins.get(id(container), container)
     cls = type(container)
-    if cls is dict and type(key) in (int, str):
+    if cls is dict and type(key) in (int, str) and LEAVES.issuperset(map(type, container)):
         watcher.log.item(container, key)
         return natively(operator.getitem, container, key)
-    if cls in _SIZED and type(key) is int:
+    if cls in _SIZED and cls is not dict and type(key) is int:
         return natively(watcher.log.at, container, key)
     if issubclass(cls, type) and watcher.classes[cls]["__getitem__"] is MISSING:
         return apply(watcher, get_attribute(watcher, container, "__class_getitem__"), (key,))

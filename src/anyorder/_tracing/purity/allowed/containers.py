@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anyorder._lowering.refusal import Unfusable
 from anyorder._tracing.purity.allowed.iterators import sort_key
 from anyorder._tracing.purity.allowed.objects import allocate
 from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply, call_special
 from anyorder._tracing.purity.classes import MISSING
-from anyorder._tracing.purity.errors import natively, throw, unknown_call
+from anyorder._tracing.purity.errors import natively, throw, unknown_call, with_article
 from anyorder._tracing.purity.inert import (
     ATOMS,
     COMPARING,
     COMPUTING,
     INDEXING,
+    LEAVES,
     PRINTING,
     VIEWS,
     class_is_inert,
@@ -51,6 +53,7 @@ _SEQUENCES = (tuple, list, deque, torch.Size)
 _DICTS = (dict, OrderedDict, defaultdict)
 _SETS = (set, frozenset)
 _ALL: tuple[type, ...] = (*_SEQUENCES, *_DICTS, *_SETS, *VIEWS)
+_EQUALITY = frozenset({"__eq__"})
 _comparing = asking(COMPARING)
 
 
@@ -64,9 +67,21 @@ def _indexed(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _check_key(watcher: Watcher, container: Any, key: Any) -> None:
-    """A tensor is found by its identity."""
+    """A tensor is found by its identity. Any key may be compared with those that are there already."""
+    _check_held_keys(watcher, container)
     if issubclass(type(key), torch.Tensor) and not watcher.owns(container):
         watcher.check_not_special(key, lambda _: True, "which one it is, by using it as a key")
+
+
+def _check_held_keys(watcher: Watcher, container: Any) -> None:
+    base = next((base for base in (dict, *_SETS, VIEWS[0]) if issubclass(type(container), base)), None)
+    if base is not None and not LEAVES.issuperset(map(type, base.__iter__(container))):
+        culprit = first_active(watcher, [*base.__iter__(container)], _EQUALITY)
+        if culprit is not None:
+            raise Unfusable(
+                f"searches keys among which is {with_article(culprit)}, whose __eq__ cannot be watched",
+                "look that up before the loop",
+            )
 
 
 def _keyed(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -150,6 +165,8 @@ def _with_keys(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> A
     operands = [each if type(each) in _ALL else keys_of(watcher, each) for each in args[1:]]
     for operand in (*operands, *(each for each in args[:1] if type(each) in VIEWS)):
         keys_of(watcher, operand)
+    for each in args[:1]:
+        _check_held_keys(watcher, each)
     return unchecked(watcher, function, (*args[:1], *operands), kwargs)
 
 

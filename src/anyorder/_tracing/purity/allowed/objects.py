@@ -5,7 +5,9 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found]
 import abc
 import builtins
+import sys
 import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from functools import partial
 from types import (
@@ -23,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._tracing.purity import attributes
 from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply, bind_member, call_member, call_special
@@ -103,10 +105,34 @@ def _callable(watcher: Watcher, value: Any, /) -> bool:
 
 
 def _ask_abstract_class(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """What it answers is cached, so its hooks do not run at every step in any case."""
+    """What it answers is cached, so its hooks run only the first time that it is asked about a class."""
+    cls, value = args
+    if watcher.host.is_traced(value) and function is _abc._abc_instancecheck:
+        function, value = _abc._abc_subclasscheck, torch.Tensor
+    asked = value if function is _abc._abc_subclasscheck else type(value)
     watcher.log.same(abc.get_cache_token)  # It counts the calls of `register`.
-    watcher.log.examine([args[0], args[1] if issubclass(type(args[1]), type) else type(args[1])])
-    return natively(function, *args)
+    watcher.log.examine([cls, asked])
+    if isinstance(asked, type) and not _has_answered(cls, asked) and _may_run_a_users_hook(cls, set()):
+        raise HasEffect(f"asks {cls.__name__} about a class, which runs a __subclasshook__")
+    return natively(function, cls, value)
+
+
+def _has_answered(cls: type, asked: type) -> bool:
+    _, yes, no, version = _abc._get_dump(cls)
+    return weakref.ref(asked) in yes or (version == abc.get_cache_token() and weakref.ref(asked) in no)
+
+
+def _may_run_a_users_hook(cls: Any, seen: set[int]) -> bool:
+    """An abstract class also asks its subclasses, and the classes that were registered with it."""
+    if not isinstance(cls, abc.ABCMeta) or id(cls) in seen:
+        return False
+    seen.add(id(cls))
+    hook = getattr(cls.__subclasshook__, "__func__", cls.__subclasshook__)
+    package = (getattr(hook, "__module__", None) or "builtins").partition(".")[0]
+    if package not in sys.stdlib_module_names and package != "typing_extensions":
+        return True
+    others: list[Any] = [*cls.__subclasses__(), *[each() for each in _abc._get_dump(cls)[0]]]
+    return any(_may_run_a_users_hook(other, seen) for other in others)
 
 
 allow_from(_abc, "_abc_instancecheck _abc_subclasscheck", _ask_abstract_class)
