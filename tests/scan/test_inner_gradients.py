@@ -1,5 +1,8 @@
 """Gradients that a step takes, against the plain loop."""
 
+import contextlib
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -212,3 +215,42 @@ def test_compiled_code_gets_the_loop():
 def test_forward_mode_within_a_step_is_refused_by_name(transform):
     with anyorder.backend("eager"), pytest.raises(RuntimeError, match=r"jacfwd or hessian.*use vjp, jacrev"):
         anyorder.scan(lambda h, x: (h, transform(torch.sin)(x)), None, randn(2, 1, 2))
+
+
+def asking(z, x):
+    z = z if z.requires_grad else z.detach().requires_grad_()
+    return z - 0.1 * torch.autograd.grad((z - x).cos().sum(), z, create_graph=True)[0], None
+
+
+def test_a_step_may_ask_whether_its_state_requires_grad():
+    assert_matches_loop(asking, randn(2, 3), randn(4, 2, 3), backend="eager")
+
+
+@pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_the_answer_is_the_loops_at_every_step(is_cut):
+    def step(state, x):
+        first, second, third = state
+        y = x + 1 if third.requires_grad else x - 1
+        return (x.detach() if is_cut else first + x, first * 1, second * 1), y
+
+    for *flags, of_xs in itertools.product([False, True], repeat=4):
+        init = tuple(torch.randn(2, 3, requires_grad=flag) for flag in flags)
+        xs = torch.randn(8, 2, 3, requires_grad=of_xs)
+        with anyorder.backend("eager") if not any([*flags, of_xs]) else contextlib.nullcontext():
+            torch.testing.assert_close(anyorder.scan(step, init, xs), loop(step, init, xs))
+
+
+def test_results_require_grad_where_they_hang_on_a_leaf_that_a_step_made():
+    def step(state, x):
+        leaf = x.clone()
+        before = leaf.sin()
+        leaf.requires_grad_()
+        return (state[0].detach() + leaf, state[0] * 1, state[2] + before, leaf.detach()), state[1] * 1
+
+    init, xs = tuple(torch.zeros(4, 2, 3)), torch.randn(8, 2, 3)
+    with anyorder.backend("eager"):
+        finals, ys = anyorder.scan(step, init, xs)
+    assert [x.requires_grad for x in (*finals, ys)] == [True, True, False, False, True]
+    torch.testing.assert_close((finals, ys), loop(step, init, xs))
+    ys.mul_(2).sum().backward()

@@ -79,6 +79,11 @@ _LIBRARY.impl(
 OWN, KEEP = torch.ops.anyorder.own.default, torch.ops.anyorder.keep.default
 CUSTOM, GRADIENT = torch.ops.anyorder.custom.default, torch.ops.anyorder.inner_gradient.default
 
+# The step was told this about `x.requires_grad`. With no answer, it has set that flag.
+_LIBRARY.define("flag(Tensor x, bool? answer) -> ()")
+_LIBRARY.impl("flag", lambda x, answer: None, "CompositeImplicitAutograd")
+FLAG = torch.ops.anyorder.flag.default
+
 # Gives `x` if the flag is set. Otherwise it gives zeros, which have no derivative.
 _LIBRARY.define("only_if(Tensor x, Tensor flag) -> Tensor")
 _LIBRARY.impl("only_if", lambda x, flag: torch.where(flag, x, 0), "CompositeImplicitAutograd")

@@ -26,6 +26,7 @@ from anyorder._lowering.complex.in_place import in_pairs
 from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.gathering import Gathering, write_gathering
+from anyorder._lowering.needs import Needs, needs_of
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
 from anyorder._lowering.ports import Outlet, Port
@@ -83,6 +84,7 @@ class Program:
     rows: int  # The batch size in the terms' shapes.
     rows_first: bool
     padded: Padded | None = None  # If it shares its kernels with other sizes.
+    needs: Needs | None = None  # If the step sets `requires_grad`, or asks for it.
     _gatherings: dict[tuple[torch.device, bool], Gathering] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -112,9 +114,16 @@ class Program:
 
         It draws what the plain loop would. If it raises CheckFailed, the generators are as they were.
         """
+        if self.needs is None or not torch.is_grad_enabled():
+            return self._run(given, steps, batch, device)
+        if not self.needs.are_answers_right(given, steps):
+            raise CheckFailed("a tensor is asked whether it requires grad, which differs between steps")
+        return self.needs.flagged(self._run(given, steps, batch, device), steps)
+
+    def _run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
         is_recording = _torch.is_recording()
         if self._in_pairs is not None and device.type == "cpu" and not (is_recording or self.padded):
-            return self._in_pairs.run(given, steps, batch, device)
+            return self._in_pairs._run(given, steps, batch, device)
         gathering = self._gatherings.get((device, is_recording))
         if gathering is None:
             gathering = write_gathering(self.ports, self.scan.inputs, self.draws, self.rows, device)
@@ -213,6 +222,9 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
             for slots in (trace.next_carries, trace.outputs)
         ]
         results = carries + outputs
+        needs = needs_of(terms, trace)
+        if needs is not None and needs.answers and looping.padded:
+            raise Unfusable("asks whether a tensor requires grad, and some rows may have ended")
         prepare_gradients(terms, carries)
         needed = _needed(terms, results)
         if _lacks_rules(needed):
@@ -221,11 +233,13 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
             raise Unfusable(*EMPTY)
         with _torch.undisturbed():
             try:
-                return _close(terms, needed, results, trace, looping, as_one_row=False)
+                program = _close(terms, needed, results, trace, looping, as_one_row=False)
             except MixesRows as mixing:
                 if looping.padded or trace.batch == ANY_BATCH:
                     raise _mixes_rows(mixing.application) from None
-                return _close(terms, needed, results, trace, looping, as_one_row=True)
+                program = _close(terms, needed, results, trace, looping, as_one_row=True)
+        program.needs = needs
+        return program
     except Unfusable as refusal:
         return [*_obstacles(terms, needed or terms.applications), refusal.with_traceback(None)]
 

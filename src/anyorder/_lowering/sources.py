@@ -17,7 +17,7 @@ aten = torch.ops.aten
 BY_A_COPY = "take the gradient by h.clone(), by h.detach().requires_grad_(), or with torch.func.grad"
 
 
-def _edges(term: Term) -> Sequence[Term]:
+def edges(term: Term) -> Sequence[Term]:
     """The terms to which autograd would link this one."""
     application = term.application
     if application is None or not (term.dtype.is_floating_point or term.dtype.is_complex):
@@ -31,7 +31,7 @@ def _behind(terms: Iterable[Term]) -> set[Term]:
     found = set(terms)
     pending = list(found)
     while pending:
-        new = set(_edges(pending.pop())) - found
+        new = set(edges(pending.pop())) - found
         found |= new
         pending += new
     return found
@@ -52,7 +52,7 @@ def links(tape: tuple[Leaf | Entry, ...], outputs: tuple[int, ...], slot: int) -
     for entry in tape:
         terms.replay(entry)
     source, behind = terms[slot], _behind([terms[output] for output in outputs])
-    uses = [term.application.entry for term in behind if term.application and source in _edges(term)]
+    uses = [term.application.entry for term in behind if term.application and source in edges(term)]
     leaves = [frozenset([x.position for x in each if x.leaf]) for each in (behind, _behind([source]))]
     first_use = min(uses, default=len(tape)) if source in behind else None
     return Links(first_use, leaves[0], leaves[1], None if source.leaf is None else source.position)

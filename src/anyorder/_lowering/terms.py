@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from anyorder import _torch
 from anyorder._ir.ops import Shape
 from anyorder._lowering.complex.parts import join, on_parts
 from anyorder._lowering.noise import is_draw
-from anyorder._lowering.operators import KEEP, ONLY_IF, OWN
+from anyorder._lowering.operators import FLAG, KEEP, ONLY_IF, OWN
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 
@@ -54,6 +54,14 @@ class Application:
     results: list[Term] = field(default_factory=list)
 
 
+class Flag(NamedTuple):
+    """A use of `FLAG`, after so many applications."""
+
+    term: Term
+    answer: bool | None
+    applications: int
+
+
 class _Tensor:
     """What a tensor holds now. A view is derived again after a write to what it is a view of."""
 
@@ -77,6 +85,7 @@ class Terms:
     def __init__(self) -> None:
         self.applications: list[Application] = []
         self.leaves: list[Term] = []
+        self.flags: list[Flag] = []
         self.storage_dtypes: set[torch.dtype | None] = set()  # Those of the step's arguments, and autocast's.
         self._slots: list[_Tensor] = []
         self._entry, self._name = -1, ""
@@ -131,6 +140,9 @@ class Terms:
         }
         if op is _torch.ASSERT:
             arguments["x"] = self._everywhere(arguments["x"])
+        if op is FLAG:
+            self.flags.append(Flag(arguments["x"], arguments["answer"], len(self.applications)))
+            return []
         if op is KEEP:
             tensors[given["x"].number].root.is_kept = True
             return []

@@ -41,6 +41,11 @@ def keep(site: Site, x: Value) -> None:
     """`terms` has already seen to it that nothing changes the tensor."""
 
 
+@rule("flag", axes=unrelated)
+def flag(site: Site, x: Value) -> None:
+    """`terms` has already noted it, for `needs`."""
+
+
 def _placed(found: Placements, application: Application, terms: Sequence[Term]) -> list[Placement | None]:
     """The cotangent of a tensor that rows share is a sum over the rows."""
     if not all(term in found for term in terms):

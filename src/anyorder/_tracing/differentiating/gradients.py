@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyorder import _torch
 from anyorder._bridge.autograd_graph import nodes_behind
-from anyorder._lowering.operators import GRADIENT, OWN
+from anyorder._lowering.operators import FLAG, GRADIENT, OWN
 from anyorder._lowering.program import CheckFailed
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import BY_A_COPY, Links, links
@@ -63,10 +63,21 @@ def requires_grad(host: Host, x: Proxy) -> Any:
         return state.answer(x)
     if x.slot in state.requiring:
         return True
-    raise Unfusable(
-        "asks whether a tensor requires grad, which may differ from step to step",
-        "call requires_grad_() without asking, or use grad, vjp or jacrev of torch.func",
-    )
+    start = host.recorder.starts.get(x.slot)
+    is_transformed = state.transforms or _torch.transforms_active() or _torch.is_recording()
+    is_usual = host.recorder.gradients_since == 0 and not (is_transformed or state.backward_depth)
+    if start is None or x.is_complex() or not is_usual:
+        raise Unfusable(
+            "asks whether a tensor requires grad, which may differ from step to step",
+            "call requires_grad_() without asking, or use grad, vjp or jacrev of torch.func",
+        )
+    # That is the first step's answer. Before each launch, the program checks that it is every step's.
+    host.log.spoil("asks whether a tensor requires grad")
+    with _torch.without_functions():
+        answer = start.requires_grad
+    _record(host, FLAG, x, answer)
+    state.asked.update([] if answer else [x.slot])
+    return answer
 
 
 def require_grad(host: Host, x: Proxy, requires_grad: bool = True) -> Proxy:
@@ -74,7 +85,11 @@ def require_grad(host: Host, x: Proxy, requires_grad: bool = True) -> Proxy:
     recorder, slot = host.recorder, x.slot
     if not requires_grad or not x.is_floating_point():
         raise Unfusable("clears requires_grad, or sets it on a tensor that is not real", "use detach")
+    if slot in host.autograd.asked:  # The first carry would get the flag before the answer is checked.
+        raise Unfusable("sets requires_grad where it finds none", "call requires_grad_() without asking")
     host.autograd.requiring.setdefault(slot, len(recorder.tape))
+    if host.autograd.answer is None and not host.autograd.backward_depth:  # It is not within a Function.
+        _record(host, FLAG, x, None)
     entry = recorder.tape[slot] if slot < len(recorder.tape) else None
     if isinstance(entry, Leaf) and entry.kind is Kind.CARRY:  # The loop would do that to the first carry.
         host.autograd.before_launch.append(lambda given: given[slot].requires_grad_())

@@ -14,6 +14,7 @@ from anyorder._tracing.log import Log
 class AutogradState:
     # The slots that are known to require a gradient, and the length of the tape when each began to.
     requiring: dict[int, int] = field(default_factory=dict)
+    asked: set[int] = field(default_factory=set)  # The slots that were said to require none.
     transforms: int = 0  # How many of `torch.func`'s the step is now inside.
     backward_depth: int = 0
     # In a Function's forward: what to say when it asks whether an input needs a gradient.
