@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.steps import loop
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.func import functional_call
@@ -424,3 +425,19 @@ def test_sums_over_many_masks_are_not_taken_for_a_smooth_change(seed, dtype):
     ]
     found, expected = (torch.autograd.grad(anyorder.r1_penalty(critic, x), weight) for critic in critics)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_an_op_within_a_fused_step():
+    def critic(f, scan=anyorder.scan):
+        def recur(f, net, x):
+            return scan(lambda h, x: (f(h + net.body(x)), None), x * 0, x.expand(3, -1, -1))[0]
+
+        return Critic(f, recur)
+
+    with anyorder.backend("eager"):
+        found, wrong = weight_gradients(critic(RIGHT["sine"][0])), critic(WRONG["keeps an intermediate"])
+        for _ in range(3):  # From now on, the step is not recorded again.
+            wrong(wrong.x.clone().requires_grad_())
+        with pytest.raises(RuntimeError, match="KeepsItsGate, whose backward uses something"):
+            weight_gradients(wrong)
+    torch.testing.assert_close(found, weight_gradients(critic(torch.sin, loop)))

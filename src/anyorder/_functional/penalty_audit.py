@@ -47,7 +47,8 @@ _UNTRUSTED = ("torch._library", "torch.distributions", "torch.cuda.graphs", "tor
 class Suspect(NamedTuple):
     """A call of an op whose backward has gaps in its graph, and the node that made each of its arguments."""
 
-    node: Any
+    function: type
+    node: Any  # None within a fused step.
     gaps: list[Gap]
     sources: dict[int, list[Any]]
 
@@ -57,15 +58,15 @@ def collecting_suspects(is_wanted: bool, sees_weights: bool) -> Iterator[list[Su
     """Under `torch.func` an op is seen where it reaches plain tensors, none of which shows its graph."""
     suspects: list[Suspect] = []
 
-    def observe(node: Any) -> Callable[[list[Any]], None] | None:
+    def observe(function: Any, node: Any) -> Callable[[list[Any]], None] | None:
         def examine(args: list[Any]) -> None:
             reals = {at: x for at, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point()}
             varying = [at for at, x in reals.items() if x.numel() and (x.requires_grad or not sees_weights)]
             if varying and (gaps := gaps_in(function, args, varying)):
                 with torch.enable_grad():
-                    suspects.append(Suspect(node, gaps, {at: _nodes_of([args[at]]) for at in varying}))
+                    sources = {at: _nodes_of([args[at]]) for at in varying}
+                suspects.append(Suspect(function, node, gaps, sources))
 
-        function = _torch.function_of(node)
         is_tried = _is_untrusted(function) and function.__name__ != _COMPILED_NAME
         return examine if is_tried and not _torch.transforms_active() else None
 
@@ -95,8 +96,9 @@ def audited_gradients(
         # An op that wrote into a view is hidden in another node.
         own = [watch for watch in watches if watch.node is suspect.node]
         own = own or [watch for watch in watches if watch.node.name().endswith("CopySlices")]
-        if not sees_weights or any(watch.loses(suspect, gap) for watch in own for gap in suspect.gaps):
-            _refuse(f"the critic calls {_torch.function_of(suspect.node).__name__}, whose backward {_UNSEEN}")
+        is_placed = sees_weights and suspect.node is not None
+        if not is_placed or any(watch.loses(suspect, gap) for watch in own for gap in suspect.gaps):
+            _refuse(f"the critic calls {suspect.function.__name__}, whose backward {_UNSEEN}")
     return gradients
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction, Function
 
-# Given the context of a call, this returns what is to be shown its arguments, or None.
-_Observer = Callable[[Any], Callable[[list[Any]], None] | None]
+_Show = Callable[[list[Any]], None]
+# Given a Function and the context of its call, if any, this returns what is to be shown the arguments.
+_Observer = Callable[[Any, Any], _Show | None]
 
 _observer: ContextVar[_Observer | None] = ContextVar("observer_of_functions", default=None)
 _lock = threading.Lock()
@@ -37,12 +38,26 @@ def observing_functions(observer: _Observer) -> Iterator[None]:
                 del BackwardCFunction.__init__
 
 
-def _await_forward(context: Any) -> None:
+def observer_of(function: Any, context: Any) -> _Show | None:
+    """The Functions that it applies itself are not observed."""
     observer = _observer.get()
-    show = observer and observer(context)
+    show = None if observer is None or function is None else observer(function, context)
+
+    def unobserved(args: list[Any]) -> None:
+        token = _observer.set(None)
+        try:
+            show(args)  # type: ignore[misc]
+        finally:
+            _observer.reset(token)
+
+    return None if show is None else unobserved
+
+
+def _await_forward(context: Any) -> None:
+    function: Any = getattr(context, "_forward_cls", None)
+    show, tracer = observer_of(function, context), sys.gettrace()
     if show is None:
         return
-    function, tracer = context._forward_cls, sys.gettrace()
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if frame.f_code is not getattr(function.forward, "__code__", frame.f_code):
@@ -50,11 +65,7 @@ def _await_forward(context: Any) -> None:
         sys.settrace(tracer)
         names, rest, _, values = inspect.getargvalues(frame)
         args = [*(values[name] for name in names[: frame.f_code.co_argcount]), *values.get(rest or "", ())]
-        token = _observer.set(None)
-        try:
-            show(args[function.setup_context is Function.setup_context :])
-        finally:
-            _observer.reset(token)
+        show(args[function.setup_context is Function.setup_context :])
         return tracer and tracer(frame, event, argument)
 
     sys.settrace(on_call)

@@ -16,6 +16,7 @@ from anyorder._ir.limits import MOST_NESTED_BACKWARDS
 from anyorder._lowering.operators import CUSTOM, KEEP, OWN
 from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._lowering.tape import Entry
+from anyorder._tracing.differentiating.announcing import announcement
 from anyorder._tracing.differentiating.comparing import Mark, Names
 from anyorder._tracing.differentiating.rechecking import has_changed, recheck
 from anyorder._tracing.log import Log
@@ -97,6 +98,7 @@ def apply_function(host: Host, function: Any, /, *args: Any, **kwargs: Any) -> A
                 f"uses {function.__name__}, whose backward may tell which results were used",
                 "return distinct tensors, and leave set_materialize_grads on",
             )
+        host.autograd.before_launch.append(announcement(function, args, needs, recorder.device))
         backward = _Backward(
             recorder, function, context, args, needs, outputs, dict(zip(places, made, strict=True)), start
         )
