@@ -24,6 +24,7 @@ _START, _END = -1, -2
 _NEVER_REPEATED = ON_MATRICES | {Op.MATMUL, Op.CUSTOM}
 _ITEM_BYTES = {DType.BOOL: 1, DType.INT64: 8, DType.FLOAT32: 4, DType.FLOAT64: 8}
 _DWARFING = 4
+_LARGE_PRODUCT, _FEW_TERMS = 4096, 32
 _WORK_FOR_A_BYTE = 16  # Multiply-adds that take as long as a byte's trip to fresh memory and back.
 
 
@@ -46,7 +47,7 @@ def with_saved(
     at_hand -= {index for index in changeable if work.given[index][1].origin is Origin.OPERAND}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
-        return () if index in at_hand or scan.nodes[index].op in _NEVER_REPEATED else scan.nodes[index].args
+        return () if index in at_hand or not _is_repeatable(scan, index) else scan.nodes[index].args
 
     # Node i is the edge from vertex 2i to vertex 2i + 1, and cutting that edge saves the node.
     capacity: dict[int, dict[int, float]] = defaultdict(dict)
@@ -54,7 +55,7 @@ def with_saved(
     for index in candidates:
         node = scan.nodes[index]
         capacity[2 * index][2 * index + 1] = _cost_of_saving(node)
-        if node.op is Op.INPUT or node.op in _NEVER_REPEATED:
+        if node.op is Op.INPUT or not _is_repeatable(scan, index):
             capacity[_START][2 * index] = math.inf
         for arg in recomputed_from(index):
             capacity[2 * arg + 1][2 * index] = math.inf
@@ -63,6 +64,14 @@ def with_saved(
 
     beyond = _end_side_of_minimum_cut(capacity)
     return _saving(scan, [i for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond])
+
+
+def _is_repeatable(scan: Scan, index: int) -> bool:
+    """A large product of few terms, as of a few channels at each position, is cheaper made than saved."""
+    node = scan.nodes[index]
+    if node.op is Op.MATMUL and math.prod(node.shape) >= _LARGE_PRODUCT:
+        return scan.nodes[node.args[0]].shape[-1] <= min(_FEW_TERMS, node.shape[-1] // _DWARFING)
+    return node.op not in _NEVER_REPEATED
 
 
 class Footprint(NamedTuple):
