@@ -60,6 +60,7 @@ SELECTIONS = {
     "cumprod": ["--jobs", "order 1"],
     "models": ["--cells", "CfC", "--jobs", "infer"],
     "fuse-cost": ["--cells", "RNN", "--jobs", "infer"],
+    "changing-sizes": ["--cells", "running loss"],
     "dnc": [],
     "recurrences": ["--cells", "crf", "--jobs", "infer"],
     "matrix-states": ["--jobs", "infer"],

@@ -19,6 +19,7 @@ from anyorder.bench import (
     _peers,
     _recurrences,
     _scans,
+    _sizes,
 )
 from anyorder.bench._session import Session
 from anyorder.bench._tables import Table
@@ -44,6 +45,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "orders": _features.orders,
     "models": _loops.models,
     "fuse-cost": _loops.fuse_cost,
+    "changing-sizes": _sizes.changing_sizes,
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
     "recurrences": _recurrences.recurrences,
@@ -60,6 +62,7 @@ PEERS = (
     _peers.COMPILE,
     _peers.DNC,
     _matrix_states.TRANSFORMERS,
+    _sizes.SPEECHBRAIN,
     _gpu.CUDNN,
     _gpu.NO_CUDNN,
     _integrations.OPACUS,
