@@ -27,6 +27,12 @@ def scans(monkeypatch):
     return launched
 
 
+@pytest.fixture
+def cheap_compiling(monkeypatch):
+    monkeypatch.setattr(padded, "_WORK_TO_COMPILE_AN_OP", 300)
+    monkeypatch.setattr(padded, "_SETTLED_LAUNCHES", 2)
+
+
 class Clipped(torch.autograd.Function):
     """Its backward is not linear, and mixes along the last axis."""
 
@@ -95,7 +101,7 @@ ALONG_THE_LENGTH = {
 
 @pytest.mark.parametrize("name", ALONG_THE_LENGTH)
 def test_an_op_along_a_changing_axis(name, scans):
-    for length in (11, 13, 14, 16, 10):
+    for length in (11, 12, 14, 16, 10):
         source = randn(B, length, H)
 
         def step(h, x, source=source):
@@ -104,7 +110,7 @@ def test_an_op_along_a_changing_axis(name, scans):
 
         order = 0 if length < 16 and length > 10 else 2
         assert_matches_loop(step, randn(B, H), randn(T, B, H), [source], backend="eager", order=order)
-    assert scans[-1] is scans[-2]
+    assert scans[-1] == scans[-2]
 
 
 def attention(kind, length, dtype=torch.float64, rows=B):
@@ -139,10 +145,10 @@ def attention(kind, length, dtype=torch.float64, rows=B):
     ],
 )
 def test_attention_over_sources_of_changing_length(kind, dtype, order, scans):
-    step, start, xs, _ = attention(kind, 19, dtype)
+    step, start, xs, _ = attention(kind, 23, dtype)
     with anyorder.backend("eager"):
         anyorder.scan(step, start, xs)
-    for length in (20, 4, 7, 27, 32):  # Among them are a width, the number of taps, and all the room.
+    for length in (24, 4, 5, 27, 32):  # Among them are a width, the number of taps, and all the room.
         (_, weights), ys = assert_matches_loop(*attention(kind, length, dtype), order=order)
         assert ys.is_contiguous()
         assert weights._base is None
@@ -161,12 +167,19 @@ def test_attention_over_sources_of_changing_length(kind, dtype, order, scans):
     ],
     ids=str,
 )
-def test_twenty_lengths_take_four_kernels(lengths, scans):
+@pytest.mark.parametrize("rows", [1, B])  # A single row's source is a weight.
+def test_twenty_lengths_take_four_kernels(lengths, rows, scans):
     for length in lengths:
-        assert_matches_loop(*attention("location", length), backend="eager", order=0)
+        assert_matches_loop(*attention("location", length, rows=rows), backend="eager", order=0)
     assert len(set(scans)) <= 4
-    widest = [max(max(node.shape, default=1) for node in scan.nodes) for scan in scans]
-    assert all(room <= 4 * length + 8 for room, length in zip(widest, lengths, strict=True))
+    assert max(scan.inputs[1].shape[0] for scan in scans) <= 3 * max(lengths)
+
+
+def test_short_lengths_stop_paying_for_a_long_one(scans, cheap_compiling):
+    for length in (500, 400, *range(29, 20, -1)):
+        assert_matches_loop(*attention("dot", length), backend="eager", order=0)
+    assert len(set(scans)) == 3
+    assert scans[-1].inputs[1].shape <= (40,)
 
 
 def test_a_source_that_all_rows_share(scans):
@@ -194,6 +207,45 @@ def test_a_running_loss_over_changing_batches(loss, backend, scans):
         xs = torch.randint(5, (T, rows)), targets
         assert_matches_loop(step, (randn(rows, H), randn()), xs, [w, table], backend=backend, order=1)
     assert len(set(scans)) <= 4
+
+
+def test_matrices_are_solved_in_a_changing_batch(scans):
+    """The spare rows' matrices are singular."""
+
+    def step(state, x):
+        root = torch.linalg.cholesky(x @ x.mT)
+        h = torch.linalg.solve(x, root @ state[0]).tanh()
+        return (h, state[1] + h.mean() + x.slogdet()[1].mean()), None
+
+    for rows, backend in ((5, "eager"), (6, "eager"), (7, "cpu")):
+        xs = (randn(T, rows, 2, 2, scale=0.3) + torch.eye(2)).detach().requires_grad_()
+        assert_matches_loop(step, (randn(rows, 2, 1), randn()), xs, backend=backend, order=1)
+    assert scans[-1] == scans[-2]
+
+
+def test_triton_runs_a_padded_step(scans, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert_matches_loop(*attention("additive", 5), backend="eager", order=0)
+    assert_matches_loop(*attention("additive", 6), backend="triton", order=1)
+    assert scans[-1].inputs[1].shape == (8,)
+
+
+def test_a_loop_under_fuse(scans):
+    @anyorder.fuse
+    def decode(xs, source):
+        h, weights = xs[0], []
+        for x in xs:
+            weights.append(scores(h, source).softmax(1))
+            h = (x + (weights[-1][:, :, None] * source).sum(1)).tanh()
+        return h, torch.stack(weights, 1)
+
+    for length in range(11, 31):
+        xs, source = randn(2 * T, B, H), randn(B, length, H)
+        with anyorder.backend("eager"):
+            found = decode(xs, source)
+        assert_same_derivatives(found, decode.__wrapped__(xs, source), [xs, source], order=1)
+    assert 1 < len(set(scans)) <= 4
 
 
 def test_forward_mode_vmap_and_lengths(scans):
@@ -231,7 +283,7 @@ def test_a_check_sees_only_real_elements(scans):
     h, xs = randn(B, H), randn(T, B, H)
     for length in (5, 6, 7):
         run(torch.ones(B, length, dtype=torch.long))
-    assert scans[-1] is scans[-2]
+    assert scans[-1] == scans[-2]
     with pytest.raises(RuntimeError, match="out of bounds"):
         run(torch.zeros(B, 7, dtype=torch.long))
 
@@ -275,11 +327,10 @@ def test_a_few_widths_keep_their_own_kernels(scans):
         assert scans[-1].inputs[0].shape == (width,)
 
 
-def test_a_size_that_settles_gets_its_own_kernel(scans, monkeypatch):
-    monkeypatch.setattr(padded, "_SETTLED_LAUNCHES", 3)
+def test_a_size_that_settles_gets_its_own_kernel(scans, cheap_compiling):
     for length in (5, 6, 6, 6):
         assert_matches_loop(*attention("dot", length), backend="eager", order=0)
-    assert [scan.inputs[1].shape for scan in scans] == [(5,), (16,), (16,), (6,)]
+    assert [scan.inputs[1].shape for scan in scans] == [(5,), (8,), (8,), (6,)]
 
 
 def unrolled(length):
@@ -313,19 +364,30 @@ def test_sizes_that_cannot_share_are_refused_until_they_recur():
     assert_matches_loop(*unrolled(12), backend="eager")
 
 
-def test_a_rerun_under_checkpoint_takes_the_first_runs_way(monkeypatch):
+def test_a_few_odd_sizes_do_not_stop_the_others_from_sharing():
+    program._assemble.cache_clear()
+    for length in (20, 21, 22, 23, 1, 2, 3, 4, 5, 24):
+        source = randn(B, length)
+
+        def step(h, x, source=source):
+            shares = (h[:, :1] * source).softmax(1)
+            pieces = shares.split(1 if shares.shape[1] < 6 else 100, 1)
+            return x + sum(piece.amax(1, keepdim=True).square() for piece in pieces), None
+
+        assert fuses(step, randn(B, H), randn(T, B, H), [source])
+
+
+def test_a_rerun_under_checkpoint_takes_the_first_runs_way(cheap_compiling):
     def rerun_later(step, start, xs, weights):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", anyorder.FallbackWarning)
             found = checkpoint(anyorder.scan, step, start, xs, use_reentrant=False)
             for _ in range(4):  # The size settles, or recurs.
-                with torch.no_grad():
-                    anyorder.scan(step, start, xs)
+                anyorder.scan(step, start, xs)
             program._assemble.cache_clear()
             assert_same_derivatives(found, loop(step, start, xs), [xs, weights[0]], order=1)
 
     program._assemble.cache_clear()
-    monkeypatch.setattr(padded, "_SETTLED_LAUNCHES", 3)
     assert_matches_loop(*attention("dot", 5), backend="eager", order=0)
     rerun_later(*attention("dot", 6))
     for length in range(2, 6):

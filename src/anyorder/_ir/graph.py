@@ -230,7 +230,7 @@ class Value:
         return self.graph.const(number, self.shape, self.dtype)
 
     def cast(self, dtype: DType) -> Value:
-        return self.graph.add(Op.CAST, [self], (dtype,))
+        return self if dtype is self.dtype else self.graph.add(Op.CAST, [self], (dtype,))
 
     def detach(self) -> Value:
         return self.apply(Op.DETACH) if self.dtype.is_float and self.node.op is not Op.CONST else self
@@ -318,7 +318,8 @@ class Value:
         return self.graph.add(Op.BROADCAST, [same_rank], shape)
 
     def reshape(self, shape: Sequence[int]) -> Value:
-        return self.graph.add(Op.RESHAPE, [self], tuple(shape))
+        shape = tuple(shape)
+        return self if shape == self.shape else self.graph.add(Op.RESHAPE, [self], shape)
 
     def transpose(self, permutation: Sequence[int]) -> Value:
         return self.graph.add(Op.TRANSPOSE, [self], tuple(permutation))

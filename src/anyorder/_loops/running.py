@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anyorder._bridge.capture import exporting_to_onnx
+from anyorder._bridge.checkpointing import as_first_run
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words
 from anyorder._bridge.onnx_export import reporting_fixed_sizes
@@ -138,7 +139,9 @@ def _prove(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refus
     origin = origin_of(loop.step)
     # A tracer's tensors are of other classes, and their sizes may be symbols.
     if origin is not None and _REAL.issuperset(map(type, (*loop.carries, *loop.inputs))):
-        return _recall(loop, origin, place)
+        found = _recall(loop, origin, place)
+        # A size that a checkpoint's first run refused may have recurred since, and be fused by now.
+        return as_first_run(found if isinstance(found, _Refused) else None) or found
     if not exporting_to_onnx():
         return _prove_for_any_batch(loop, is_watched, place)
     step = "the step" if place is None else f"the step at {place}"

@@ -151,7 +151,7 @@ class Program:
     def _launch(self, operands: Sequence[Tensor | None], steps: int, batch: int) -> list[Tensor]:
         way = launch if self.scan.live is None else launch_padded
         if self.padded is not None:
-            return self.padded.launch(way, operands, steps, batch)
+            return self.padded.launch(way, operands, steps, batch, self.rows_first)
         return way(self.scan, operands, steps, batch, self.rows_first)
 
     def _launch_with_noise(

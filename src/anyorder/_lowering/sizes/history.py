@@ -4,103 +4,20 @@ Only counts and sizes decide, so a program that is run again gets the same kerne
 """
 
 import functools
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from anyorder._ir.ops import Op
 from anyorder._ir.scan import Scan
-from anyorder._ir.signatures import REDUCTIONS
 from anyorder._lowering.refusal import KeepsChanging
-from anyorder._lowering.sizes.masking import Roomy, value_in, with_room
+from anyorder._lowering.sizes.family import Family
 from anyorder._lowering.sizes.padded import Padded
-from anyorder._lowering.sizes.patterns import (
-    Match,
-    Symbol,
-    Unpaddable,
-    generalised,
-    outline,
-    symbols_in,
-    weight_shapes,
-)
+from anyorder._lowering.sizes.patterns import Unpaddable, outline, weight_shapes
 from anyorder._lowering.tape import Kind, Leaf, Trace
 
-_LANES = 8  # Room comes in whole vectors.
-_MOST_WASTE, _NEGLIGIBLE_ROOM = 4, 32  # A size gets a smaller kernel rather than that many times its room.
 _FEW_SIZES, _FEW_NUMBERS = 4, 8  # Kernels that cannot be shared, before a step's new ones are refused.
 _RECURRING = 3  # Calls that a refused size needs. Each that is then compiled adds as many for the next.
-_MOST_REMEMBERED = 512  # Kernels, and refused sizes, for one step.
-
-
-class _Seen(NamedTuple):
-    """Values are by symbol. `rises` counts the latest scans that were each larger than all before."""
-
-    pattern: Scan
-    latest: tuple[Any, ...] = ()
-    largest: tuple[Any, ...] = ()
-    rises: int = 0
-    roomy: tuple[Roomy, ...] = ()
-
-
-class _Family:
-    """Scans that differ only in sizes and numbers."""
-
-    def __init__(self, first: Scan) -> None:
-        self._seen, self._exact = _Seen(first), {hash(first)}
-        self._launches: Counter[None] = Counter()
-
-    def padded(self, scan: Scan) -> Padded | None:
-        seen = self._seen
-        match = generalised(seen.pattern, scan)
-        before = [value_in(origin, seen.latest) for origin in match.origins]
-        records = [value_in(origin, seen.largest) for origin in match.origins]
-        largest = tuple(map(max, records, match.values))
-        sizes = {size for port in match.pattern.inputs for size in symbols_in(port.shape)}
-        has_risen = any(match.values[size.number] > records[size.number] for size in sizes)
-        rises, kept = (seen.rises + 1) * has_risen, seen.roomy if match.pattern == seen.pattern else ()
-
-        fitting = [roomy for roomy in kept if _holds(roomy, match)]
-        roomy = min(fitting, key=lambda each: _waste(each, match, sizes), default=None)
-        if roomy is None or _waste(roomy, match, sizes) > _MOST_WASTE:
-            # Each kernel that proved too small argues for more room, and so do sizes in rising order.
-            headroom = (1.5 if len(kept) < 2 else 2) * (1.5 if rises > 3 else 1)
-
-            def capacity_of(size: Symbol) -> int:
-                now, most = match.values[size.number], largest[size.number]
-                wanted: float = max(now * headroom, most * 1.25 if most < 2.5 * now else 0)
-                return _LANES * math.ceil(wanted / _LANES)
-
-            roomy = with_room(match.pattern, capacity_of, match.values, before)
-            if len(self._exact) < _patience(match.pattern):
-                self._exact.add(hash(scan))
-                self._seen = _Seen(match.pattern, match.values, largest, rises, kept)
-                return None
-            kept = (*kept, roomy)
-        self._seen = _Seen(match.pattern, match.values, largest, rises, kept)
-        return Padded(scan, match, roomy, self._launches)
-
-
-def _holds(roomy: Roomy, match: Match) -> bool:
-    return all(match.values[size.number] <= room for size, room in roomy.capacities.items())
-
-
-def _waste(roomy: Roomy, match: Match, sizes: set[Symbol]) -> float:
-    least = _NEGLIGIBLE_ROOM / _MOST_WASTE
-    ratios = [roomy.capacities[size] / max(match.values[size.number], least) for size in sizes]
-    return max(ratios, default=1.0)
-
-
-def _patience(pattern: Scan) -> int:
-    """How many scans get kernels of their own. A model may have a few widths, but lengths are many."""
-    widths = [len(symbols_in(shape)) for shape in weight_shapes(pattern)]
-    if any(widths):
-        return 4 if max(widths) > 1 else 2
-    for node in pattern.nodes:
-        summed = node.attrs if node.op in REDUCTIONS else [-1] if node.op is Op.BMM else []
-        if symbols_in([pattern.nodes[node.args[0]].shape[axis] for axis in summed]):
-            return 1
-    return 2
+_MOST_REMEMBERED = 256  # Kernels, and refused sizes, for one step.
 
 
 class History:
@@ -111,16 +28,16 @@ class History:
 
     def _forget(self) -> None:
         self._exact: set[int] = set()  # The hashes of the scans that have their own kernels.
-        self._families: dict[Hashable, _Family] = {}
+        self._families: dict[Hashable, Family] = {}
         # For each thing that may change, its values in the kernels that could not be shared.
         self._costly: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         self._hopeless: set[Hashable] = set()  # Those that have caused a refusal.
         self._refused: Counter[int] = Counter()
-        self._relented = 0
+        self._relented = self._shared = 0
 
     def check(self, trace: Trace) -> None:
         """Refuses a size like those refused before, without the cost of lowering it."""
-        if self._hopeless:
+        if self._hopeless and not self._shared:
             self._refuse_if_new(
                 trace, {key: x for key, x in _sizes_in(trace).items() if key in self._hopeless}
             )
@@ -139,6 +56,7 @@ class History:
             if family is None:
                 raise Unpaddable
             found = family.padded(scan)
+            self._shared += found is not None
         except Unpaddable:
             sizes = _sizes_in(trace)
             features = {**sizes, tuple(sizes.values()): hash(scan)}
@@ -150,7 +68,7 @@ class History:
             found = None
         if found is None:
             self._exact.add(hash(scan))
-            self._families |= {key: _Family(scan) for key in keys if key not in self._families}
+            self._families |= {key: Family(scan) for key in keys if key not in self._families}
         return found
 
     def _refuse_if_new(self, trace: Trace, features: dict[Any, Any]) -> None:
@@ -158,7 +76,8 @@ class History:
             key
             for key, value in features.items()
             if value not in (known := self._costly.get(key, ()))
-            and len(known) >= (_FEW_SIZES if type(key) is _Axis else _FEW_NUMBERS)
+            # A step whose sizes mostly share a kernel may still need others for a few, such as 1 and 2.
+            and len(known) - self._shared >= (_FEW_SIZES if type(key) is _Axis else _FEW_NUMBERS)
         ]
         if changing and self._refused[hash(trace)] + 1 < _RECURRING * (1 + self._relented):
             if len(self._refused) > _MOST_REMEMBERED:

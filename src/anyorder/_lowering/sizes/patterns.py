@@ -110,8 +110,9 @@ def _generalised(
         for before, now in zip(old.results, new.results, strict=True)
     ]
     live = None if old.live is None or new.live is None else positions[old.live, new.live]
+    # Which inputs are borrowed is each scan's own affair.
     pattern = dataclasses.replace(
-        new, nodes=tuple(nodes), inputs=tuple(inputs), results=tuple(results), live=live
+        new.borrowing_as(new, ()), nodes=tuple(nodes), inputs=tuple(inputs), results=tuple(results), live=live
     )
     return pattern, sources
 
