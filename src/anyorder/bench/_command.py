@@ -19,6 +19,7 @@ from anyorder.bench._models import MODELS
 from anyorder.bench._problems import CELLS, Shape
 from anyorder.bench._sections import DEFAULT_SECTIONS, PEERS, SECTIONS
 from anyorder.bench._session import Session
+from anyorder.bench._sizes import CHANGING
 from anyorder.bench._tables import Table
 from anyorder.bench._torch_jobs import TORCH_JOBS
 
@@ -86,7 +87,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, metavar="NAME", help="see below")
-    add("--cells", nargs="+", choices=(*CELLS, "LayerNormLSTM", "DNC", *EXAMPLES, *MODELS, *CASES))
+    add("--cells", nargs="+", choices=(*CELLS, "LayerNormLSTM", "DNC", *EXAMPLES, *MODELS, *CASES, *CHANGING))
     add("--shapes", nargs="+", type=_shape, metavar="T,B,H[,I]", help="in place of each section's own")
     add("--jobs", nargs="+", choices=TORCH_JOBS, metavar="JOB", help=", ".join(TORCH_JOBS))
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="with no name, time anyorder alone")

@@ -20,7 +20,7 @@ SPEECHBRAIN = Host("speechbrain")
 
 _TRAINING_STEPS = 50
 _ATTENTIONS = {"location attention": "location", "content attention": "content"}
-_RUNNING_LOSS = "running loss"
+CHANGING = (*_ATTENTIONS, "running loss")
 
 # Takes the model and a size, and gives the loss on new data.
 Loss = Callable[[nn.Module, int], Tensor]
@@ -29,7 +29,7 @@ Loss = Callable[[nn.Module, int], Tensor]
 def changing_sizes(session: Session) -> Iterator[Table]:
     """Fifty training steps, each at a new source length or batch size, with compiling included."""
     rows: list[Row] = []
-    for problem in session.problems(shapes("40,8,128"), ["train"], [*_ATTENTIONS, _RUNNING_LOSS]):
+    for problem in session.problems(shapes("40,8,128"), ["train"], CHANGING):
         peer = SPEECHBRAIN if problem.cell in _ATTENTIONS else Host("torch")
         plain = session.in_new_process(problem, peer, _train, problem, False)
         fused = plain and session.in_new_process(problem, OURS, _train, problem, True)
