@@ -10,7 +10,7 @@ from anyorder._loops.loop import Invoke, Loop, directly, select_rows
 from anyorder._loops.padding import Padding, zero_where_dead
 from anyorder._lowering.axes import Placement
 from anyorder._torch import is_any_autocast_enabled
-from anyorder._tracing.corrections import Correcting, may_be_differentiated
+from anyorder._tracing.corrections import correcting, may_be_differentiated
 from anyorder._tracing.recording.following import Follower
 from anyorder._tracing.trees import Structure, flatten
 
@@ -35,7 +35,7 @@ def run_plainly(
 
 
 def _correcting(function: Callable[..., Any], *args: Any) -> Any:
-    with Correcting():
+    with correcting():
         return function(*args)
 
 

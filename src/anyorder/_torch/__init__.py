@@ -16,6 +16,7 @@ from anyorder._torch.modules import *
 from anyorder._torch.names import *
 from anyorder._torch.onnx import *
 from anyorder._torch.operators import *
+from anyorder._torch.overriding import *
 from anyorder._torch.tensors import *
 from anyorder._torch.torchscript import *
 from anyorder._torch.transforms import *

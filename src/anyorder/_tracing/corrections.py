@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from anyorder import _torch
 from anyorder._lowering.decompositions import layers
@@ -122,7 +121,6 @@ _IN_FORWARD_MODE: dict[Any, Callable[..., Any]] = {
     **_spelled(_cholesky_inverse, torch.cholesky_inverse, Tensor.cholesky_inverse),
     torch.linalg.solve: _solve,
 }
-_SUSPECTS = {*_DEFINITIONS, *_IN_FORWARD_MODE}
 
 
 def may_be_differentiated() -> bool:
@@ -145,10 +143,21 @@ def corrected(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return type(value)(list(map(with_history, value, history)))
 
 
-class Correcting(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function in _SUSPECTS:
-            return corrected(function, args, kwargs or {})
-        return function(*args, **kwargs) if kwargs else function(*args)
+def _kernel(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: corrected(function, args, kwargs)
+
+
+# Every spelling comes to one of these ops.
+correcting = _torch.Overrides(
+    {
+        "layer_norm": _kernel(torch.layer_norm),
+        "batch_norm": _kernel(torch.batch_norm),
+        "instance_norm": _kernel(torch.instance_norm),
+        "_weight_norm": _kernel(_torch.weight_norm),
+        "linalg_det": _kernel(torch.linalg.det),
+        "logdet": _kernel(torch.logdet),
+        "linalg_slogdet": _kernel(torch.linalg.slogdet),
+        "cholesky_inverse": _kernel(torch.cholesky_inverse),
+        "linalg_solve": _kernel(torch.linalg.solve),
+    }
+).active
