@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -77,22 +77,23 @@ class Stepping:
         ]
 
     def in_a_row(
-        self, invoke: Invoke, carries: Sequence[Tensor], inputs: Iterable[Sequence[Tensor]]
+        self, invoke: Invoke, carries: Sequence[Tensor], columns: Sequence[Sequence[Tensor]], count: int
     ) -> tuple[list[Tensor], list[Any]]:
         """Many steps at the pace of a bare loop: the carry is taken apart and checked only at the end."""
         step, carry, ys = self.step, self.carries.build(carries), []
         if self.numbers:
-            for each in inputs:
-                carries, y = self(invoke, carries, each)
+            for t in range(count):
+                carries, y = self(invoke, carries, [column[t] for column in columns])
                 ys.append(y)
             return list(carries), ys
-        kind, is_nested = type(carry), any(member.members for member in self.carries.members)
+        # A nested carry is checked at every step.
+        kind = None if any(member.members for member in self.carries.members) else type(carry)
 
         def run(carry: Any) -> Any:
-            for x in self.inputs.build_each(inputs):
+            for x in self.inputs.build_each(columns, count):
                 result = step(carry, x)
                 carry, y = result if type(result) is tuple and len(result) == 2 else _as_pair(result)
-                if is_nested or type(carry) is not kind:
+                if type(carry) is not kind:
                     carry = self.carries.build(self.carries.leaves_of(carry, _RETURNED))
                 ys.append(y)
             return carry

@@ -3,6 +3,10 @@
 # A step with more ops runs as a plain loop.
 MOST_TRACED_OPS = 5_000
 
+# A recording stops once it has cost this much, and so within about a second. Each ATen op costs 1, and a call
+# that is unlike any before it, and so must be decomposed, costs 2 more.
+MOST_RECORDED_OPS = 2 * MOST_TRACED_OPS
+
 # A body with more ops, as the derivatives of a large step may have, runs on the eager backend.
 MOST_COMPILED_OPS = 20_000
 

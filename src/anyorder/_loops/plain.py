@@ -1,5 +1,6 @@
 """The plain Python loop, with padding: what a scan means, and what an unfusable step gets."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,6 +40,11 @@ def _correcting(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
+def _are_flat_tuples(ys: Sequence[Any], length: int) -> bool:
+    is_even = set(map(type, ys)) == {tuple} and set(map(len, ys)) == {length}
+    return is_even and set(map(type, itertools.chain.from_iterable(ys))) == {Tensor}
+
+
 class PlainLoop:
     """It can pause. Outputs are stacked only at the end, since a later step may change one in place."""
 
@@ -48,7 +54,8 @@ class PlainLoop:
         self._padding = None if loop.live is None or loop.batch == 0 else Padding(loop)
         self._slices = [x.unbind() for x in (loop.inputs if self._padding is None else self._padding.inputs)]
         self._order = slice(None, None, -1 if loop.reverse else 1)
-        self._outputs: list[Sequence[Tensor]] = []
+        self._outputs: list[list[Tensor]] = []  # For each leaf of y, its value at each step.
+        self._done = 0
         self._structure: Structure | None = None
         # Autocast changes a carry's dtype, which must then be restored at every step.
         is_bare = invoke is directly and self._padding is None and not is_any_autocast_enabled()
@@ -56,9 +63,9 @@ class PlainLoop:
         self._placements: list[Placement | None] = []
 
     def run_until(self, count: int) -> None:
-        times = range(self._loop.steps)[self._order][len(self._outputs) : count]
+        times = range(self._loop.steps)[self._order][self._done : count]
         if self._may_go_in_a_row and self._structure is not None and self._structure.is_flat and times:
-            self._run_in_a_row(times, self._structure)
+            self._run_in_a_row(len(times), self._structure)
             return
         for t in times:
             inputs = [steps[t] for steps in self._slices]
@@ -66,21 +73,27 @@ class PlainLoop:
                 self.carries, outputs = self._step(self.carries, inputs)
             else:
                 self.carries, outputs = self._padded_step(self._padding, t, inputs)
-            self._outputs.append(outputs)
+            self._outputs = self._outputs or [[] for _ in outputs]
+            for column, output in zip(self._outputs, outputs, strict=True):
+                column.append(output)
+            self._done += 1
 
-    def _run_in_a_row(self, times: range, structure: Structure) -> None:
+    def _run_in_a_row(self, count: int, structure: Structure) -> None:
         step: Any = self._loop.step
-        columns = [map(steps.__getitem__, times) for steps in self._slices]
-        inputs = zip(*columns, strict=True) if columns else [()] * len(times)
-        self.carries, ys = step.in_a_row(self._invoke, self.carries, inputs)
+        columns = [steps[self._order][self._done : self._done + count] for steps in self._slices]
+        self.carries, ys = step.in_a_row(self._invoke, self.carries, columns, count)
         if structure.container is Tensor and set(map(type, ys)) == {Tensor}:
-            self._outputs += zip(ys)
-        else:
-            self._outputs += [structure.leaves_of(y, "y") for y in ys]
+            self._outputs[0] += ys
+        elif structure.container is not type(None) or any(y is not None for y in ys):
+            is_even = structure.container is tuple and _are_flat_tuples(ys, len(self._outputs))
+            rows = ys if is_even else [structure.leaves_of(y, "y") for y in ys]
+            for column, parts in zip(self._outputs, zip(*rows, strict=True), strict=True):
+                column += parts
+        self._done += count
 
     def results(self) -> Results:
         assert self._structure is not None
-        stacked = [torch.stack(parts) for parts in zip(*self._outputs[self._order], strict=True)]
+        stacked = [torch.stack(column[self._order]) for column in self._outputs]
         return list(self.carries), stacked, self._structure
 
     def _padded_step(

@@ -43,6 +43,7 @@ from anyorder._transforms.transposes import with_fewer_transposes
 from anyorder._transforms.unit_axes import without_unit_axes
 
 _NEVER_ALONE = (CUSTOM, GRADIENT, JOIN, PART)  # These have a meaning only with the ops around them.
+_MOST_TRIED = 500  # Of the ops of a refused step, for further obstacles. A huge one must be refused quickly.
 LIVE = -1  # The slot of the (T, B) mask that is false at padding.
 # Unless a backward needs it, noise is made this much at a time, since the plain loop's does not pile up.
 _MOST_NOISE_BYTES = 4 << 20
@@ -249,7 +250,7 @@ def obstacles_in(tape: tuple[Leaf | Entry, ...]) -> list[Unfusable]:
     """Those that show in the start of a step whose recording was cut short."""
     terms = Terms()
     try:
-        for entry in tape:
+        for entry in tape[:_MOST_TRIED]:
             terms.replay(entry)
     except Obstacle as obstacle:
         return [*_obstacles(terms, terms.applications), obstacle.with_traceback(None)]
@@ -282,8 +283,9 @@ def _lacks_rules(applications: Sequence[Application]) -> bool:
 def _obstacles(terms: Terms, applications: Sequence[Application]) -> list[Unfusable]:
     """Each op is tried by itself, so that no obstacle hides another."""
     found: dict[int, Unfusable] = {}
-    for application in applications:
-        if _varies(application) and application.op not in _NEVER_ALONE:
+    for position, application in enumerate(applications):
+        is_tried = position < _MOST_TRIED or not entry_for(RULES, application.op)
+        if is_tried and _varies(application) and application.op not in _NEVER_ALONE:
             rows = Rows(1, False, terms.storage_dtypes)
             try:
                 rows.restate_alone(application)

@@ -11,8 +11,8 @@ import torch
 from anyorder._torch.dynamo import never_compile_alone
 from anyorder._torch.names import needed
 
-# PyTorch keeps this key for modes that are written outside it, and registers nothing under it. It comes before
-# autocast, the transforms and autograd.
+# PyTorch keeps this key for modes that are written outside it, and registers nothing under it. It comes
+# before autocast, the transforms and autograd.
 _NAME = "TESTING_ONLY_GenericMode"
 _KEY = needed("torch._C._parse_dispatch_key", lambda _: None)(_NAME)
 _KeySet = needed("torch._C.DispatchKeySet", lambda _: None)

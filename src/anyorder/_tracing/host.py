@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyorder._ir.limits import MOST_RECORDED_OPS
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.rules.creation import require
 from anyorder._torch import function_applied_by
@@ -33,6 +34,7 @@ class Host:
     def __init__(self, recorder: Recorder, watcher: type[Watcher] = Watcher) -> None:
         self.recorder, self.is_traced = recorder, recorder.is_traced
         self.log = recorder.log = Log()
+        recorder.allowance = MOST_RECORDED_OPS  # A Function's backward is recorded again at each backward.
         self.watcher, self.autograd = watcher(self), AutogradState()
         recorder.locate, self.watcher.starts = self.watcher.position, recorder.starts
 

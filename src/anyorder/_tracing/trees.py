@@ -1,7 +1,6 @@
 """Nested tuples, lists, dicts and dataclasses of tensors, taken apart, named for errors and rebuilt."""
 
 import dataclasses
-import operator
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +17,14 @@ class Structure(NamedTuple):
     fields: tuple[str, ...] | None = None
 
     def build(self, leaves: Sequence[Any]) -> Any:
-        return self._build(iter(leaves))
+        return leaves[0] if self.container is Tensor else self._build(iter(leaves))
 
-    def build_each(self, many: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    def build_each(self, columns: Sequence[Sequence[Any]], count: int) -> Iterable[Any]:
+        """`count` trees. A column has one leaf of each."""
         if self.container is Tensor:
-            return map(operator.itemgetter(0), many)
-        return map(tuple if self.container is tuple and self.is_flat else self.build, many)
+            return columns[0]
+        rows = zip(*columns, strict=True) if columns else [()] * count
+        return rows if self.container is tuple and self.is_flat else map(self.build, rows)
 
     @property
     def is_flat(self) -> bool:
@@ -102,11 +103,15 @@ _LEAF = Structure(Tensor)
 
 def flatten(tree: Any, name: str, numbers: bool = False) -> tuple[list[Tensor], Structure]:
     """With `numbers`, a leaf may be a Python number."""
+    if type(tree) is Tensor:
+        return [tree], _LEAF
     structure = _structure_of(tree)
     return structure.leaves_of(tree, name, numbers), structure
 
 
 def _structure_of(tree: Any) -> Structure:
+    if type(tree) is Tensor:
+        return _LEAF
     if tree is None:
         return Structure(type(None))
     if isinstance(tree, dict):

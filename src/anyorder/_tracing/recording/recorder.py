@@ -10,11 +10,13 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from anyorder import _torch
 from anyorder._bridge.faults import Fault
+from anyorder._ir.limits import MOST_RECORDED_OPS
 from anyorder._ir.ops import Shape
 from anyorder._lowering.decomposing import decompose, name_of
 from anyorder._lowering.noise import is_draw
 from anyorder._lowering.refusal import HasEffect, Unfusable
-from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Entry, Kind, Leaf, Spec, mapped
+from anyorder._lowering.rows import TOO_MANY_OPS
+from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Decomposed, Entry, Kind, Leaf, Spec, mapped
 from anyorder._tracing.log import NO_LOG
 from anyorder._tracing.recording.freezing import Freezer
 from anyorder._tracing.recording.outside import Draws, Outside, is_query
@@ -40,6 +42,8 @@ class Recorder(TorchFunctionMode):
         self._free_batch, self._freezer = free_batch, Freezer(device, free_batch, static_numbers)
         self._outside = Outside()
         self.log = NO_LOG
+        self.allowance = MOST_RECORDED_OPS
+        self._decomposed: set[Decomposed] = set()
         self.is_watched, self._had_tangents = True, _torch.is_forward_grad_enabled()
         # The length of the tape when gradients were first on. Until then, nothing need be detached.
         self.gradients_since = 0 if torch.is_grad_enabled() else None
@@ -168,10 +172,16 @@ class Recorder(TorchFunctionMode):
             self.log.spoil("makes a call of PyTorch that raises")
             raise
         if not is_query(function):
+            self._spend(1)
             self.log.work(function, args, kwargs, result)
         elif args:
             self.log.follows(args[0])
         return result
+
+    def _spend(self, ops: int) -> None:
+        self.allowance -= ops
+        if self.allowance < 0:
+            raise Unfusable(*TOO_MANY_OPS)
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Notes one call, and returns proxies for its results."""
@@ -185,6 +195,8 @@ class Recorder(TorchFunctionMode):
             raise Unfusable("switches gradients off under forward mode", "use detach")
         call, operands = self._freezer.call(function, args, kwargs, is_detached)
         decomposed = decompose(call)
+        self._spend(max(len(decomposed.instructions), 1) + 2 * (decomposed not in self._decomposed))
+        self._decomposed.add(decomposed)
         for position in decomposed.written:
             if type(operands[position]) is not Proxy:
                 operands[position] = self.take_over(operands[position])
