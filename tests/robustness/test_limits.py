@@ -17,6 +17,7 @@ from anyorder._backends.cpu.target import Target
 from anyorder._bridge import choice
 from anyorder._bridge import derivatives as deriving
 from anyorder._ir import limits
+from anyorder._tracing.recording.recorder import Recorder
 
 
 def repeated(op, count):
@@ -38,6 +39,14 @@ def assert_falls_back(step, width, backend, reason):
 
 def test_a_step_of_too_many_ops_runs_as_a_plain_loop():
     assert_falls_back(repeated(torch.sub, 5_001), 3, "loop", "more than 5,000 ops")
+
+
+@pytest.mark.parametrize("op", [torch.sub, lambda h, x, w=torch.ones(3): h + w.exp()])  # noqa: B008
+def test_a_huge_step_is_not_recorded_to_its_end(op, monkeypatch):
+    calls, note = [], Recorder.note
+    monkeypatch.setattr(Recorder, "note", lambda *args: calls.append(None) or note(*args))
+    assert_falls_back(repeated(op, 3 * limits.MOST_TRACED_OPS), 3, "loop", "more than 5,000 ops")
+    assert len(calls) <= limits.MOST_RECORDED_OPS
 
 
 def test_a_chain_of_ops_deeper_than_pythons_stack_is_fused():

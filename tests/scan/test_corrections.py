@@ -45,6 +45,24 @@ def forward(f):
     return lambda t: torch.func.jvp(f, (t,), (torch.ones_like(t),))[1]
 
 
+def test_an_op_that_only_a_later_step_calls_is_corrected_too_and_none_after_the_loop():
+    start, direction = torch.randn(2, 3, 3, dtype=torch.float64)
+
+    def step(_, pair):
+        x, is_late = pair
+        return None, torch.layer_norm(x, (3,)) if is_late else x
+
+    def total(t):
+        xs = (start + t * direction).expand(3, 3, 3), torch.arange(3) == 2
+        return anyorder.scan(step, None, xs, batched=False)[1].sin().sum()
+
+    zero, second = torch.zeros((), dtype=torch.float64), reverse(reverse(total))
+    with pytest.warns(anyorder.FallbackWarning):
+        actual, slope = reverse(second)(zero), (second(zero + 1e-6) - second(zero - 1e-6)) / 2e-6
+    torch.testing.assert_close(actual, slope, rtol=1e-5, atol=1e-6)
+    assert "NativeLayerNorm" in torch.layer_norm(start.requires_grad_(), (3,)).grad_fn.name()
+
+
 @pytest.mark.parametrize("modes", [[reverse] * 3, [forward] * 2], ids=["reverse", "forward"])
 @pytest.mark.parametrize("name", OPS)
 def test_higher_derivatives_match_finite_differences(name, modes):

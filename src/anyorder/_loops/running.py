@@ -160,7 +160,7 @@ def _recall(loop: Loop, origin: Origin, place: Place | None) -> _Fused | _Refuse
     if hit is not None:
         kept, values = hit
         if isinstance(kept, _Fused):
-            kept = _Fused(*kept[:3], dict(zip(kept.given, values, strict=False)), values[-1], None)
+            kept = _Fused(*kept[:3], dict(zip(kept.given, values, strict=False)), *values[-2:])
         if Cache.checks_hits:
             require_same(_evidence(kept), _evidence(_attempt(loop, True, place, None)[0]))
         return kept
@@ -234,7 +234,8 @@ def _attempt(
         looping = Looping(loop.reverse, padded=loop.live is not None)
         trace = Trace(tuple(recorder.tape), batch, *slots)
         program, given = assemble(trace, looping, place), recorder.given
-        registers = [*map(log.register_of, given.values()), host.autograd.register_in(log)]
+        registers = list(map(log.register_of, given.values()))
+        registers += host.autograd.register_in(log), host.watcher.stores.register_in(log)
         return _Fused(trace, program, structure, given, host.autograd, host.watcher.commit), log, registers
     except Obstacles as obstacles:
         refusals = obstacles.found

@@ -63,7 +63,7 @@ class Host:
 
     def close(self) -> None:
         """Breaks the cycles, so that the step's tensors are freed as soon as the user drops them."""
-        del self.watcher.host, self.watcher.intercept
+        self.watcher.close()
         self.recorder.close()
         self.log.close()
 

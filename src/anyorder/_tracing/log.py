@@ -97,7 +97,8 @@ class Log(Registers):
 
     def overwritten(self, place: Any, key: Any = None) -> None:
         """From now on this cell, or this item of a dict or list, holds what the recording has put there."""
-        if type(key) in VALUES:
+        if type(key) in VALUES and self.spoilt is None:
+            self._done["kept", id(place)] = place
             self._overwritten.add((id(place), key % len(place) if _is_item_of_list(place, key) else key))
 
     def register_of(self, value: Any) -> int:
@@ -297,10 +298,14 @@ class Log(Registers):
 
     def store(self, value: Any) -> None:
         """A driver is about to get this, and may look at the numbers in it without knowing of registers."""
-        if self._free and not self.knows(value) and _base_of(value) is not None:
-            for item in dict.values(value) if isinstance(value, dict) else _base_of(value).__iter__(value):
-                self.fix(item) if type(item) is not tuple else self.store(item)
-        self.fix(value)
+        pending, seen = [value], set()
+        while pending and self._free:
+            value = pending.pop()
+            self.fix(value)
+            base = _base_of(value)
+            if base is not None and id(value) not in seen and not self.knows(value):
+                seen.add(id(value))
+                pending += dict.values(value) if issubclass(base, dict) else base.__iter__(value)
 
     def examine(self, values: Iterable[Any], seen: dict[int, Any] | None = None) -> None:
         """Native code gets these. It may read all of a container or array, and tell other objects apart."""

@@ -41,6 +41,7 @@ NUMBERS = [
     *_number("r = a / len(f'{n@@}')", 0.5, "0.125", "'text'"),
     *_number("r = a * {0.5: 1}.get(n@@, -1)", 0.5, "0.25"),
     *_number("r = a if n@@ in (0.5, 2) else b", 0.5, "0.25", "2"),
+    *_number("r = torch.vmap(lambda row: row * n@@)(a)", 0.25, "call / 7"),
     *_number("r = a.roll(n@@, 1)", 0, "call"),
     *_number("r = a if isinstance(n@@, bool) else b", 1, "True", "1.0"),
     *_number("r = getattr(a, n@@)()", "'sin'", "'cos'"),
@@ -145,6 +146,16 @@ OBJECTS = [
     ),
     *_each("if o@@.gain > 1:\n    o@@.gain += 1\nr = a * o@@.gain", _BOX, "o@@.gain = 2.0"),
     *_each("o@@.gain = 0.5\nr = a", _BOX, "o@@.gain = 2.0"),
+    *_each(
+        "o@@.gain = v * n@@\nr = a * o@@.gain",
+        _BOX + "\nn@@, o@@.gain = 0.25, v * 2",
+        "outer n@@\nn@@ = call / 7",
+    ),
+    *_each(
+        "o@@.gain = 2\nr = a * d@@['gain']",
+        _BOX + "\nd@@ = {'gain': 0.5}",
+        "outer d@@\no@@.gain = 0.5\nd@@ = vars(o@@)",
+    ),
     *_each("r = a * torch.func.grad(lambda p: (p * p).sum() * o@@.gain)(b)", _BOX, "o@@.gain = call / 7"),
     Piece("r = S@@.apply(a)", _FUNCTION, sees_all_rows=True, change="S@@.gain = call / 7"),
 ]
@@ -168,6 +179,12 @@ MODULES = [
     *_each(
         "r = m@@(a)", "m@@ = nn.Sequential(nn.Tanh())", "m@@.append(nn.Sigmoid())", "m@@[0] = nn.Softsign()"
     ),
+    *_each(
+        "r = torch.func.functional_call(m@@, c@@, (a,))",
+        _LINEAR + "c@@ = {'bias': v}",
+        *("c@@['bias'] = tensor(H)", "c@@['weight'] = w", "m@@.weight = nn.Parameter(torch.eye(H, dtype=D))"),
+    ),
+    *_each("r = m@@(a)", _LINEAR + "prune.l1_unstructured(m@@, 'bias', 1)", "m@@.bias_mask = torch.ones(H)"),
     *_each("r = m@@(a)", "m@@ = nn.Dropout(1.0).eval()", "m@@.train(not m@@.training)"),
     *_each("r = m@@(a)", "m@@ = nn.LeakyReLU(0.1)", "m@@.negative_slope = call / 7"),
     *_each("r = m@@(a, b)", "m@@ = nn.RNNCell(H, H, dtype=D)", "m@@.nonlinearity = 'relu'"),

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anyorder._tracing.purity.errors import natively
 from anyorder._tracing.purity.inert import VIEWS
 
 if TYPE_CHECKING:
@@ -85,12 +86,14 @@ def _note_method(log: Log, method: Any, args: tuple[Any, ...]) -> None:
         log.look(id, owner)
     elif cls is object or (name == "__get__" and cls in (FunctionType, staticmethod, functools.partial)):
         _hold(log, args)
+    elif cls is float and len(args) == 2 and isinstance(args[1], torch.Tensor):
+        return  # It leaves the operation to the tensor.
     elif cls not in _CONTAINERS:
         log.examine(args)
     elif name == "__len__":
         log.look(method, owner)
     elif cls in _DICTS and name in ("get", "__contains__") and len(args) > 1:
-        log.item(owner, args[1])
+        natively(log.item, owner, args[1])
     elif name in _STORING:  # The step owns the container.
         _hold(log, args)
     elif name in _LISTING:

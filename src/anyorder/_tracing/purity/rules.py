@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from anyorder._tracing.purity.errors import F, throw
@@ -110,4 +111,11 @@ def changing(rule: Rule) -> Rule:
 
 def watched(watcher: Watcher, function: Any) -> Any:
     """What native code is given to call, in place of `function`."""
-    return None if function is None else lambda *args, **kwargs: watcher.apply(function, args, kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for arg in args:  # A layer of ours gathers its weights in one.
+            if type(arg) is SimpleNamespace and not watcher.log.knows(arg):
+                watcher.log.own(arg)
+        return watcher.apply(function, args, kwargs)
+
+    return None if function is None else call

@@ -58,10 +58,8 @@ class OutsideStores:
         if key not in self._deferred and self._holds(owner, name, value):
             return  # As in `self.mask = self.mask.to(device)`.
         was_read = key in self._read or (id(owner), "__dict__") in self._read
-        if was_read or not self._is_constant(value) or self._is_traced(owner):
-            raise self.refusal_to_set(owner, name)
-        self._log.spoil("sets an attribute")  # So it lets go of the `__dict__`, whose users are counted.
-        if _shares_dict(owner):
+        self._log.examine([value] if type(value) is tuple else ())
+        if was_read or not self._is_constant(value) or self._is_traced(owner) or self._shares_dict(owner):
             raise self.refusal_to_set(owner, name)
         self._deferred[key] = owner, value
 
@@ -102,6 +100,19 @@ class OutsideStores:
             object.__setattr__(owner, name, value)
         self._deferred.clear()
 
+    def register_in(self, log: Log) -> int:
+        """Where a replay has a function that does what `commit` would."""
+        stores = tuple([(owner, name, value) for (_, name), (owner, value) in self._deferred.items()])
+        return log.register_of_call(_committer, log.register_of(stores))
+
+    def _shares_dict(self, owner: object) -> bool:
+        """Whether anything else refers to its `__dict__`, and so could read past a deferred store.
+
+        A replay need not ask: it checks that the dicts which the step reads are still distinct.
+        """
+        state, lone = _state_of(owner), object()
+        return sys.getrefcount(state) > sys.getrefcount(lone) + 1 + self._log.references_to(state)
+
     def _is_constant(self, value: Any) -> bool:
         """A list would not do: the step could still put a traced value in it."""
         cls = type(value)
@@ -118,7 +129,9 @@ def _state_of(owner: object) -> dict[str, Any]:
     return state
 
 
-def _shares_dict(owner: object) -> bool:
-    """Whether anything else refers to its `__dict__`, and so could read past a deferred store."""
-    state, lone = _state_of(owner), object()
-    return sys.getrefcount(state) > sys.getrefcount(lone) + 1
+def _committer(stores: tuple[tuple[object, str, Any], ...]) -> Callable[[], None]:
+    def commit() -> None:
+        for store in stores:
+            object.__setattr__(*store)
+
+    return commit

@@ -92,6 +92,11 @@ class Watcher(Ownership):
             note_call(self.log, function, args, kwargs)
         return super().result_of(function, args, kwargs)
 
+    def close(self) -> None:
+        """Breaks the cycles. An iterator that the step made may refer to this."""
+        del self.host, self.intercept
+        self._made.clear()
+
     def commit(self) -> None:
         """Makes the stores that were deferred."""
         self.stores.commit()

@@ -194,6 +194,9 @@ class Recorder(TorchFunctionMode):
         if is_detached and _torch.forward_mode_active():  # Tangents still flow there.
             raise Unfusable("switches gradients off under forward mode", "use detach")
         call, operands = self._freezer.call(function, args, kwargs, is_detached)
+        for arg in args:  # One that is not given at launch is now a part of the tape.
+            if type(arg) is float and not any(arg is operand for operand in operands):
+                self.log.fix(arg)
         decomposed = decompose(call)
         self._spend(max(len(decomposed.instructions), 1) + 2 * (decomposed not in self._decomposed))
         self._decomposed.add(decomposed)

@@ -63,6 +63,10 @@ class Registers:
     def knows(self, value: Any) -> bool:
         return id(value) in self._known or self._inherit(value)
 
+    def references_to(self, value: Any) -> int:
+        """How many this holds, for whoever counts an object's users."""
+        return (id(value) in self._known) + sum(each is value for each in self._done.values())
+
     def follows(self, value: Any) -> bool:
         """Whether a look into it must be logged. If it must, and cannot be, the log is spoilt."""
         cls, address = type(value), id(value)
