@@ -57,7 +57,7 @@ UNFUSABLE = {
     "rounds torch.float64 to torch.float16": lambda h: h.half().double(),
     "write torch.sin for math.sin": lambda h: h * math.sin(h[0, 0].detach()),
     "uses a sparse": lambda h: torch.sparse.mm(SPARSE, h),
-    "without asking": lambda h: h * (h.requires_grad or 1),
+    "without asking": lambda h: h * ((h + 1).requires_grad or 1),
     "calls torch.random.manual_seed": lambda h: (torch.manual_seed(0), h)[1],
     "registers a hook": lambda h: (h.register_hook(lambda g: g) if torch.is_grad_enabled() else None, h)[1],
     "has a backward hook": HOOKED,

@@ -64,7 +64,10 @@ class OutsideStores:
         self._deferred[key] = owner, value
 
     def _holds(self, owner: object, name: str, value: Any) -> bool:
-        return bool(type(owner).__dictoffset__) and self._log.attribute(owner, name) is value
+        """If not, the old value need not be logged: to store is right whatever that is."""
+        if not type(owner).__dictoffset__ or dict.get(self._log.state_of(owner), name, MISSING) is not value:
+            return False
+        return self._log.attribute(owner, name) is value
 
     def write_buffer(self, module: torch.nn.Module, buffers: dict[str, Any], name: str, value: Any) -> None:
         raise self.refusal_to_set(module, name)
