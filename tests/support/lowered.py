@@ -7,7 +7,7 @@ from unittest import mock
 from anyorder._lowering import decomposing, program
 from anyorder._lowering.complex.formulas import never_in_a_body
 from anyorder._lowering.rules.creation import made_before_the_launch
-from anyorder._lowering.rules.derivatives import keep
+from anyorder._lowering.rules.derivatives import flag, keep
 from anyorder._lowering.table import DECOMPOSITIONS, RULES
 from anyorder._tracing.cache import forget_all
 
@@ -53,5 +53,5 @@ def giving_no_ops():
     return {
         name
         for name, rule in RULES.items()
-        if rule.restate in (made_before_the_launch, never_in_a_body, keep)
+        if rule.restate in (made_before_the_launch, never_in_a_body, keep, flag)
     }
