@@ -1,5 +1,6 @@
 """`fuse` finds a loop wherever it is called from, and believes only the source that the code came from."""
 
+import functools
 import importlib.util
 import linecache
 import sys
@@ -9,6 +10,7 @@ import warnings
 
 import pytest
 import torch
+from support import stored_models
 from support.fusing import assert_fused, compare
 from support.layer_kinds import sequences
 from support.stored_models import Looping, smooth
@@ -65,7 +67,36 @@ class Private(nn.Module):
         return [smooth(each) for each in (x, -x)]
 
 
-@pytest.mark.parametrize("child", [Looping, Helped, Private])
+class Solver:
+    def integrate(self, x):
+        return smooth(x)
+
+
+class Solving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.solvers = {"euler": Solver()}
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.solvers["euler"].integrate(x)
+
+
+class Imported(nn.Module):
+    def forward(self, x):
+        return stored_models.smooth(x)
+
+
+class Holding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = functools.partial(lambda f, x: f(x), smooth)
+
+    def forward(self, x):
+        return self.act(x)
+
+
+@pytest.mark.parametrize("child", [Looping, Helped, Private, Solving, Imported, Holding])
 def test_a_child_that_is_called_directly(child):
     model, x = nn.ModuleDict({"child": nn.Sequential(child())}), sequences()
     expected = model.child(x)

@@ -6,7 +6,6 @@ import functools
 import gc
 import inspect
 import pickle
-import sys
 import typing
 import weakref
 from unittest import mock
@@ -318,46 +317,3 @@ def test_fuse_adds_one_frame_however_deep_the_model():
             return len(inspect.stack(0)) if self.inner is None else self.inner.forward()
 
     assert anyorder.fuse(Nested(5))() == Nested(5)() + 1
-
-
-def calls_of_ours(function, *args):
-    names = []
-
-    def note(frame, event, arg):
-        if event == "call" and frame.f_globals["__name__"].startswith("anyorder"):
-            names.append(frame.f_code.co_name)
-
-    function(*args)
-    sys.setprofile(note)
-    try:
-        function(*args)
-    finally:
-        sys.setprofile(None)
-    return names
-
-
-def test_calls_of_libraries_and_of_functions_that_only_make_those_cost_nothing():
-    def leaf(x):
-        return torch.nn.functional.relu(torch.tanh(x)) * len(x)
-
-    def short(x):
-        return leaf(x)
-
-    def long(x):
-        return torch.sin(nn.functional.softplus(leaf(torch.exp(x)))) * min(1, 2)
-
-    x = torch.ones(3)
-    assert calls_of_ours(anyorder.fuse(long), x) == calls_of_ours(anyorder.fuse(short), x)
-
-
-def test_a_callee_that_changes_later_is_fused():
-    class Model(nn.Module):
-        def forward(self, x):
-            return self.act(x)
-
-    model, x = anyorder.fuse(Model()), sequences()
-    model.act = torch.tanh
-    for _ in range(3):
-        model(x)
-    model.act = smooth
-    assert_close(run_fused(model, x), smooth(x))

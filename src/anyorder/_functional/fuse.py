@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from anyorder._functional.fused_modules import adopt, is_users, release
+from anyorder._functional.fused_modules import adopt, needs_adopting, release
 from anyorder._functional.wrappers import Fused, fused_callable
 from anyorder._loops.wrapped import unwrapped
 from anyorder._tracing.trees import describe
@@ -31,7 +31,9 @@ def fuse(target: T) -> T:
         raise TypeError("target: expected a module that runs as Python, got a TorchScript one")
     if isinstance(target, torch.nn.Module):
         for module in target.modules():
-            if module is target or (is_users(module) and not isinstance(module, torch.jit.ScriptModule)):
+            if module is target or (
+                not isinstance(module, torch.jit.ScriptModule) and needs_adopting(module)
+            ):
                 adopt(module)
         return target
     if isinstance(target, (staticmethod, classmethod)):

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from anyorder._functional.wrappers import fused_callable, fused_function, fused_method
-from anyorder._loops.source import has_loop
+from anyorder._loops.reach import has_loop, may_reach_loop
 from anyorder._loops.wrapped import unwrapped
 from anyorder._torch import REPLICATE, is_third_party
 
@@ -41,8 +41,9 @@ def is_fused(module: object) -> bool:
     return type(module.__dict__) is _Attributes
 
 
-def is_users(module: nn.Module) -> bool:
-    return any(map(is_third_party, _classes_of(module)))
+def needs_adopting(child: nn.Module) -> bool:
+    """Fused code finds any child's loops. This is for a child that other code calls, and it has a price."""
+    return any(map(is_third_party, _classes_of(child))) and may_reach_loop(child, _methods_of(child))
 
 
 def adopt(module: nn.Module, is_replica: bool = False) -> nn.Module:

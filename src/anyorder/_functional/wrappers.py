@@ -16,7 +16,10 @@ import torch
 from anyorder._bridge.capture import exporting_to_onnx
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import UNKNOWN_TORCH
+from anyorder._loops.reach import has_loop
+from anyorder._loops.resting import Rest, thread
 from anyorder._loops.wrapped import Wrapper, method_in_class
+from anyorder._torch import checkpoint_region
 from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 
 _UNROLLED_IN_ONNX = (
@@ -34,20 +37,21 @@ _OWN = {
 class Fused(Wrapper):
     """A callable whose loops are fused. Its attributes are those of the callable that it wraps."""
 
-    __slots__ = ("__dict__", "__weakref__", "_as_method")
+    __slots__ = ("__dict__", "__weakref__", "_as_method", "_rest")
 
     def __init__(self, target: Callable[..., Any]) -> None:
         object.__setattr__(self, "__wrapped__", target)
         object.__setattr__(
             self, "_as_method", fused_function(target) if type(target) is FunctionType else None
         )
+        object.__setattr__(self, "_rest", Rest())
         for name in ("__module__", "__doc__"):  # This class has its own, so `__getattr__` is never asked.
             object.__setattr__(self, name, getattr(target, name, None))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _runs_as_written():
             return self.__wrapped__(*args, **kwargs)
-        with _entering()(self.__wrapped__) as callee:
+        with _entering()(self.__wrapped__, self._rest, None, args, kwargs) as callee:
             return callee(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -114,10 +118,12 @@ def _wrapper_class(cls: type) -> type[Fused]:
 
 
 def fused_function(function: FunctionType) -> Any:
+    rest = Rest()
+
     def call_function(*args: Any, **kwargs: Any) -> Any:
         if _runs_as_written():
             return function(*args, **kwargs)
-        with _entering()(function) as callee:
+        with _entering()(function, rest, args and args[0], args, kwargs) as callee:
             return callee(*args, **kwargs)
 
     return _like(function, call_function)
@@ -125,11 +131,13 @@ def fused_function(function: FunctionType) -> Any:
 
 def fused_method(name: str, like: FunctionType) -> Any:
     """It looks in the module's class at each call, since a class can be patched or swapped."""
+    rest, loopless = Rest(), None if has_loop(like.__code__) else like
 
     def call_method(module: object, /, *args: Any, **kwargs: Any) -> Any:
-        if _runs_as_written():
-            return getattr(type(module), name)(module, *args, **kwargs)
-        with _entering()(method_in_class(module, name)) as callee:
+        function = getattr(type(module), name)
+        if _runs_as_written(function is loopless):
+            return function(module, *args, **kwargs)
+        with _entering()(method_in_class(module, name), rest, module, args, kwargs) as callee:
             return callee(*args, **kwargs)
 
     return _like(like, call_method)
@@ -140,10 +148,14 @@ def _like(function: FunctionType, wrapper: Callable[..., Any]) -> Any:
     return functools.update_wrapper(wrapper, function)
 
 
-def _runs_as_written() -> bool:
+def _runs_as_written(rests_with_caller: bool = False) -> bool:
     """A compiler gets the code as written. So does the watcher of a step, which answers this itself."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if rests_with_caller and thread.is_resting and checkpoint_region()[0] is None:
+        return True
     if torch.compiler.is_compiling():
-        if not torch.compiler.is_dynamo_compiling() and exporting_to_onnx():
+        if exporting_to_onnx():
             report_plain_loop(_UNROLLED_IN_ONNX)
         return True
     if unknown := UNKNOWN_TORCH or UNKNOWN_PYTHON:
@@ -152,8 +164,8 @@ def _runs_as_written() -> bool:
 
 
 @functools.cache
-def _entering() -> Callable[[Any], AbstractContextManager[Any]]:
+def _entering() -> Callable[..., AbstractContextManager[Any]]:
     """Imported here, so that `import anyorder` does not wait for the front end."""
-    from anyorder._loops.adapting import entering
+    from anyorder._loops.adapting import Entering
 
-    return entering
+    return Entering

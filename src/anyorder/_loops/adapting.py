@@ -2,13 +2,12 @@
 
 import ast
 import builtins
-import contextlib
 import functools
 import inspect
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,13 +17,14 @@ import torch.utils.checkpoint
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import fault_in_words
 from anyorder._loops import deferred, driving, iterables
+from anyorder._loops.reach import has_loop, is_library
+from anyorder._loops.resting import Rest, note_loop, thread
 from anyorder._loops.rewriting import Site, rewritten
-from anyorder._loops.source import codes_in, has_loop, nested_source, source_of
+from anyorder._loops.source import codes_in, nested_source, source_of
 from anyorder._loops.wrapped import Wrapper, is_wrapper, unwrapped
 from anyorder._torch import as_defined, calls_only_forward
 from anyorder._tracing.host import Host
 
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "einops"}
 # Their code stands between a caller and its callee.
 _GO_BETWEENS = {
     *("contextlib", "torch.amp.autocast_mode", "torch.utils._contextlib"),
@@ -68,17 +68,37 @@ _ENCLOSING: dict[int, tuple[Any, ...]] = {}
 _rewriting = threading.RLock()
 
 
-@contextlib.contextmanager
-def entering(function: Callable[..., Any], is_asked_for: bool = True) -> Iterator[Callable[..., Any]]:
+class Entering:
     """Gives what to call in place of `function`, where code that is not fused calls it."""
-    host = Host.current()
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        yield function
-    elif host is not None:  # Within a step, its loops unroll into that one's body.
-        yield lambda *args, **kwargs: host.watcher.call(function, args, kwargs)
-    else:
-        with driving.afresh():
-            yield adapt(function, is_asked_for)
+
+    _afresh: AbstractContextManager[None] | None
+    __slots__ = ("_afresh", "_call", "_function", "_loops_met", "_rest", "_was_resting")
+
+    def __init__(self, function: Callable[..., Any], rest: Rest | None, *call: Any) -> None:
+        """`rest` is None unless the user gave `function` to `fuse`. `call` is what `Rest.is_due` takes."""
+        self._function, self._rest, self._call = function, rest, call
+
+    def __enter__(self) -> Any:
+        function, rest, host = self._function, self._rest, Host.current()
+        self._afresh, self._loops_met, self._was_resting = None, thread.loops_met, thread.is_resting
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return function
+        if host is not None:  # Within a step, its loops unroll into that one's body.
+            return lambda *args, **kwargs: host.watcher.call(function, args, kwargs)
+        if rest is not None and rest.is_due(*self._call):
+            thread.is_resting = True
+            return function
+        adapted, thread.is_resting = adapt(function, rest is not None), False
+        self._afresh = driving.afresh()
+        self._afresh.__enter__()
+        return adapted
+
+    def __exit__(self, *error: Any) -> None:
+        thread.is_resting = self._was_resting
+        if self._rest is not None and thread.loops_met != self._loops_met:
+            self._rest.has_met_loop = True
+        if self._afresh is not None:
+            self._afresh.__exit__(None, None, None)
 
 
 def adapt(callee: Any, is_asked_for: bool = False) -> Any:
@@ -106,8 +126,11 @@ def adapt(callee: Any, is_asked_for: bool = False) -> Any:
     changed = form.code
     if changed is None:
         if is_asked_for or form.has_loop:
+            note_loop()
             report_plain_loop(f"{form.reason} at {code.co_filename}:{code.co_firstlineno}")
         return callee
+    if code.co_flags & inspect.CO_GENERATOR and is_asked_for:
+        note_loop()  # Its body runs after this call has ended.
     closure: Any = function.__closure__
     if closure is not None and changed.co_freevars != code.co_freevars:
         cells = dict(zip(code.co_freevars, closure, strict=True))
@@ -131,6 +154,7 @@ def _adapt_object(callee: Any, is_asked_for: bool) -> Any:
 
 
 def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    note_loop()  # `caller` may return a function, whose loops then run after this call has ended.
     fused = [functools.partial(_call_fused, function) for function in args[:1]]
     return caller(*fused, *args[1:], **kwargs)
 
@@ -138,7 +162,7 @@ def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: An
 def _call_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return function(*args, **kwargs)
-    with entering(function, is_asked_for=False) as callee:
+    with Entering(function, None) as callee:
         return callee(*args, **kwargs)
 
 
@@ -172,7 +196,7 @@ def _form_of(function: FunctionType) -> _Form:
     enclosing = _ENCLOSING.get(id(code))
     source = source_of(function) if enclosing is None else nested_source(code, enclosing)
     if source is None:
-        if _is_library(str(function.__globals__.get("__name__"))):
+        if is_library(str(function.__globals__.get("__name__"))):
             return _AS_WRITTEN
         reason = f"the source of {code.co_name} cannot be read, or has changed since it was imported"
         return _Form(None, f"{reason} (to fuse it, import it from a file)", has_loop(code))
@@ -187,16 +211,12 @@ def _form_of(function: FunctionType) -> _Form:
     return _Form(changed)
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES or module.startswith(("anyorder._", "anyorder.nn"))
-
-
 def _is_passed_by(function: FunctionType) -> bool:
     """Whether it is a library's, and stands between no caller and callee."""
     module, name = str(function.__globals__.get("__name__")), function.__code__.co_name
     is_go_between = module in _GO_BETWEENS and name in _CALLING
     is_uncompiled = (module, name) == _WITHOUT_COMPILER and hasattr(function, "_torchdynamo_disable")
-    return _is_library(module) and not is_go_between and not is_uncompiled
+    return is_library(module) and not is_go_between and not is_uncompiled
 
 
 def _is_direct(callee: ast.expr, function: FunctionType) -> bool:
@@ -218,8 +238,8 @@ def _in_library(node: ast.expr, function: FunctionType) -> object:
         is_global = node.id not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
         return function.__globals__.get(node.id) if is_global else None
     owner = _in_library(node.value, function) if isinstance(node, ast.Attribute) else None
-    is_library = isinstance(owner, ModuleType) and _is_library(owner.__name__)
-    return vars(owner).get(node.attr) if is_library else None  # type: ignore[attr-defined]
+    is_in_library = isinstance(owner, ModuleType) and is_library(owner.__name__)
+    return vars(owner).get(node.attr) if is_in_library else None  # type: ignore[attr-defined]
 
 
 class _Runtime:

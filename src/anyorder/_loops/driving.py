@@ -15,6 +15,7 @@ from anyorder._bridge.choice import report_plain_loop
 from anyorder._loops.iterables import Items, as_written, begun, items_in
 from anyorder._loops.numbers import NUMBERS
 from anyorder._loops.places import Variable
+from anyorder._loops.resting import note_loop
 from anyorder._loops.rewriting import Site
 from anyorder._loops.trial import launch_steps
 from anyorder._loops.values import is_plain_tuple
@@ -72,6 +73,7 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     ):
         _note(site, _NOT_OVER_TIME)
     else:
+        note_loop()
         return _steps(site, items, scope)
     return as_written(iterable)
 

@@ -57,14 +57,6 @@ def nested_source(code: CodeType, enclosing: tuple[Any, ...]) -> Source | None:
     return next((each for each in sources if _is_alike(each.compiled_with(each.path[-1]), each)), None)
 
 
-def has_loop(code: CodeType) -> bool:
-    """Whether it jumps back, as a `for` and a `while` do."""
-    return any(
-        step.opcode in _JUMPS and step.argval <= step.offset and "NO_INTERRUPT" not in step.opname
-        for step in dis.get_instructions(code)
-    )
-
-
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

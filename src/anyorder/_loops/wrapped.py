@@ -12,7 +12,7 @@ class Wrapper:
 
 
 def is_wrapper(function: FunctionType) -> bool:
-    """Each holds one thing: the function that it calls, or the name of the method."""
+    """Each closes over the `function` that it calls, or the `name` of the method."""
     is_ours = function.__globals__.get("__name__") == WRAPPERS
     return is_ours and function.__code__.co_name in ("call_function", "call_method")
 
@@ -24,8 +24,10 @@ def unwrapped(callee: Any) -> Any:
     function: Any = callee.__func__ if type(callee) is MethodType else callee
     if type(function) is not FunctionType or not is_wrapper(function):
         return callee
-    held = function.__closure__[0].cell_contents  # type: ignore[index]
-    if type(held) is str:
+    code = function.__code__
+    variable = "name" if code.co_name == "call_method" else "function"
+    held = function.__closure__[code.co_freevars.index(variable)].cell_contents  # type: ignore[index]
+    if variable == "name":
         return callee if function is callee else method_in_class(callee.__self__, held)
     return held if function is callee else MethodType(held, callee.__self__)
 

@@ -135,4 +135,4 @@ def _is_cached(cached: Any, args: Args, kwargs: Kwargs, typed: bool) -> bool:
 
 allow_methods((_CACHE,), "__call__", _call_cached)
 # Within a step, the loops of what was given to `fuse` unroll into that step's body.
-PYTHON_FUNCTIONS["anyorder._functional.wrappers", "_runs_as_written"] = as_rule(lambda watcher: True)
+PYTHON_FUNCTIONS["anyorder._functional.wrappers", "_runs_as_written"] = as_rule(lambda watcher, *_: True)
