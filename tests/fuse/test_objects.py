@@ -307,6 +307,28 @@ def test_a_fused_function_is_pickled(function):
     assert (loaded is function) == (function is decorated)
 
 
+@anyorder.fuse
+def shifted(x):
+    return x + 1
+
+
+def _tagged(x):
+    return x + 1
+
+
+_tagged.tag = "kept"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tools_take_a_fused_function():
+    x, fused = sequences(), anyorder.fuse(_tagged)
+    made = [torch.fx.symbolic_trace(shifted)]
+    made += map(torch.jit.script, (shifted, fused)) if hasattr(torch.jit, "script") else []
+    for each in (*made, torch.compile(fused, backend="eager", fullgraph=True)):
+        assert_close(each(x), x + 1)
+    assert torch.no_grad()(fused).tag == "kept"
+
+
 def test_fuse_adds_one_frame_however_deep_the_model():
     class Nested(nn.Module):
         def __init__(self, depth):

@@ -41,15 +41,18 @@ def fuse(target: T) -> T:
     if isinstance(target, type) or not callable(target):
         got = f"the class {target.__name__}" if isinstance(target, type) else describe(target)
         raise TypeError(f"target: expected a function, a method or an instance of nn.Module, got {got}")
-    is_fused = isinstance(target, (Fused, FunctionType)) and unwrapped(target) is not target
-    return target if is_fused else cast(T, fused_callable(target))
+    return target if _is_fused(target) else cast(T, fused_callable(target))
+
+
+def _is_fused(value: object) -> bool:
+    return isinstance(value, (Fused, FunctionType)) and unwrapped(value) is not value
 
 
 def unfuse(module: torch.nn.Module) -> None:
     release(module)
     for name, value in vars(module).items():
-        if isinstance(value, Fused):
-            vars(module)[name] = value.__wrapped__
+        if _is_fused(value):
+            vars(module)[name] = unwrapped(value)
         elif type(value) is functools.partial and value.func is call_fused:
             vars(module)[name] = value.args[0]
 

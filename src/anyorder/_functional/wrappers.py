@@ -5,6 +5,7 @@ A step's watcher interprets this module as it does the user's code, whose attrib
 
 import copy
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -37,7 +38,8 @@ _OWN = {
 class Fused(Wrapper):
     """A callable whose loops are fused. Its attributes are those of the callable that it wraps."""
 
-    __slots__ = ("__dict__", "__weakref__", "_as_method", "_rest")
+    __slots__ = ("_as_method", "_rest")
+    __dict__ = property(operator.attrgetter("__wrapped__.__dict__"))
 
     def __init__(self, target: Callable[..., Any]) -> None:
         object.__setattr__(self, "__wrapped__", target)
@@ -84,22 +86,35 @@ class Fused(Wrapper):
     def __repr__(self) -> str:
         return f"anyorder.fuse({self.__wrapped__!r})"
 
-    def __copy__(self) -> "Fused":
+    def __copy__(self) -> Any:
         return fused_callable(copy.copy(self.__wrapped__))
 
     def __reduce__(self) -> Any:
-        """As a decorator it has taken its function's name, and so is itself what a pickle finds there."""
-        name = getattr(self.__wrapped__, "__qualname__", "")
-        named: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            named = getattr(named, part, None)
-        return name if named is self else (fused_callable, (self.__wrapped__,))
+        """After `f = fuse(f)`, it is itself what a pickle finds by the function's name."""
+        if _bearer_of_name(self.__wrapped__) is self:
+            return self.__wrapped__.__qualname__
+        return fused_callable, (self.__wrapped__,)
+
+    def __prepare_scriptable__(self) -> Any:
+        return self.__wrapped__
 
 
-def fused_callable(target: Callable[..., Any]) -> Fused:
+def fused_callable(target: Callable[..., Any]) -> Any:
+    """Some tools take only a real function. One will do where it takes the target's place."""
     cls = type(target)
+    if cls is FunctionType:
+        is_decorated = "<" not in target.__qualname__ and _bearer_of_name(target) is not target
+        if is_decorated or target.__code__.co_varnames[:1] == ("self",):
+            return fused_function(target)
     is_object = any(type(vars(base).get("__call__")) is FunctionType for base in cls.__mro__)
     return (_wrapper_class(cls) if is_object else Fused)(target)
+
+
+def _bearer_of_name(function: Callable[..., Any]) -> object:
+    found: object = sys.modules.get(getattr(function, "__module__", ""))
+    for part in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _wrapper_class(cls: type) -> type[Fused]:
@@ -112,12 +127,11 @@ def _wrapper_class(cls: type) -> type[Fused]:
     members: dict[str, Any] = {
         name: passed_on(name) for name in names - _OWN if name[:2] == name[-2:] == "__"
     }
-    for name in ("__class__", "__dict__"):
-        members[name] = property(functools.partial(lambda name, self: getattr(self.__wrapped__, name), name))
+    members["__class__"] = property(operator.attrgetter("__wrapped__.__class__"))
     return type(cls.__name__, (Fused,), {**members, "__slots__": (), "__module__": __name__})
 
 
-def fused_function(function: FunctionType) -> Any:
+def fused_function(function: Callable[..., Any]) -> Any:
     rest = Rest()
 
     def call_function(*args: Any, **kwargs: Any) -> Any:
@@ -143,7 +157,7 @@ def fused_method(name: str, like: FunctionType) -> Any:
     return _like(like, call_method)
 
 
-def _like(function: FunctionType, wrapper: Callable[..., Any]) -> Any:
+def _like(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
     wrapper.__code__ = wrapper.__code__.replace()  # Dynamo compiles one code object only a few times.
     return functools.update_wrapper(wrapper, function)
 

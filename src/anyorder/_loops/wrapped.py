@@ -7,7 +7,7 @@ WRAPPERS = "anyorder._functional.wrappers"
 
 
 class Wrapper:
-    __slots__ = ("__wrapped__",)
+    __slots__ = ("__dict__", "__weakref__", "__wrapped__")
     __wrapped__: Any
 
 
