@@ -20,6 +20,7 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import anyorder
+from anyorder._tracing.purity import Watcher
 
 
 def run_fused(function, *args):
@@ -339,3 +340,25 @@ def test_fuse_adds_one_frame_however_deep_the_model():
             return len(inspect.stack(0)) if self.inner is None else self.inner.forward()
 
     assert anyorder.fuse(Nested(5))() == Nested(5)() + 1
+
+
+def test_a_step_that_calls_fused_code_is_watched_only_once():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return torch.tanh(self.linear(x))
+
+    def step(h, x_t):
+        return cell(h + squash(x_t)), h
+
+    cell, squash, x = anyorder.fuse(Cell()), anyorder.fuse(_tagged), sequences()
+    with anyorder.backend("eager"):
+        for _ in range(3):
+            expected = anyorder.scan(step, x[0], x)
+        with mock.patch.object(Watcher, "call", side_effect=AssertionError):
+            assert_close(anyorder.scan(step, x[0], x), expected)
+        with mock.patch.object(Cell, "forward", lambda self, x: x):
+            assert_close(anyorder.scan(step, x[0], x)[0], x[0] + (x + 1).sum(0))

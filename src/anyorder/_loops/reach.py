@@ -36,7 +36,8 @@ def has_loop(code: CodeType) -> bool:
 
 def may_reach_loop(module: torch.nn.Module, methods: Iterable[str]) -> bool:
     """Looks each name that the methods use up in every object that they name, but not in other modules."""
-    names, pending, seen = {*methods, "__call__", "__wrapped__"}, [module], set[int]()
+    names, seen = {*methods, "__call__", "__wrapped__"}, set[int]()
+    pending: list[Any] = [module]
     namespaces: list[Any] = []
     while pending and len(seen) + len(pending) < _MOST_VALUES:
         for value in pending[:]:
