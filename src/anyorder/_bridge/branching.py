@@ -44,8 +44,7 @@ def branching_for(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> B
 def operands_of(branch: Branch, operands: Operands, copied: Iterable[int]) -> Operands:
     own: list[Any] = list(operands)
     for position in branch.cut:
-        if own[position] is not None and own[position].requires_grad:
-            own[position] = own[position].detach()
+        own[position] = own[position].detach()
     for position in copied:
         own[position] = own[position] if own[position] is None else own[position].clone()
     return own

@@ -15,7 +15,7 @@ from anyorder._bridge.branching import Made, branching_for, has_branches, in_bra
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.derivatives import check_size, owning_its_inputs
 from anyorder._bridge.execute import Call, execute
-from anyorder._bridge.siblings import Sibling, Work
+from anyorder._bridge.siblings import Sibling
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.scan import Input, Result, Scan
@@ -118,8 +118,8 @@ class _ChainFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         operands = ctx.saved_tensors
         if ctx.sibling is not None:
-            work = ctx.sibling.share(Work(operands, (), cotangents))
-            cotangents = (None,) * len(cotangents) if work is None else tuple(work.cotangents)
+            work = ctx.sibling.share((operands, (), cotangents))
+            cotangents = (None,) * len(cotangents) if work is None else tuple(work[2])
         seeded = tuple([cotangent is not None for cotangent in cotangents])
         wanted = wanted_gradients(ctx, ctx.call.scan, operands)
         derived = _pull_back(_differentiable(ctx.chain), ctx.call.extent.steps, seeded, wanted)

@@ -35,7 +35,7 @@ def branching(
     scan: Scan, steps: int, wanted: tuple[bool, ...], exposed: frozenset[int]
 ) -> branches.Branching:
     """Nearly all numbers of steps give the same links, and so share the costly part."""
-    return _branching(scan, _links_of(scan, steps, wanted), exposed)
+    return _branching(scan, _links_of(scan, steps, wanted), wanted, exposed)
 
 
 def check_size(scan: Scan, order: int) -> None:

@@ -1,7 +1,8 @@
 """A launch as an `autograd.Function`. Each rule launches another scan, so every order works alike."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,35 +84,34 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
 def _run_in_branches(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
     scan, branches, _ = branching_for(call, operands, wanted)
     call = call.of(scan, call.visible)
-
-    def apply(branch: Branch, made: Made | None) -> Any:
-        own = operands_of(branch, operands, branch.keep.copied)
-        return _torch.quick_apply(BranchFunction, _Job(call, branch, made), *own)
-
     if len(branches) == 1:
-        return apply(branches[0], None)[: call.visible]  # type: ignore[no-any-return]
+        return _apply(call, operands, branches[0], None)[: call.visible]  # type: ignore[no-any-return]
+    apply = functools.partial(_apply, call, operands)
     return in_branches(branches, call.visible, lambda: execute(call, operands), apply)
 
 
-class _Job(NamedTuple):
-    call: Call
-    branch: Branch
-    made: Made | None  # If the launch has other branches too.
+def _apply(call: Call, operands: Operands, branch: Branch, made: Made | None) -> Any:
+    if branch.cut or branch.keep.copied:
+        operands = operands_of(branch, operands, branch.keep.copied)
+    return _torch.quick_apply(BranchFunction, (call, branch, made), *operands)
 
 
 class BranchFunction(torch.autograd.Function):
     """A user's launch under plain autograd, or one branch of it. It keeps only what its backward needs."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, *operands: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, job: tuple[Call, Branch, Made | None], *operands: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         call, branch, made = job
         results: Operands = execute(call, operands) if made is None else made.results
-        ctx.call, ctx.keep, ctx.sibling = call, branch.keep, made and Sibling(ctx, branch, made.family)
+        keep, kept = branch.keep, [*operands, *results[call.visible :]]
+        for position in keep.dropped:
+            kept[position] = None
+        ctx.call, ctx.keep, ctx.sibling = call, keep, made and Sibling(ctx, branch, made.family)
         ctx.given, ctx.has_higher_orders = [None if x is None else True for x in operands], False
         ctx.set_materialize_grads(False)
-        if branch.keep.saved or True in branch.keep.operands:  # Otherwise it may go backward many times.
-            kept = [x if flag else None for x, flag in zip(operands, branch.keep.operands, strict=True)]
-            ctx.save_for_backward(*kept, *results[call.visible :])
+        ctx.save_for_backward(*kept)
         if constant := call.constant_results(ctx.needs_input_grad[1:]):
             ctx.mark_non_differentiable(*[results[at] for at in constant if results[at] is not None])
         return tuple(results)
@@ -119,19 +119,18 @@ class BranchFunction(torch.autograd.Function):
     @staticmethod
     @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, keep, count = ctx.call, ctx.keep, len(ctx.given)
-        if keep.saved or True in keep.operands:
-            tensors = _saved_tensors(ctx)
-        else:
-            tensors = (None,) * (count + len(cotangents) - call.visible)
-        work: Work | None = Work(tensors[:count], (None,) * call.visible + tensors[count:], cotangents)
+        call, keep, given = ctx.call, ctx.keep, ctx.given
+        count, visible = len(given), call.visible
+        tensors = (None,) * (count + len(cotangents) - visible) if keep.is_empty else _saved_tensors(ctx)
+        work: Work | None = tensors[:count], (None,) * visible + tensors[count:], cotangents
         if ctx.sibling is not None:
             work = ctx.sibling.share(work)
         # With no cotangent at all, only the derivative of a step function still gives zeros.
-        if work is None or not (ctx.has_higher_orders or any(x is not None for x in work.cotangents)):
+        if work is None or not (True in [x is not None for x in work[2]] or ctx.has_higher_orders):
             return (None,) * (1 + count)
-        ctx.has_higher_orders |= torch.is_grad_enabled()
-        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, ctx.given), keep))
+        if torch.is_grad_enabled():
+            ctx.has_higher_orders = True
+        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, given), keep))
 
 
 class ScanFunction(torch.autograd.Function):
@@ -160,8 +159,8 @@ class ScanFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, tensors = _differentiable(ctx.call), _saved_tensors(ctx)
         count = len(call.scan.inputs)
-        work = Work(tensors[:count], (None,) * call.visible + tensors[count:], cotangents)
-        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, work.operands)))
+        work = tensors[:count], (None,) * call.visible + tensors[count:], cotangents
+        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, tensors[:count])))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

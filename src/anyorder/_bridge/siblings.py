@@ -6,7 +6,7 @@ all the same inputs and is sure to run in this backward.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,8 @@ from anyorder import _torch
 from anyorder._bridge.vetting import Operands
 from anyorder._transforms.branches import Branch
 
-
-class Work(NamedTuple):
-    """The tensors of a backward. Those that it does not need are None."""
-
-    operands: Operands
-    results: Operands
-    cotangents: Operands
+# The operands, the results and the cotangents of a backward. Those that it does not need are None.
+Work = tuple[Operands, Operands, Operands]
 
 
 class Sibling:
@@ -61,6 +56,6 @@ def _merged(own: Work, other: Work) -> Work:
     def either(first: Operands, second: Operands) -> Sequence[Tensor | None]:
         return [b if a is None else a for a, b in zip(first, second, strict=True)]
 
-    pairs = zip(own.cotangents, other.cotangents, strict=True)
+    pairs = zip(own[2], other[2], strict=True)
     cotangents = [b if a is None else a if b is None else a + b for a, b in pairs]
-    return Work(either(own.operands, other.operands), either(own.results, other.results), cotangents)
+    return either(own[0], other[0]), either(own[1], other[1]), cotangents

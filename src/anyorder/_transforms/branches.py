@@ -49,7 +49,7 @@ def links_of(scan: Scan, steps: int, wanted: tuple[bool, ...]) -> Links:
     return tuple(links)
 
 
-def branching(scan: Scan, links: Links, exposed: frozenset[int]) -> Branching:
+def branching(scan: Scan, links: Links, varying: tuple[bool, ...], exposed: frozenset[int]) -> Branching:
     """`exposed` are the inputs that a needless visit could harm. With no graph at all there is no branch."""
     linked, graphs = frozenset().union(*links), [at for at, inputs in enumerate(links) if inputs]
     wanted = tuple([at in linked for at in range(len(scan.inputs))])
@@ -70,7 +70,7 @@ def branching(scan: Scan, links: Links, exposed: frozenset[int]) -> Branching:
         saved = keep_of[own].saved if len(members) > 1 else range(len(links), len(fuller.results))
         constants = [] if branches else [at for at, inputs in enumerate(links) if not inputs]
         inputs = linked - exposed | reached
-        cut = tuple([at for at in range(len(scan.inputs)) if at not in inputs])
+        cut = tuple([at for at in positions(varying) if at not in inputs])
         branches.append(
             Branch(frozenset([*results, *constants, *saved]), inputs, cut, served[own], own, keep_of[own])
         )

@@ -24,9 +24,10 @@ class Keep(NamedTuple):
     """What the backward of some results needs."""
 
     referenced: frozenset[int]  # The borrowed operands whose change the loop would object to.
-    operands: tuple[bool, ...]  # Those, and the ones that it reads.
-    copied: tuple[int, ...]  # Of those, the ones that must be copies.
+    copied: tuple[int, ...]  # The other borrowed operands that it reads, which must be copies.
+    dropped: tuple[int, ...]  # The operands that it neither reads nor references.
     saved: frozenset[int]  # The saved results that it reads.
+    is_empty: bool  # Then it may go backward many times, as such a loop may.
     spare: Derivative | None  # By every result. It serves if deriving one for fewer meets a bug.
 
 
@@ -105,7 +106,6 @@ def _keep(
     is_enough = read.isdisjoint(fuller.carries)
     read = read if is_enough else set(range(len(fuller.inputs)))  # That backward runs the scan again.
     spare = work.finish(not fuller.reverse) if is_enough else None
-    operands = tuple([at in read or at in referenced for at in range(len(fuller.inputs))])
-    return Keep(
-        referenced, operands, tuple(sorted((fuller.borrowed - referenced) & read)), frozenset(results), spare
-    )
+    dropped = tuple([at for at in range(len(fuller.inputs)) if at not in read | referenced])
+    copied = tuple(sorted((fuller.borrowed - referenced) & read))
+    return Keep(referenced, copied, dropped, frozenset(results), not (read | referenced | results), spare)
