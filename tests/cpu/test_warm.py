@@ -1,5 +1,6 @@
 """A launch like an earlier one is neither vetted nor planned again. Any other is."""
 
+import itertools
 from unittest import mock
 
 import pytest
@@ -61,3 +62,23 @@ def test_outputs_that_will_be_stacked_along_axis_1_are_written_so(shape, dtype, 
     assert ys.transpose(0, 1).is_contiguous()
     expected = loop(lambda h, x: step(h * w, x), init, xs, reverse=reverse)
     assert_same_derivatives((final, ys), expected, [init, xs, w], order=1)
+
+
+def test_a_warm_launch_sees_what_has_changed_since():
+    def run(scan, init, xs, seeded):
+        outputs = scan(step, init, xs)
+        return outputs, torch.autograd.grad([outputs[at].sum() for at in seeded], xs)
+
+    init, xs = randn(3, 5), randn(4, 3, 5)
+    for start, layout, seeded in itertools.product(
+        [init, init.detach()], LAYOUTS.values(), [[0], [1], [0, 1]]
+    ):
+        for _ in range(3):
+            found = [run(scan, start, layout(xs), seeded) for scan in (anyorder.scan, loop)]
+            torch.testing.assert_close(*found)
+    for name in ("eager", "cpu"):
+        total = anyorder.scan(step, init, xs)[1].sum()
+        with anyorder.backend(name):
+            assert {launch.backend for launch in anyorder.explain(total.backward).launches} == {name}
+    with torch.no_grad():
+        assert not anyorder.scan(step, init, xs)[1].requires_grad

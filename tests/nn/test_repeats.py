@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.utils import parametrizations, prune
+from torch.utils._pytree import tree_map
 
 import anyorder
 from anyorder.nn import _cells, _layers
@@ -54,6 +55,18 @@ def test_a_repeat_skips_the_checks_and_gives_the_same(name, dtype):
         anyorder.backend("cpu"),
     ):
         assert_same(ours, stock, torch.randn_like(x), state)
+
+
+@pytest.mark.parametrize("name", ["RNNCell", "LSTMCell"])
+@pytest.mark.parametrize("rows", [(), (2,)])
+def test_a_cell_repeats_with_no_state_and_with_no_batch(name, rows):
+    ours, stock = pair(name, bias=False)
+    x = torch.randn(*rows, 4, dtype=torch.float64)
+    state = tree_map(torch.Tensor.detach, ours(x))
+    ours(x, state)
+    with mock.patch.object(_cells, "check_dtype", side_effect=AssertionError):
+        assert_same(ours, stock, x + 1)
+        assert_same(ours, stock, x + 1, state)
 
 
 def test_a_repeat_starts_from_zero_and_drops_out_as_the_first_call_does():

@@ -33,7 +33,11 @@ def has_branches(call: Call) -> bool:
 
 
 def branching_for(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> Branching:
-    found = derivatives.branching(call.scan, call.extent.steps, wanted, _NONE)
+    found: Branching | None = call.decided.get((wanted, _NONE))
+    if found is None:
+        found = call.decided[wanted, _NONE] = derivatives.branching(
+            call.scan, call.extent.steps, wanted, _NONE
+        )
     if found.partial:
         exposed = as_first_run(frozenset([at for at in found.partial if _is_exposed(operands[at])]))
         if exposed:

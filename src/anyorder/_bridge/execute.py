@@ -3,8 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
@@ -39,12 +39,28 @@ class Call:
     forced: str | None
     recorders: tuple[Recorder, ...]
     rows_first: int = 0  # The sequences among this many results are best laid out with time after the rows.
+    # A warm launch uses one `Call` again and again, and so do its derivatives. This holds their decisions.
+    decided: dict[Any, Any] = field(init=False, default_factory=dict)
+    # Whether the operands of all its launches are known to look alike, so that `ready` serves them all.
+    is_settled: bool = field(init=False, default=False)
+    ready: "Ready | None" = field(init=False, default=None)
 
     def of(self, scan: Scan, visible: int) -> "Call":
         return Call(scan, visible, self.extent, self.order, self.forced, self.recorders, self.rows_first)
 
+    def kept(self, scan: Scan, copied: Hashable = ()) -> "Call":
+        """`of`, for a scan that is launched at once on this call's operands, but for some `copied` ones."""
+        call: Call | None = self.decided.get((id(scan), copied))
+        if call is None:
+            call = self.decided[id(scan), copied] = self.of(scan, self.visible)
+            call.is_settled = self.is_settled
+        return call
+
     def constant_results(self, varying: tuple[bool, ...]) -> list[int]:
-        return derivatives.constant_results(self.scan, *self._linking(), varying)
+        found: list[int] | None = self.decided.get(varying)
+        if found is None:
+            found = self.decided[varying] = derivatives.constant_results(self.scan, *self._linking(), varying)
+        return found
 
     def inputs_behind(self, chosen: tuple[bool, ...]) -> list[bool]:
         return derivatives.inputs_behind(self.scan, *self._linking(), chosen)
@@ -56,7 +72,7 @@ class Call:
 
 def execute(call: Call, operands: Operands) -> list[Tensor]:
     if not count_dispatch_modes():
-        return execute_directly(call, operands)
+        return (_execute_all if call.ready else execute_directly)(call, operands)
     # Something is watching PyTorch's operators, and would not see a kernel.
     forcing = contextlib.nullcontext() if call.forced is None else backend(call.forced)
     with forcing, setting(recorders, recorders.get() or call.recorders), below_autograd():
@@ -69,7 +85,7 @@ def execute_directly(call: Call, operands: Operands) -> list[Tensor]:
     if not call.scan.input_witnesses and not call.scan.result_witnesses:
         return _execute_all(call, operands)
     lean = derivatives.without_idle_witnesses(call.scan, call.visible)
-    results = _execute_all(call.of(lean.scan, call.visible), [operands[position] for position in lean.inputs])
+    results = _execute_all(call.kept(lean.scan), [operands[position] for position in lean.inputs])
     shape = (*call.extent.group_axis, call.extent.steps, call.extent.batch)
     for position in lean.blank_results:
         dtype, device = TORCH_DTYPES[call.scan.result_dtypes[position]], results[0].device
@@ -94,9 +110,13 @@ def _key(call: Call) -> Hashable:
 
 
 def _execute_all(call: Call, operands: Operands) -> list[Tensor]:
-    ready: Ready | None = recall(_key(call), operands)
+    ready = call.ready
     if ready is None:
-        return _vet_and_run(call, operands)
+        ready = recall(_key(call), operands)
+        if ready is None:
+            return _vet_and_run(call, operands)
+        if call.is_settled:
+            call.ready = ready
     check_storage(operands, ready.spans)
     if call.recorders or recorders.get() or is_profiling():
         return _run_watched(call, ready.choice, ready.run, operands)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
-from anyorder._backends.kernel import TORCH_DTYPES, Extent
-from anyorder._bridge import derivatives
-from anyorder._bridge.batching import run_mapped, run_under_legacy_vmap
+from anyorder._backends.kernel import Extent
+from anyorder._bridge import derivatives, warm
+from anyorder._bridge.batching import run_mapped
 from anyorder._bridge.branching import (
     Made,
     branching_for,
@@ -21,24 +21,24 @@ from anyorder._bridge.branching import (
 )
 from anyorder._bridge.capture import as_operator
 from anyorder._bridge.checkpointing import Settings, as_first_run
-from anyorder._bridge.choice import forced_backend
+from anyorder._bridge.choice import chosen_backend, forced_backend
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.faults import Fault
 from anyorder._bridge.recompute import chunk_for, chunk_steps_in_force, run_in_chunks
+from anyorder._bridge.routes import Route, filled
 from anyorder._bridge.siblings import Sibling, Work
 from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.underived import check_finite, gradients_by_autograd, seeds_for_spare
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
-from anyorder._ir.ops import DType, Shape
+from anyorder._bridge.warm import recall
 from anyorder._ir.scan import Scan
 from anyorder._transforms.branches import Branch
 from anyorder._transforms.derivation import Derivative
 from anyorder._transforms.keeping import Keep
 
 
-@overridable
 def launch(scan: Scan, operands: Operands, steps: int, batch: int, rows_first: bool = False) -> list[Tensor]:
     """Runs a scan, differentiably.
 
@@ -47,11 +47,39 @@ def launch(scan: Scan, operands: Operands, steps: int, batch: int, rows_first: b
     only for the kernel. Each result has its node's dtype. `rows_first` asks for sequences that are contiguous
     with time after the rows, and may be ignored.
     """
+    if _torch.count_dispatch_modes() or _torch.forward_mode_active() or recorders.get():
+        return _launch(scan, operands, steps, batch, rows_first)
+    has_gradients = torch.is_grad_enabled()
+    if has_gradients and (chunk_steps_in_force.get() or _torch.checkpoint_region()[0] is not None):
+        return _launch(scan, operands, steps, batch, rows_first)
+    key = id(scan), steps, batch, rows_first, has_gradients, chosen_backend(), torch.get_num_threads()
+    if known := recall(key, operands):
+        _, call, wanted = known
+        return list(_run_in_branches(call, operands, wanted)) if wanted else execute(call, operands)
+    results = _launch(scan, operands, steps, batch, rows_first)
+    if steps and warm.are_plain(operands):
+        call = _call_of(scan, steps, batch, rows_first)
+        if chunk_for(call, operands, None) is None:
+            call.is_settled, wanted = True, _wanted(operands)
+            warm.keep(key, operands, (scan, call, has_gradients and True in wanted and wanted))
+    return results
+
+
+def _call_of(scan: Scan, steps: int, batch: int, rows_first: bool) -> Call:
     scan = derivatives.tracking_absence(scan)
-    if _torch.is_recording():  # Above autograd, so that an exported program holds no saved results.
-        return as_operator(scan, operands, Extent(steps, batch))
     count = len(scan.results)
-    call = Call(scan, count, Extent(steps, batch), 0, forced_backend(), recorders.get(), count * rows_first)
+    return Call(scan, count, Extent(steps, batch), 0, forced_backend(), recorders.get(), count * rows_first)
+
+
+def _wanted(operands: Operands) -> tuple[bool, ...]:
+    return tuple([operand is not None and operand.requires_grad for operand in operands])
+
+
+@overridable
+def _launch(scan: Scan, operands: Operands, steps: int, batch: int, rows_first: bool) -> list[Tensor]:
+    call = _call_of(scan, steps, batch, rows_first)
+    if _torch.is_recording():  # Above autograd, so that an exported program holds no saved results.
+        return as_operator(call.scan, operands, call.extent)
     if torch.is_grad_enabled() or _torch.transforms_active() or _torch.forward_mode_active():
         return list(run_as_asked(call, operands))
     return execute(call, operands)
@@ -67,14 +95,13 @@ def run_as_asked(call: Call, operands: Operands) -> Sequence[Tensor]:
 
 
 def run(call: Call, operands: Operands) -> Sequence[Tensor]:
-    count = len(call.scan.results)
     if torch.is_grad_enabled():
-        wanted = tuple([operand is not None and operand.requires_grad for operand in operands])
+        wanted = _wanted(operands)
         if True in wanted:
             if has_branches(call):
                 return _run_in_branches(call, operands, wanted)
             scan, operands = with_own_copies(call.scan, operands, wanted)
-            call = call.of(derivatives.with_saved(scan, call.visible, wanted), call.visible)
+            count, call = len(scan.results), call.kept(derivatives.with_saved(scan, call.visible, wanted))
             return _torch.quick_apply(ScanFunction, call, *operands)[:count]  # type: ignore[no-any-return]
     if _torch.transforms_active() or _torch.forward_mode_active():
         return _torch.quick_apply(ScanFunction, call, *operands)  # type: ignore[no-any-return]
@@ -83,9 +110,10 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
 
 def _run_in_branches(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
     scan, branches, _ = branching_for(call, operands, wanted)
-    call = call.of(scan, call.visible)
     if len(branches) == 1:
+        call = call.kept(scan, branches[0].keep.copied)
         return _apply(call, operands, branches[0], None)[: call.visible]  # type: ignore[no-any-return]
+    call = call.kept(scan)
     apply = functools.partial(_apply, call, operands)
     return in_branches(branches, call.visible, lambda: execute(call, operands), apply)
 
@@ -93,6 +121,8 @@ def _run_in_branches(call: Call, operands: Operands, wanted: tuple[bool, ...]) -
 def _apply(call: Call, operands: Operands, branch: Branch, made: Made | None) -> Any:
     if branch.cut or branch.keep.copied:
         operands = operands_of(branch, operands, branch.keep.copied)
+    if call.is_settled:
+        return _apply_branch((call, branch, made), *operands)
     return _torch.quick_apply(BranchFunction, (call, branch, made), *operands)
 
 
@@ -178,7 +208,7 @@ class ScanFunction(torch.autograd.Function):
             if position in ctx.constant:
                 found[position] = None
             elif found[position] is None and dtype.is_float:  # PyTorch takes no None for these.
-                found[position] = _filled(0, call, shapes[position], operands, dtype)
+                found[position] = filled(0, call, shapes[position], operands, dtype)
         return tuple(found)
 
     @staticmethod
@@ -189,6 +219,7 @@ class ScanFunction(torch.autograd.Function):
         return tuple(results), tuple(axes)
 
 
+_apply_branch = _torch.bare_apply(BranchFunction)
 _torch.allow_functionalize(ScanFunction, run)
 
 
@@ -197,7 +228,10 @@ def _gradients(
 ) -> list[Tensor | None]:
     (operands, results, cotangents), scan = work, call.scan
     seeded = tuple([cotangent is not None for cotangent in cotangents])
+    key = seeded, wanted, chosen_backend()
     try:
+        if route := call.decided.get(key):
+            return route.follow(run, operands, results, cotangents)  # type: ignore[no-any-return]
         derivative = derivatives.vjp(scan, call.visible, seeded, wanted)
         if derivative is None:
             # Under nested transforms an operand can need a gradient without having said so.
@@ -207,7 +241,10 @@ def _gradients(
                 fuller, call.visible, seeded + (False,) * (len(results) - len(seeded)), wanted
             )
             assert derivative is not None
-        gradients = _run_derivative(call, derivative, len(wanted), operands, results, cotangents)
+        route = Route(call, derivative, len(wanted), len(results), len(cotangents))
+        gradients = route.follow(run, operands, results, cotangents)
+        if results is work[1] and _is_complete(call, route, operands, seeded, wanted):
+            call.decided[key] = route
     except Fault as fault:
         if keep is None or keep.spare is None:
             gradients = gradients_by_autograd(fault, call, operands, cotangents, wanted)
@@ -225,7 +262,7 @@ def _gradients(
         elif gradients[position] is None:
             # Behind a step function, such as ReLU's derivative, PyTorch gives zeros and not None.
             role, shape, dtype = scan.inputs[position]
-            gradients[position] = _filled(
+            gradients[position] = filled(
                 0,
                 call,
                 role.leading_axes(*call.extent[:2]) + shape,
@@ -233,6 +270,16 @@ def _gradients(
                 dtype,
             )
     return gradients
+
+
+def _is_complete(
+    call: Call, route: Route, operands: Operands, seeded: tuple[bool, ...], wanted: tuple[bool, ...]
+) -> bool:
+    """Whether the route gives just the gradients that are due, so that none need be dropped or filled in."""
+    found = [target is not None for target in route.targets]
+    if call.order:
+        return not any(found[at] and operands[at] is None for _, at in call.scan.input_witnesses)
+    return found == [a and b for a, b in zip(call.inputs_behind(seeded), wanted, strict=True)]
 
 
 def _differentiable(call: Call) -> Call:
@@ -253,23 +300,7 @@ def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
         ) from error
 
 
-def _filled(number: int, call: Call, shape: Shape, operands: Operands, dtype: DType) -> Tensor:
-    device = next(operand for operand in operands if operand is not None).device
-    return torch.full(call.extent.group_axis + shape, number, dtype=TORCH_DTYPES[dtype], device=device)
-
-
 def _run_derivative(
     call: Call, derivative: Derivative, count: int, operands: Operands, results: Operands, seeds: Operands
 ) -> list[Tensor | None]:
-    scan, forced = derivative.scan, call.forced or forced_backend()
-    derived = Call(scan, len(scan.results), call.extent, call.order + 1, forced, call.recorders)
-    is_mapped = any(seed is not None and _torch.is_legacy_batched(seed) for seed in seeds)
-    return derivatives.run_derivative(
-        derivative,
-        count,
-        operands=operands,
-        results=results,
-        seeds=seeds,
-        ones=lambda dtype: _filled(1, call, (call.extent.batch,), [*operands, *results, *seeds], dtype),
-        run=lambda xs: run_under_legacy_vmap(run, derived, xs) if is_mapped else run(derived, xs),
-    )
+    return Route(call, derivative, count, len(results), len(seeds)).follow(run, operands, results, seeds)

@@ -8,7 +8,10 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from anyorder._torch import likeness_test
+import torch
+from torch import Tensor, nn
+
+from anyorder._torch import alive, likeness_test, transforms_active
 
 _MOST_KEYS = 1024
 _MOST_LOOKS = 6  # A critic sees real data, fake data, and a mix that needs a gradient, each in a few modes.
@@ -31,3 +34,11 @@ def keep(key: Hashable, operands: Sequence[Any], decided: Any) -> None:
     if len(known) >= _MOST_KEYS and key not in known:
         known.clear()
     known[key] = [(likeness_test(operands), decided), *known.get(key, [])[: _MOST_LOOKS - 1]]
+
+
+def are_plain(operands: Sequence[Any]) -> bool:
+    """Whether each is None or an ordinary dense tensor, outside any transform."""
+    return not transforms_active() and all(
+        x is None or (type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and alive(x) is x)
+        for x in operands
+    )

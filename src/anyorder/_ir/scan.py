@@ -31,6 +31,8 @@ class Role(str, Enum):
     CARRY = "carry"  # In: the initial state. Out: the final state.
     SEQUENCE = "sequence"  # One value for each step and row, both in and out.
 
+    __hash__ = str.__hash__  # `Enum`'s own runs in Python, at every launch.
+
     def leading_axes(self, steps: int, batch: int) -> Shape:
         """The axes that a tensor in this role has before those of its value in the body."""
         if self is Role.INVARIANT:

@@ -41,7 +41,12 @@ def quick_apply(function: type[torch.autograd.Function], first: object, *tensors
     if _unwrap_if_dead is None or transforms_active():
         return function.apply(first, *tensors)
     unwrapped = [tensor if tensor is None else _unwrap_if_dead(tensor) for tensor in tensors]
-    return super(torch.autograd.Function, function).apply(first, *unwrapped)  # type: ignore[misc]
+    return bare_apply(function)(first, *unwrapped)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`quick_apply`, for tensors that are known to have no transform's wrapper."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def mapped_size() -> int:

@@ -25,7 +25,12 @@ from anyorder._tracing.purity import Watcher
 from anyorder._tracing.recording.recorder import Recorder, as_one_call, check_no_foreign_mode
 from anyorder._tracing.recording.respelling import ANSWERS
 
-_local = threading.local()
+
+class _Local(threading.local):
+    host: Host | None = None  # Looking for a missing attribute would slow each call of a cell.
+
+
+_local = _Local()
 
 
 class Host:
@@ -41,8 +46,7 @@ class Host:
     @staticmethod
     def current() -> Host | None:
         """That of the step in which this thread is running."""
-        host: Host | None = getattr(_local, "host", None)
-        return host
+        return _local.host
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

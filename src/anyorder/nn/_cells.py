@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,9 +68,17 @@ def _advance(
 ) -> Sequence[Tensor]:
     weight_ih, weight_hh, bias_ih, bias_hh = cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
     key = None
-    if state is not None and may_repeat(cell):
-        key = step, settings, bias_ih is None, bias_hh is None, torch.is_grad_enabled()
-        tensors = [*state, x, weight_ih, weight_hh, bias_ih, bias_hh]
+    if may_repeat(cell):
+        key = (
+            id(cell),
+            step,
+            settings,
+            state is None,
+            bias_ih is None,
+            bias_hh is None,
+            torch.is_grad_enabled(),
+        )
+        tensors = [*(state or ()), x, weight_ih, weight_hh, bias_ih, bias_hh]
         if bias_ih is None or bias_hh is None:
             tensors = [*tensors[:-2], *[bias for bias in tensors[-2:] if bias is not None]]
         if repeat := recall(key, tensors):
@@ -86,6 +95,7 @@ def _advance(
         for name, member in zip(names, state, strict=True):
             _check_rank(name, member)
             check_state(name, member, (*batch, hidden_size), x, RuntimeError)
+    adapted = partial(_adapted, hidden_size, len(names), state is not None, bool(batch))
     if not batch:
         x = x.unsqueeze(0)
         state = None if state is None else tuple([member.unsqueeze(0) for member in state])
@@ -97,14 +107,29 @@ def _advance(
     if exporting_to_onnx() or not (input_size and hidden_size):
         apply = apply_plainly
     repeats: list[Repeat] = []
-    if key and batch and apply is apply_equations:
+    if key and apply is apply_equations:
         apply = partial(apply_equations, repeats=repeats)
     state = apply(step, state, (x,), {**weights, "weight_hr": None}, state_shapes=shapes, settings=settings)
     if repeats:
-        remember(key, tensors, repeats[0])
+        remember(key, tensors, adapted(repeats[0]))
     if dtype is not None:
         state = tuple([member.to(dtype) for member in state])
     return state if batch else tuple([member.squeeze(0).clone() for member in state])
+
+
+def _adapted(width: int, members: int, has_state: bool, is_batched: bool, repeat: Repeat) -> Repeat:
+    """`repeat` takes a state, and a batch."""
+
+    def from_zero(tensors: Sequence[Any]) -> list[Tensor]:
+        return repeat([*[tensors[0].new_zeros(tensors[0].shape[0], width)] * members, *tensors])
+
+    def on_one_row(tensors: Sequence[Any]) -> list[Tensor]:
+        count = 1 + members * has_state
+        state = on_rows([*[x.unsqueeze(0) for x in tensors[:count]], *tensors[count:]])
+        return [member.squeeze(0).clone() for member in state]
+
+    on_rows = repeat if has_state else from_zero
+    return on_rows if is_batched else on_one_row
 
 
 def _check_rank(name: str, tensor: Tensor) -> None:

@@ -114,10 +114,11 @@ def _run(
     is_whole = type(input) is Tensor and lengths is None and reset is None and reset_state is None
     if may_repeat(layer) and is_whole and not may_be_native(input):  # type: ignore[arg-type]
         members = () if hx is None else hx if type(hx) is tuple else (hx,)
-        key = mode, _settings_of(layer), type(hx) is tuple, len(members), torch.is_grad_enabled()
+        key = id(layer), type(hx) is tuple, len(members), len(flat), torch.is_grad_enabled()
         tensors = [*members, input, *flat]
-        if repeats := recall(key, tensors):
-            return _repeat(layer, repeats, input, members, flat)
+        known = recall(key, tensors)
+        if known and known[0] == (mode, _settings_of(layer)):  # NumPy's values would not do as keys.
+            return _repeat(layer, known[1], input, members, flat)
     timeline = arrange(input, layer.input_size, layer.batch_first, lengths, reset, reset_state)
     weights: list[dict[str, Any]] = [
         dict.fromkeys(_WEIGHTS) | dict(zip(names, flat[start:], strict=False))
@@ -141,7 +142,7 @@ def _run(
         if native is not None:
             return native[0], native[1] if is_lstm else native[1][0]
 
-    repeats = []
+    repeats: list[Repeat] = []
     if key and timeline.batched and run is run_equations:
         run = partial(run_equations, repeats=repeats)
 
@@ -174,7 +175,7 @@ def _run(
     output, finals = run_stack(stack, timeline, buckets, initial, after_reset)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
     if len(repeats) == len(weights):
-        remember(key, tensors, repeats)
+        remember(key, tensors, ((mode, _settings_of(layer)), repeats))
     if dtypes is not None:
         state = tuple([member.to(dtype) for member, dtype in zip(state, dtypes, strict=True)])
     return output, state if is_lstm else state[0]

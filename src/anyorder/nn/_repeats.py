@@ -7,9 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from anyorder import _torch
 from anyorder._bridge import warm
 from anyorder._functional.equations import is_in_a_step
 from anyorder.nn._adapters.opacus import OpacusAware
@@ -21,6 +19,5 @@ def may_repeat(module: OpacusAware) -> bool:
 
 def remember(key: Hashable, tensors: Sequence[Any], decided: object) -> None:
     """For `warm.recall`, after a call that has passed its checks."""
-    is_plain = all(type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided for x in tensors)
-    if is_plain and not _torch.transforms_active():
+    if warm.are_plain(tensors) and all(x is not None for x in tensors):
         warm.keep(key, tensors, decided)

@@ -67,7 +67,9 @@ class CpuKernel:
         zeros, pack_pointers, take_workspace = self._zeros_address, self._pack_pointers, memory.workspace
 
         def launch(operands: Sequence[Tensor | None]) -> list[Tensor]:
-            results, pointers = [], [zeros if x is None else x.data_ptr() for x in operands]
+            results, pointers = [], []
+            for operand in operands:
+                pointers.append(zeros if operand is None else operand.data_ptr())
             for allocate in allocators:
                 results.append(result := allocate())
                 pointers.append(result.data_ptr())
