@@ -187,7 +187,7 @@ def test_a_source_that_all_rows_share(scans):
         source = randn(length, H)
 
         def step(h, x, source=source):
-            return (x + (h @ source.T).softmax(1) @ source).tanh(), None
+            return (x + (h @ source.T).square().log().softmax(1) @ source).tanh(), None
 
         assert_matches_loop(step, randn(B, H), randn(T, B, H), [source], backend="eager")
     assert len(set(scans)) <= 4
@@ -206,6 +206,20 @@ def test_a_running_loss_over_changing_batches(loss, backend, scans):
         targets = randn(T, rows, H) if loss is F.mse_loss else torch.randint(H, (T, rows))
         xs = torch.randint(5, (T, rows)), targets
         assert_matches_loop(step, (randn(rows, H), randn()), xs, [w, table], backend=backend, order=1)
+    assert len(set(scans)) <= 4
+
+
+def test_a_batch_and_a_length_that_change_together(scans):
+    for length in range(11, 31):
+        rows = 5 + length % 7
+        source = randn(rows, length, H)
+
+        def step(state, x, source=source):
+            h = (x + (scores(state[0], source).softmax(1)[:, :, None] * source).sum(1)).tanh()
+            return (h, state[1] + h.square().mean()), None
+
+        start, xs = (randn(rows, H), randn()), randn(T, rows, H)
+        assert_matches_loop(step, start, xs, [source], backend="eager", order=1)
     assert len(set(scans)) <= 4
 
 

@@ -89,7 +89,7 @@ def _rounded_up(room: float) -> int:
 
 def _patience(pattern: Scan) -> int:
     """How many scans get kernels of their own. A model may have a few widths, but lengths are many."""
-    widths = [len(symbols_in(shape)) for shape in weight_shapes(pattern)]
+    widths = [len(symbols_in(shape[-2:])) for shape in weight_shapes(pattern)]
     if any(widths):
         return 4 if max(widths) > 1 else 2
     for node in pattern.nodes:
