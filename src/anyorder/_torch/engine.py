@@ -18,7 +18,7 @@ _will_execute = optional("torch._C._will_engine_execute_node", lambda _: True)
 _top_hooks = needed("torch._C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 # A number for each call of the engine. Without it, each question is asked afresh.
 running_backward: Callable[[], int] = optional("torch._C._current_graph_task_id", itertools.count().__next__)
-_clear_saved = optional("torch._C._FunctionBase.maybe_clear_saved_tensors", lambda _: None)
+_clear_saved = optional("torch.autograd.Function.maybe_clear_saved_tensors", lambda _: None)
 _CAN_FORESEE = all(
     optional(f"torch._C.{name}", None) for name in ("_will_engine_execute_node", "_current_graph_task_id")
 )
