@@ -12,6 +12,7 @@ from torch import distributions as D
 
 import anyorder
 from anyorder._lowering import noise, program
+from anyorder._tracing.recording.recorder import Recorder
 
 STEPS, ROWS, WIDTH = 7, 5, 4
 WEIGHTS = torch.tensor([1.0, 0.0, 5.0, 2.0])
@@ -119,6 +120,13 @@ def test_one_call_for_all_steps_is_made_only_where_it_gives_the_same_numbers(siz
         theirs = [[op(torch.empty(size, dtype=dtype), *args) for size in sizes] for _ in range(9)]
         assert all(map(torch.equal, ours, map(torch.stack, zip(*theirs, strict=True))))
         assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_draw_on_the_host_keeps_its_generator_beside_a_state_on_another_device(device):
+    with Recorder(torch.device(device)) as recorder:
+        torch.randn(3)
+    assert list(recorder.given.values()) == [torch.default_generator] * (device != "cpu")
 
 
 def test_generators_of_the_steps_own_are_given_at_each_launch():

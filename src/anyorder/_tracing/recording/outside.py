@@ -45,6 +45,9 @@ def is_query(function: Any) -> bool:
 class Draws(Exception):
     """The call draws random numbers, so it must be recorded, and give each step its own."""
 
+    def __init__(self, device: torch.device | None) -> None:
+        self.device = device  # That of a factory, such as `randn`.
+
 
 class Outside(_torch.QuickDispatchMode):
     """Knows which real tensors the step has made. It may change those, until a recorded call reads them."""
@@ -94,7 +97,7 @@ class Outside(_torch.QuickDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in op.tags and _torch.draws(op, args, kwargs):
-            raise Draws
+            raise Draws(kwargs.get("device"))
         if _torch.is_third_party(op):
             raise HasEffect(
                 f"calls the operator {op}, which may have an effect",

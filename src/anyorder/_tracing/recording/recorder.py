@@ -147,8 +147,8 @@ class Recorder(TorchFunctionMode):
                 check_plain_class(kind)
             try:
                 return self._run_outside(function, args, kwargs)
-            except Draws:
-                pass
+            except Draws as draws:
+                kwargs = self._with_generator(kwargs, draws.device)
         elif function in ANSWERS:
             return ANSWERS[function](*args, **kwargs)
         elif function in RESPELLINGS:
@@ -177,6 +177,13 @@ class Recorder(TorchFunctionMode):
         elif args:
             self.log.follows(args[0])
         return result
+
+    def _with_generator(self, kwargs: dict[str, Any], device: torch.device | None) -> dict[str, Any]:
+        """The tape has no devices, so `torch.randn(n).to(h.device)` names the host's generator instead."""
+        is_apart = device is not None and device.type == "cpu" and self.device.type not in ("cpu", "meta")
+        if is_apart and kwargs.get("generator") is None and not _torch.is_recording():
+            return kwargs | {"generator": torch.default_generator}
+        return kwargs
 
     def _spend(self, ops: int) -> None:
         self.allowance -= ops
