@@ -298,3 +298,51 @@ def test_data_that_no_used_result_depends_on_may_hold_anything(name, route, back
     inputs, order = [w, *start, xs.requires_grad_()], 3 if backend == "eager" else 1
     assert all(x.isfinite().all() for level in derivatives(result(loop), inputs, order) for x in level)
     assert_same_derivatives(result(scan_by(route, backend)), result(loop), inputs, order)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.native_layer_norm(x, [H], None, None, 1e-5),
+        lambda x: (torch.linalg.vector_norm(x, 0, -1),),
+        lambda x: (torch.copysign(torch.ones_like(x), x),),
+        lambda x: (x.floor(), (x > 0).to(x.dtype), x.detach()),
+    ],
+)
+def test_a_result_needs_a_gradient_where_pytorchs_does(function):
+    def program(run):
+        return [(y, y.requires_grad) for y in run(lambda h, x: (h, function(x)), randn(B), randn(T, B, H))[1]]
+
+    assert_same(program, scan_by("whole"), raises=False)
+
+
+@pytest.mark.parametrize(
+    "value", [torch.tensor(0), torch.tensor([True]), torch.tensor(0.5, dtype=torch.float32)]
+)
+def test_a_masked_write_takes_one_value_of_any_dtype(value):
+    def step(h, x):
+        h = h + x
+        h[h > 1] = value
+        return h, h
+
+    def program(run):
+        xs = randn(T, B, H)
+        return derivatives(run(step, torch.zeros_like(xs[0]), xs), [xs], 1)
+
+    assert_same(program, scan_by("whole"), raises=False)
+
+
+def test_subnormal_values_are_values_in_results_and_gradients():
+    def program(run):
+        p = torch.randn(T, B, H).relu().requires_grad_()
+        entropy = run(lambda h, p: (h - p * torch.log(p + 1e-40), None), torch.zeros(B, H), p)[0]
+        start = torch.ones(B, H, requires_grad=True)
+        last = run(lambda h, _: (h * 0.5, None), start, steps=140)[0]
+        return (
+            entropy,
+            *torch.autograd.grad(entropy.sum(), p),
+            last.log(),
+            torch.autograd.grad(last.sum(), start)[0].log(),
+        )
+
+    assert_same(program, scan_by("whole", "cpu"), raises=False)

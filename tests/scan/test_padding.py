@@ -102,3 +102,27 @@ def test_the_batch_of_a_square_constant_is_not_guessed_in_silence():
         ys = anyorder.scan(lambda h, _: (h, square), torch.zeros(3, 3), steps=3, lengths=LENGTHS)[1]
     assert any("first of the batch's size" in str(warning.message) for warning in caught)
     torch.testing.assert_close(ys, square * live(3, 1))
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda scores, hidden: (scores + torch.where(hidden, -torch.inf, 0)).softmax(-1),
+        lambda scores, hidden: scores.masked_fill(hidden, -torch.inf).softmax(-1),
+        lambda scores, hidden: torch.div(scores.tanh().T, other=(~hidden).sum(1)).T,
+    ],
+    ids=["added", "filled", "counted"],
+)
+def test_an_empty_rows_constants_reach_no_gradient_in_the_plain_loop(attend):
+    hidden = torch.tensor([[False, True, False], [True, True, True], [False, False, False]])
+    w, init, xs, rows = randn(3, 3), randn(3, 3), randn(4, 3, 3), [0, 2]
+
+    def step_for(hidden, change):
+        return lambda h, x: (change(attend(h @ w + x, hidden)) @ w, h)
+
+    with pytest.warns(anyorder.FallbackWarning):
+        ys = anyorder.scan(
+            step_for(hidden, lambda h: h.clone() if h.tolist() else h), init, xs, lengths=[4, 0, 4]
+        )[1]
+    expected = loop(step_for(hidden[rows], lambda h: h), init[rows], xs[:, rows])[1]
+    assert_same_derivatives(ys[:, rows], expected, [w, init, xs])

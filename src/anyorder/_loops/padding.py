@@ -1,12 +1,15 @@
 """What a plain loop's step gets in the rows that have ended, and what becomes of their outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._loops.loop import Loop, select_rows
 from anyorder._lowering.axes import Placement
+from anyorder._tracing.recording.following import Follower
 
 
 class Padding:
@@ -24,8 +27,28 @@ class Padding:
         first = loop.steps - 1 - busy.flip(0).argmax() if loop.reverse else busy.argmax()
         self._is_busy = busy.bool()
         self._times = torch.where(self._is_busy, times, first)
-        self._donors = rows.argmax(1)[self._times]
+        lengths = rows.sum(0)
+        self._donors = (rows * lengths).argmax(1)[self._times]
         self.inputs = list(map(self._input, loop.inputs, loop.input_axes))
+        self._is_empty, self._longest = lengths == 0, lengths.argmax(0, keepdim=True)
+        may_look = torch.is_grad_enabled() and not _torch.is_recording() and not lengths.is_meta
+        self._lends = may_look and _torch.any_in_any_sample(self._is_empty)
+        self._lent: dict[tuple[int, int, int], tuple[Tensor, Tensor]] = {}
+
+    def follower(self, tensors: Sequence[Tensor], is_first: bool) -> Follower | None:
+        """What a step runs under, given its carries and inputs. Only lending needs one after the first."""
+        loop = self._loop
+        if loop.batch is None or not (is_first or self._lent):
+            return None
+        given = loop.batch, loop.device, tensors, loop.carry_axes + loop.input_axes
+        return _Lending(self._lend, *given) if self._lends else Follower(*given)
+
+    def _lend(self, x: Tensor, axis: int) -> Tensor:
+        key = id(x), axis, _torch.version_of(x)
+        if key not in self._lent:  # Holding the tensor keeps its address unique.
+            spare = x.detach().index_select(axis, self._longest).expand_as(x)
+            self._lent[key] = x, select_rows(self._is_empty, axis, spare, x)
+        return self._lent[key][1]
 
     def carries(self, t: int, carries: Sequence[Tensor]) -> list[Tensor]:
         filled = []
@@ -45,6 +68,29 @@ class Padding:
     def _or_ones(self, spare: Tensor) -> Tensor:
         """For a loop that is all padding. Zeros would not do: think of x / ‖x‖."""
         return torch.where(self._is_busy.any(), spare, torch.ones_like(spare))
+
+
+class _Lending(Follower):
+    """An empty row also borrows its part of the tensors that the step closes over.
+
+    Its own may be unusable, as an attention mask that hides everything is.
+    """
+
+    def __init__(self, lend: Callable[[Tensor, int], Tensor], *args: Any) -> None:
+        super().__init__(*args)
+        self._lend = lend
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        def lent(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(lent, value))
+            return self._lend(value, axes[id(value)]) if id(value) in axes else value
+
+        axes = self.outside_rows(function, args, kwargs or {})
+        keywords = {name: lent(value) for name, value in (kwargs or {}).items()}
+        return super().__torch_function__(function, types, lent(tuple(args)), keywords)
 
 
 def zero_where_dead(live: Tensor, placement: Placement | None, y: Tensor) -> Tensor:

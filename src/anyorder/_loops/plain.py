@@ -1,5 +1,6 @@
 """The plain Python loop, with padding: what a scan means, and what an unfusable step gets."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,6 @@ from anyorder._loops.padding import Padding, zero_where_dead
 from anyorder._lowering.axes import Placement
 from anyorder._torch import is_any_autocast_enabled
 from anyorder._tracing.corrections import correcting, may_be_differentiated
-from anyorder._tracing.recording.following import Follower
 from anyorder._tracing.trees import Structure, flatten
 
 Results = tuple[list[Tensor], list[Tensor], Structure]  # The final carries, the stacked ys, and their tree.
@@ -100,15 +100,12 @@ class PlainLoop:
         self, padding: Padding, t: int, inputs: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         loop, live, entering = self._loop, padding.live[t], padding.carries(t, self.carries)
-        if self._structure is None and loop.batch is not None:
-            follower = Follower(
-                loop.batch, loop.device, [*entering, *inputs], loop.carry_axes + loop.input_axes
-            )
-            with follower:
-                leaving, outputs = self._step(entering, inputs)
-            self._placements = list(map(follower.placement_of, outputs))
-        else:
+        is_first = self._structure is None
+        follower = padding.follower([*entering, *inputs], is_first)
+        with follower or contextlib.nullcontext():
             leaving, outputs = self._step(entering, inputs)
+        if follower and is_first:
+            self._placements = list(map(follower.placement_of, outputs))
         placements = self._placements or [None] * len(outputs)
         return (
             [select_rows(live, *parts) for parts in zip(loop.carry_axes, leaving, self.carries, strict=True)],

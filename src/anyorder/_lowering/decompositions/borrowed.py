@@ -6,8 +6,10 @@ So only those are used that `make op-database` has compared with their ops.
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._lowering.refusal import OUTSIDE_THE_STEP, ReadsValues, Unfusable
 from anyorder._lowering.rules.creation import require
 from anyorder._lowering.table import BORROWED, decomposition
@@ -23,7 +25,7 @@ _MOVEMENT = """
 """
 _INDEXING = "index_add index_copy max_unpool2d max_unpool3d"
 _REDUCTIONS = "addr aminmax count_nonzero dist linalg_cross nansum norm renorm trace vdot"
-_LAYERS = "mse_loss native_layer_norm soft_margin_loss"
+_LAYERS = "mse_loss soft_margin_loss"
 BORROWED.update(" ".join([_ELEMENTWISE, _MOVEMENT, _INDEXING, _REDUCTIONS, _LAYERS]).split())
 
 
@@ -41,6 +43,14 @@ BORROWED.update(" ".join([_ELEMENTWISE, _MOVEMENT, _INDEXING, _REDUCTIONS, _LAYE
 def reads_memory(*args: Any, **kwargs: Any) -> NoReturn:
     """These read a tensor's memory where no mode sees it, and would find a stand-in's zeros."""
     raise ReadsValues
+
+
+@decomposition("native_layer_norm", checked=True)
+def native_layer_norm(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The op's statistics have no derivatives, where those of its decomposition do."""
+    theirs: Any = _torch.decomposition_of(torch.ops.aten.native_layer_norm.default, True)
+    result, mean, scale = theirs(*args)
+    return result, mean.detach(), scale.detach()
 
 
 @decomposition("quantile.default", "nanquantile.default")

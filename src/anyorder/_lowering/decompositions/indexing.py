@@ -63,6 +63,9 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
 @decomposition("index_put.default", "_unsafe_index_put.default")
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
     *skipped, last = indices
+    given = [index for index in indices if index is not None]
+    if len(given) == 1 and _is_mask(given[0]) and values.numel() == 1 and not accumulate:
+        values = values.to(x.dtype)  # PyTorch takes it for a number to fill with.
     if values.dtype != x.dtype:
         raise TypeError("the dtypes differ")
     if last is not None and _is_mask(last) and all(each is None for each in skipped):

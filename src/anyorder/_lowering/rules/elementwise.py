@@ -81,3 +81,8 @@ def with_history(value: Value, history: Value) -> Value:
     if not value.dtype.is_float:
         return value
     return value.detach() + (abs(history) < float("inf")).where(history - history.detach(), 0)
+
+
+def flat_in(x: Value, value: Value) -> Value:
+    """A value that only compares `x`. PyTorch still links it to `x`, and it then needs a gradient."""
+    return value - abs(x.apply(Op.SIGN)) * 0  # Subtracting a positive zero keeps the sign of a zero.

@@ -7,7 +7,7 @@ import math
 
 from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType, Op
-from anyorder._lowering.rules.elementwise import as_operands, elementwise, with_history
+from anyorder._lowering.rules.elementwise import as_operands, elementwise, flat_in, with_history
 
 # Beyond this, adding 1 to a square changes no float64.
 _FAR = 2.0**28
@@ -23,7 +23,7 @@ def _signed_as(x: Value, size: Value) -> Value:
     return is_negative(x).where(-size, size)
 
 
-elementwise("copysign")(lambda x, other: _signed_as(other, abs(x)))
+elementwise("copysign")(lambda x, other: flat_in(other, _signed_as(other, abs(x))))
 
 
 @elementwise("atan2")

@@ -1,5 +1,6 @@
 """Finds the batch axis of a step's outputs while the step really runs, as a plain loop's does."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 from anyorder import _torch
 from anyorder._backends.warning import warn_once
 from anyorder._bridge.faults import UNKNOWN_TORCH, fault_in_words
-from anyorder._lowering.axes import MixesRows, Placement, Placements
+from anyorder._lowering.axes import MixesRows, Placement, Placements, placements
 from anyorder._lowering.decomposing import decompose
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.table import RULES, entry_for
 from anyorder._lowering.tape import Entry, Kind, Leaf, Spec, mapped
-from anyorder._lowering.terms import Terms
+from anyorder._lowering.terms import Term, Terms
 from anyorder._tracing.recording.freezing import Freezer
 
 _JOINS = (torch.stack, torch.cat, torch.concat, torch.concatenate)  # They end a Python loop over the rows.
@@ -85,6 +86,13 @@ class Follower(TorchFunctionMode):
             self._parts.update({id(x): x for x in results if id(x) not in self._known})
         return result
 
+    def outside_rows(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int, int]:
+        """Before a call: the batch axis of each tensor, by address, that has rows but was not followed."""
+        axes: dict[int, int] = {}
+        if not self._is_lost:
+            self._through(function, args, kwargs, axes)
+        return axes
+
     def _note_write(self, view: Tensor) -> None:
         """Rows that are written to a view are in its base too."""
         base = _torch.base_of(view)
@@ -95,7 +103,11 @@ class Follower(TorchFunctionMode):
                     self._known.setdefault(id(base), (base, Placement(axis)))
 
     def _through(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outside: dict[int, int] | None = None,
     ) -> list[Placement | None] | None:
         """Nothing if the call mixes rows, and None if it is not understood."""
         if _torch.is_third_party(function):  # To analyse it is to run it again.
@@ -113,6 +125,12 @@ class Follower(TorchFunctionMode):
             results = [terms[slot] for slot in slots]
             for application in terms.applications:
                 found.follow(application)
+            if outside is not None and found:
+                behind = _followed_back(terms, found, self._batch)
+                for slot, operand in enumerate(operands):
+                    place = None if slot in decomposed.written else behind.get(terms[slot])
+                    if place and id(operand) not in self._known and operand.shape[place.axis] == self._batch:
+                        outside[id(operand)] = place.axis
         except Unfusable:
             return None
         except MixesRows:
@@ -122,3 +140,14 @@ class Follower(TorchFunctionMode):
             self._is_lost = True
             return None
         return [found.get(term) for term in results]
+
+
+def _followed_back(terms: Terms, found: Placements, batch: int) -> dict[Term, Placement]:
+    behind = dict(found)
+    for application in reversed(terms.applications):
+        for position, term in enumerate(application.results, len(application.operands)):
+            if term in behind:
+                with contextlib.suppress(MixesRows):
+                    places = placements(application, position, behind[term], batch)
+                    behind |= {x: at for x, at in zip(application.operands, places, strict=False) if at}
+    return behind
