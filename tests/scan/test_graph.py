@@ -160,6 +160,26 @@ def test_separate_graphs_have_the_loops_higher_orders(route, backend):
         assert_same(program, scan_by(route, backend), raises=False)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("last", [0, 1], ids=["the other head", "the same head"])
+def test_a_change_matters_only_to_the_results_that_saved_the_tensor(last, route):
+    def program(run):
+        w, heads, xs, gates = randn(H, H), [randn(H), randn(H)], randn(T, B, H), torch.rand(T, B, H)
+
+        def step(h, given):
+            h = torch.tanh(h @ w + given[0])
+            return h, (h * heads[0], h * heads[1] * given[1])
+
+        ys = run(step, torch.zeros_like(xs[0]), (xs, gates))[1]
+        ys[1].sum().backward(retain_graph=True)
+        with torch.no_grad():
+            heads[1].mul_(2), gates.zero_()
+        found = derivatives(ys[0], [w, heads[0], xs], 2)
+        return found, torch.autograd.grad(ys[last].sum(), w)
+
+    assert_same(program, scan_by(route), raises=bool(last))
+
+
 def gated_outputs(run):
     """The gates lead only to the outputs, and the placeholder to nothing."""
     leaves = w, xs, gates, placeholder = randn(H, H), randn(T, B, H), randn(T, B, H), randn(B, H)

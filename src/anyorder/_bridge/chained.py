@@ -1,7 +1,7 @@
 """Runs a chain of scans as one differentiable call, which keeps only its operands."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +16,12 @@ from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.derivatives import check_size, owning_its_inputs
 from anyorder._bridge.execute import Call, execute
 from anyorder._bridge.siblings import Sibling
+from anyorder._bridge.unpacking import saved_despite_changes
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._ir.scan import Input, Result, Scan
 from anyorder._transforms import chains
+from anyorder._transforms.analysis import upstream
 from anyorder._transforms.branches import Branch
 from anyorder._transforms.chains import GIVEN, Chain, Derived, Filled, Place, Sum, Term
 
@@ -101,7 +103,7 @@ class _ChainFunction(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         job, *operands = inputs
-        ctx.chain, ctx.call = job.chain, job.call
+        ctx.chain, ctx.call, ctx.changed = job.chain, job.call, ()
         ctx.sibling = job.made and Sibling(ctx, job.branch, job.made.family)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
@@ -116,7 +118,7 @@ class _ChainFunction(torch.autograd.Function):
     @staticmethod
     @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        operands = ctx.saved_tensors
+        operands = saved_despite_changes(ctx, len(ctx.chain.inputs), _needed_operands, cotangents)
         if ctx.sibling is not None:
             work = ctx.sibling.share((operands, (), cotangents))
             cotangents = (None,) * len(cotangents) if work is None else tuple(work[2])
@@ -152,6 +154,15 @@ class _ChainFunction(torch.autograd.Function):
 
 
 _torch.allow_functionalize(_ChainFunction, _apply)
+
+
+def _needed_operands(ctx: Any, cotangents: Operands) -> Container[int]:
+    """A backward repeats all the work that leads to the results which have cotangents."""
+    if len(ctx.chain.links) > 1:
+        return range(len(ctx.chain.inputs))
+    scan = ctx.chain.links[0].scan
+    pairs = zip(scan.results, cotangents, strict=True)
+    return upstream(scan, [term for result, seed in pairs if seed is not None for term in result.terms])
 
 
 def _differentiable(chain: Chain) -> Chain:

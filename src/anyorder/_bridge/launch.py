@@ -30,13 +30,14 @@ from anyorder._bridge.routes import Route, filled
 from anyorder._bridge.siblings import Sibling, Work
 from anyorder._bridge.subclasses import overridable
 from anyorder._bridge.underived import check_finite, gradients_by_autograd, seeds_for_spare
+from anyorder._bridge.unpacking import saved_despite_changes, saved_tensors
 from anyorder._bridge.vetting import Operands
 from anyorder._bridge.wanted import wanted_gradients
 from anyorder._bridge.warm import recall
 from anyorder._ir.scan import Scan
 from anyorder._transforms.branches import Branch
-from anyorder._transforms.derivation import Derivative
-from anyorder._transforms.keeping import Keep
+from anyorder._transforms.derivation import Derivative, Origin, positions
+from anyorder._transforms.keeping import Keep, referenced_inputs
 
 
 def launch(scan: Scan, operands: Operands, steps: int, batch: int, rows_first: bool = False) -> list[Tensor]:
@@ -139,7 +140,11 @@ class BranchFunction(torch.autograd.Function):
         for position in keep.dropped:
             kept[position] = None
         ctx.call, ctx.keep, ctx.sibling = call, keep, made and Sibling(ctx, branch, made.family)
-        ctx.given, ctx.has_higher_orders = [None if x is None else True for x in operands], False
+        ctx.given, ctx.has_higher_orders, ctx.changed = (
+            [None if x is None else True for x in operands],
+            False,
+            (),
+        )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
         if constant := call.constant_results(ctx.needs_input_grad[1:]):
@@ -151,7 +156,10 @@ class BranchFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, keep, given = ctx.call, ctx.keep, ctx.given
         count, visible = len(given), call.visible
-        tensors = (None,) * (count + len(cotangents) - visible) if keep.is_empty else _saved_tensors(ctx)
+        if keep.is_empty:
+            tensors: tuple[Tensor | None, ...] = (None,) * (count + len(cotangents) - visible)
+        else:
+            tensors = saved_despite_changes(ctx, count, _needed_operands, cotangents)
         work: Work | None = tensors[:count], (None,) * visible + tensors[count:], cotangents
         if ctx.sibling is not None:
             work = ctx.sibling.share(work)
@@ -187,7 +195,7 @@ class ScanFunction(torch.autograd.Function):
     @staticmethod
     @_torch.never_compile_alone
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, tensors = _differentiable(ctx.call), _saved_tensors(ctx)
+        call, tensors = _differentiable(ctx.call), saved_tensors(ctx)
         count = len(call.scan.inputs)
         work = tensors[:count], (None,) * call.visible + tensors[count:], cotangents
         return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, tensors[:count])))
@@ -287,17 +295,15 @@ def _differentiable(call: Call) -> Call:
     return call
 
 
-def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
-    """Layers save pieces of their weights and states, for which PyTorch's error speaks only of views."""
-    try:
-        return ctx.saved_tensors  # type: ignore[no-any-return]
-    except RuntimeError as error:
-        if "is a view and its base" not in str(error):
-            raise
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            "a scan's weight, state or input has changed since its forward pass"
-        ) from error
+def _needed_operands(ctx: Any, cotangents: Operands) -> set[int]:
+    """Those that the loop's ops would unpack for these cotangents, and those that our backward reads."""
+    call, wanted = ctx.call, ctx.needs_input_grad[1:]
+    seeded = tuple([cotangent is not None for cotangent in cotangents])
+    derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
+    if derivative is None:
+        return set(range(len(wanted)))
+    read = {position for origin, position in derivative.sources if origin is Origin.OPERAND}
+    return read | referenced_inputs(ctx.keep.original, positions(seeded[: call.visible]), wanted)
 
 
 def _run_derivative(

@@ -19,6 +19,7 @@ _top_hooks = needed("torch._C._autograd._top_saved_tensors_default_hooks", lambd
 # A number for each call of the engine. Without it, each question is asked afresh.
 running_backward: Callable[[], int] = optional("torch._C._current_graph_task_id", itertools.count().__next__)
 _clear_saved = optional("torch.autograd.Function.maybe_clear_saved_tensors", lambda _: None)
+_unpack = optional("torch._C._autograd.SavedTensor.unpack", lambda _: None)
 _CAN_FORESEE = all(
     optional(f"torch._C.{name}", None) for name in ("_will_engine_execute_node", "_current_graph_task_id")
 )
@@ -75,6 +76,22 @@ def will_surely_execute(node: Any) -> bool | None:
 def free_saved_unless_retained(ctx: Any) -> None:
     """Does for a Function's node what the running backward does for those that it passes."""
     _clear_saved(ctx)
+
+
+def changed_since_saved(ctx: Any, count: int) -> list[int]:
+    """Which of a Function's first saved tensors, all inputs, are known to have been changed in place."""
+    changed = []
+    for position in range(count):
+        try:
+            _unpack(ctx._raw_saved_tensors[position])
+        except RuntimeError as error:
+            changed += [position] * ("inplace" in str(error))
+    return changed
+
+
+def excuse_change(ctx: Any, position: int) -> None:
+    """PyTorch does not check the version of a saved tensor that has hooks."""
+    ctx._raw_saved_tensors[position].register_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def count_of_hooks(tensor: Tensor) -> int:

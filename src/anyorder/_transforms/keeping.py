@@ -23,6 +23,7 @@ _SAME_MEMORY = VIEWS | {Op.DETACH, Op.ALIAS, Op.CUSTOM, Op.GUARD}
 class Keep(NamedTuple):
     """What the backward of some results needs."""
 
+    original: Scan  # As it was launched.
     referenced: frozenset[int]  # The borrowed operands whose change the loop would object to.
     copied: tuple[int, ...]  # The other borrowed operands that it reads, which must be copies.
     dropped: tuple[int, ...]  # The operands that it neither reads nor references.
@@ -41,7 +42,7 @@ def with_keeps(
     for group, own in zip(groups, referenced, strict=True):
         fuller = with_saved(fuller, visible, wanted, _flags(fuller, group), sequences - own)
     return owning_its_inputs(fuller), [
-        _keep(fuller, visible, *pair, wanted) for pair in zip(groups, referenced, strict=True)
+        _keep(scan, fuller, *pair, wanted) for pair in zip(groups, referenced, strict=True)
     ]
 
 
@@ -90,8 +91,9 @@ def _read_by_rules(scan: Scan, results: Iterable[int], wanted: tuple[bool, ...])
 
 
 def _keep(
-    fuller: Scan, visible: int, group: frozenset[int], referenced: frozenset[int], wanted: tuple[bool, ...]
+    scan: Scan, fuller: Scan, group: frozenset[int], referenced: frozenset[int], wanted: tuple[bool, ...]
 ) -> Keep:
+    visible = len(scan.results)
     # At the next order, the saved values have cotangents too.
     behind, saved = behind_derivatives(fuller, group), range(visible, len(fuller.results))
     seeded = {*group, *[at for at in saved if fuller.results[at].node in behind]}
@@ -108,4 +110,6 @@ def _keep(
     spare = work.finish(not fuller.reverse) if is_enough else None
     dropped = tuple([at for at in range(len(fuller.inputs)) if at not in read | referenced])
     copied = tuple(sorted((fuller.borrowed - referenced) & read))
-    return Keep(referenced, copied, dropped, frozenset(results), not (read | referenced | results), spare)
+    return Keep(
+        scan, referenced, copied, dropped, frozenset(results), not (read | referenced | results), spare
+    )
