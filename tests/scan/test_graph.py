@@ -180,6 +180,18 @@ def test_a_change_matters_only_to_the_results_that_saved_the_tensor(last, route)
     assert_same(program, scan_by(route), raises=bool(last))
 
 
+@pytest.mark.parametrize("steps", [1, T])
+def test_an_initial_state_matters_only_if_the_op_that_saved_it_is_reached(steps):
+    def program(run):
+        start, xs = (randn(B, H), randn(B, H)), randn(steps, B, H)
+        (last, _), _ = run(lambda carry, x: ((carry[1] * x, carry[1] + x), None), start, xs)
+        with torch.no_grad():
+            start[1].zero_()
+        return torch.autograd.grad(last.sum(), xs)
+
+    assert_same(program, scan_by("whole"), raises=steps == 1)
+
+
 def gated_outputs(run):
     """The gates lead only to the outputs, and the placeholder to nothing."""
     leaves = w, xs, gates, placeholder = randn(H, H), randn(T, B, H), randn(T, B, H), randn(B, H)

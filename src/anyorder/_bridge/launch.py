@@ -303,7 +303,8 @@ def _needed_operands(ctx: Any, cotangents: Operands) -> set[int]:
     if derivative is None:
         return set(range(len(wanted)))
     read = {position for origin, position in derivative.sources if origin is Origin.OPERAND}
-    return read | referenced_inputs(ctx.keep.original, positions(seeded[: call.visible]), wanted)
+    used = positions(seeded[: call.visible])
+    return read | referenced_inputs(ctx.keep.original, used, wanted, call.extent.steps)
 
 
 def _run_derivative(

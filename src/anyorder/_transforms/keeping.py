@@ -5,6 +5,7 @@ cheap work reads more, and must then read a copy.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -57,16 +58,30 @@ def owning_its_inputs(scan: Scan) -> Scan:
     return dataclasses.replace(scan, borrowed=frozenset(), copied=frozenset())
 
 
-def referenced_inputs(scan: Scan, results: Iterable[int], wanted: tuple[bool, ...]) -> frozenset[int]:
-    """The borrowed inputs that the loop's ops would save, on the way to these results."""
+def referenced_inputs(
+    scan: Scan, results: Iterable[int], wanted: tuple[bool, ...], steps: int | None = None
+) -> frozenset[int]:
+    """The borrowed inputs that the loop's ops would save on the way to these results."""
     results, candidates = set(results), scan.borrowed - scan.copied
     found = candidates and candidates & _read_by_rules(scan, results, wanted)
     if found.isdisjoint(scan.carries):
         return found
     # Only the first step reads an initial state, and fewer values may need a gradient there.
-    behind = upstream(scan, [scan.results[at].node for at in results], differentiable_reads)
-    results.update(position for carry, position in scan.carries.items() if carry in behind)
-    return found - (scan.carries.keys() - _read_by_rules(one_step(scan), results, wanted))
+    first = _used_of_first_step(scan, frozenset(results), steps if scan.live is None else None)
+    return found - (scan.carries.keys() - _read_by_rules(one_step(scan), first, wanted))
+
+
+def _used_of_first_step(scan: Scan, results: frozenset[int], steps: int | None) -> frozenset[int]:
+    at_every_step = results.difference(scan.carries.values())
+
+    @functools.cache
+    def step_before(used: frozenset[int]) -> frozenset[int]:
+        read = closure([scan.results[at].node for at in used], lambda i: differentiable_reads(scan.nodes[i]))
+        return at_every_step.union([at for carry, at in scan.carries.items() if carry in read])
+
+    for _ in range(len(scan.carries) if steps is None else steps - 1):
+        results = step_before(results) | (results if steps is None else at_every_step)
+    return results
 
 
 def behind_derivatives(scan: Scan, results: Iterable[int]) -> set[int]:
