@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import anyorder
 
@@ -61,6 +62,27 @@ def test_an_op_that_only_a_later_step_calls_is_corrected_too_and_none_after_the_
         actual, slope = reverse(second)(zero), (second(zero + 1e-6) - second(zero - 1e-6)) / 2e-6
     torch.testing.assert_close(actual, slope, rtol=1e-5, atol=1e-6)
     assert "NativeLayerNorm" in torch.layer_norm(start.requires_grad_(), (3,)).grad_fn.name()
+
+
+@pytest.mark.parametrize("is_within_the_step", [True, False])
+def test_a_corrected_op_may_be_checkpointed(is_within_the_step):
+    start, direction = torch.randn(2, 2, 3, 3, dtype=torch.float64)
+
+    def maybe(is_checkpointed, function, x):
+        return checkpoint(function, x, use_reentrant=False) if is_checkpointed else function(x)
+
+    def step(_, x):
+        x = x if x.sum() < 1e9 else -x
+        return None, maybe(is_within_the_step, lambda x: torch.layer_norm(x.sin(), (3,)).exp(), x)
+
+    def total(t):
+        scanned = lambda xs: anyorder.scan(step, None, xs, batched=False)[1].sin().sum()  # noqa: E731
+        return maybe(not is_within_the_step, scanned, start + t * direction)
+
+    zero, second = torch.zeros((), dtype=torch.float64), reverse(reverse(total))
+    with pytest.warns(anyorder.FallbackWarning):
+        actual, slope = reverse(second)(zero), (second(zero + 1e-6) - second(zero - 1e-6)) / 2e-6
+    torch.testing.assert_close(actual, slope, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("modes", [[reverse] * 3, [forward] * 2], ids=["reverse", "forward"])

@@ -135,12 +135,20 @@ def corrected(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         definition = _IN_FORWARD_MODE.get(function)
     if definition is None or "out" in kwargs or not may_be_differentiated():
         return function(*args, **kwargs)
+    if _torch.checkpoint_region()[0] is not None:
+        # The repeat may come after the loop, with no correction, and must find the same tensors saved.
+        value = function(*args, **kwargs)
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return _joined(value, definition(*args, **kwargs))
     constants = {name: mapped(value, Tensor, Tensor.detach) for name, value in kwargs.items()}
     value = function(*mapped(args, Tensor, Tensor.detach), **constants)
-    history = definition(*args, **kwargs)
+    return _joined(value, definition(*args, **kwargs))
+
+
+def _joined(value: Any, history: Any) -> Any:
     if isinstance(value, Tensor):
         return with_history(value, history)
-    return type(value)(list(map(with_history, value, history)))
+    return type(value)(list(map(_joined, value, history)))
 
 
 def _kernel(function: Any) -> Callable[..., Any]:

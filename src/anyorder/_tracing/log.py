@@ -16,6 +16,8 @@ A driver declares its roots, records, and keeps the replay beside what it made o
     autograd.prepare(given)  # As `host.autograd` would, before and after the launch.
     autograd.guard(results)
 
+`OutsideStores.register_in` likewise gives the register of a function that makes the step's deferred stores.
+
 A driver logs its own looks at outside objects with `read` and `same`. If it puts another value in an outside
 place while the step runs, it says so with `overwritten`; the step's own stores are noted without that. A
 mutable object of its own making that the step will look into, such as a copy of a list, goes to `own`.

@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 _OBJECT_GETTER = object.__getattribute__
 _NN_MODULE = vars(torch.nn.modules.module)
 # Descriptors whose `__get__` runs nothing.
-_FIELDS = frozenset({MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"])})
-PASSIVE: frozenset[type] = _FIELDS | {
+_FIELDS: frozenset[Any] = frozenset({MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"])})
+PASSIVE: frozenset[Any] = _FIELDS | {
     *(FunctionType, MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType, staticmethod)
 }
 _TRANSPARENT_MODULES = {"builtins", "collections", "types", "functools", "itertools", "re", "sys", "numpy"}
