@@ -53,9 +53,9 @@ def mark_of_our_nodes() -> dict[str, str]:
 
 @functools.cache
 def _check_opsets() -> None:
-    from anyorder._backends.onnx import hold_to_opset
+    from anyorder._backends.onnx import hold_to_opset, holds_our_nodes
 
-    _torch.after_onnx_conversion(hold_to_opset)
+    _torch.after_onnx_conversion(holds_our_nodes, hold_to_opset)
 
 
 @functools.cache

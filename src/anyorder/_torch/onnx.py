@@ -40,8 +40,11 @@ def add_onnx_nodes(nodes: Sequence[Any]) -> None:
     _core.current_tracer.nodes.extend(nodes)
 
 
-def after_onnx_conversion(check: Callable[[Any, int], None]) -> None:
-    """`check(model, opset)` runs once an export is converted to that opset, and again once optimised."""
+def after_onnx_conversion(concerns: Callable[[Any], bool], check: Callable[[Any, int], None]) -> None:
+    """`check(model, opset)` runs once an export is converted to that opset, and again once optimised.
+
+    `concerns(model)` is asked first, since the conversion may drop the metadata of nodes.
+    """
     try:
         from torch.onnx._internal._lazy_import import onnxscript_apis  # type: ignore[attr-defined]
 
@@ -51,13 +54,17 @@ def after_onnx_conversion(check: Callable[[Any, int], None]) -> None:
         return  # The export is then as good as the exporter makes it.
 
     def convert_version(model: Any, opset: int, *args: Any, **kwargs: Any) -> Any:
+        is_concerned = concerns(model)
         model = convert(model, opset, *args, **kwargs)
-        check(model, opset)
+        if is_concerned:
+            model.meta[__name__] = True  # This is not saved.
+            check(model, opset)
         return model
 
     def optimize_model(*args: Any, **kwargs: Any) -> Any:
         model = optimize(*args, **kwargs)
-        check(model, model.opset_imports.get(""))
+        if __name__ in model.meta:
+            check(model, model.opset_imports[""])
         return model
 
     passes.convert_version, passes.optimize = convert_version, optimize_model

@@ -204,7 +204,7 @@ class DNC(nn.Module):
         fields = [*[f"controller[{i}]" for i in range(count)], *DNCState._fields[1:]]
         parts = [*controller, memory, *others]
         for field, part, shape in zip(fields, parts, self._shapes(slots), strict=True):
-            check_state(f"{name}.{field}", part, (*timeline.batch_axis, *shape), timeline.x, RuntimeError)
+            check_state(f"{name}.{field}", part, (*timeline.batch_axis(), *shape), timeline.x, RuntimeError)
         return _state_of(parts if timeline.batched else [part.unsqueeze(0) for part in parts])
 
 

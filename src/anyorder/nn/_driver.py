@@ -42,11 +42,10 @@ class Timeline(NamedTuple):
         x = packing.pad(self.packed.data)
         return Timeline(x, packing.live, self.reset, True, self.batch_first, self.packed, packing)
 
-    @property
+    # These two are methods, since Dynamo in PyTorch 2.10 cannot read a property of a named tuple.
     def is_ragged(self) -> bool:
         return self.live is not None or self.packed is not None
 
-    @property
     def batch_axis(self) -> tuple[int, ...]:
         """The batch axis as the caller's states have it."""
         return (self.x.shape[1],) if self.batched else ()

@@ -170,7 +170,7 @@ def _run(
         return output if dtypes is None else output.to(dtypes[0]), finals
 
     buckets = None
-    if timeline.is_ragged and opacus is None:  # Opacus expects one call, with the whole batch.
+    if timeline.is_ragged() and opacus is None:  # Opacus expects one call, with the whole batch.
         buckets = buckets_for(timeline, [w for own in weights for w in own.values()], len(weights), hidden[0])
     output, finals = run_stack(stack, timeline, buckets, initial, after_reset)
     state = tuple([timeline.join(member) for member in zip(*finals, strict=True)])
@@ -227,5 +227,5 @@ def _states_by_unit(
         found = f"{len(state)} members" if isinstance(state, (tuple, list)) else type(state).__name__
         raise RuntimeError(f"{name}: expected a pair (h, c), got {found}")
     for (label, member), shape in zip(members.items(), shapes, strict=True):
-        check_state(label, member, (units, *timeline.batch_axis, *shape), timeline.x, RuntimeError)
+        check_state(label, member, (units, *timeline.batch_axis(), *shape), timeline.x, RuntimeError)
     return list(zip(*[timeline.split(member) for member in members.values()], strict=True))

@@ -54,7 +54,7 @@ def buckets_for_cells(timeline: Timeline, cells: Iterable[nn.Module], width: int
 
     Its scans still run in buckets, where the compiler knows what belongs to which row.
     """
-    if not timeline.is_ragged or not can_be_split([]):
+    if not timeline.is_ragged() or not can_be_split([]):
         return None
     cells = list(cells)
     buckets = buckets_for(timeline, [w for cell in cells for w in cell.parameters()], len(cells), width)

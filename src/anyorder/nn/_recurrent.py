@@ -193,7 +193,7 @@ class Recurrent(nn.Module):
                 f"tried with. Pass hx, or define the cell's initial_state(batch).\n{self._trial_failures}"
             )
         layout = layout_of(hx, "hx")
-        return layout._replace(shapes=tuple([shape[len(timeline.batch_axis) :] for shape in layout.shapes]))
+        return layout._replace(shapes=tuple([shape[len(timeline.batch_axis()) :] for shape in layout.shapes]))
 
 
 def _states_by_cell(
@@ -218,12 +218,12 @@ def _split(
     """One member of the state, as a (B, ...) tensor for each cell."""
     shapes, like = [layout.shapes[position] for layout in layouts], layouts[0].typed(position, timeline.x)
     if all(shape == shapes[0] for shape in shapes):
-        check_state(name, member, (len(shapes), *timeline.batch_axis, *shapes[0]), like, RuntimeError)
+        check_state(name, member, (len(shapes), *timeline.batch_axis(), *shapes[0]), like, RuntimeError)
         return timeline.split(member)
     if not isinstance(member, (tuple, list)) or len(member) != len(shapes):
         raise RuntimeError(f"{name}: expected a list of {len(shapes)} tensors, with feature shapes {shapes}")
     for i, (own, shape) in enumerate(zip(member, shapes, strict=True)):
-        check_state(f"{name}[{i}]", own, (*timeline.batch_axis, *shape), like, RuntimeError)
+        check_state(f"{name}[{i}]", own, (*timeline.batch_axis(), *shape), like, RuntimeError)
     return member if timeline.batched else [own.unsqueeze(0) for own in member]
 
 

@@ -13,14 +13,15 @@ MARK = "anyorder"
 _FIRST_BUILT = 18
 
 
+def holds_our_nodes(model: ir.Model) -> bool:
+    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+    return any((node.name or "").startswith(MARK) or MARK in node.metadata_props for node in nodes)
+
+
 def hold_to_opset(model: ir.Model, asked: int) -> None:
-    """Leaves alone a model that holds nothing of ours."""
-    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
-    if not any((node.name or "").startswith(MARK) or MARK in node.metadata_props for node in nodes):
-        return
     if model.opset_imports.get("") != asked:
         raise _refusal(asked, "ONNX's converter cannot convert the model to it")
-    for node in nodes:
+    for node in list(ir.traversal.RecursiveGraphIterator(model.graph)):
         if asked < _FIRST_BUILT and node.domain == "":
             if node.op_type == "Split" and "num_outputs" in node.attributes:
                 _list_sizes(node)
