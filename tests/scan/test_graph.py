@@ -217,6 +217,17 @@ def test_a_backward_leaves_alone_what_the_loops_does_not_reach(is_outside_first,
     assert_same(program, scan_by(route), raises=False)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_asking_for_the_gradient_of_an_unused_result_loses_no_other(route):
+    def program(run):
+        h, ys, _, leaves = gated_outputs(run)
+        found = torch.autograd.grad(h.sum(), [ys, *leaves], allow_unused=True, retain_graph=True)
+        h.sum().backward(inputs=[ys, leaves[0]])
+        return found, leaves[0].grad
+
+    assert_same(program, scan_by(route), raises=False)
+
+
 def test_a_hook_on_a_weight_that_is_not_reached_is_not_called():
     w, head, calls = randn(H, H), randn(H), []
     head.register_hook(calls.append)
