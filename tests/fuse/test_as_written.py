@@ -12,7 +12,7 @@ from support.fusing import compare
 import anyorder
 from anyorder._backends.warning import forget_warnings
 
-B, T, H = 3, 12, 4
+B, T, H = 3, 40, 4
 REFUSED = {}
 
 
@@ -25,42 +25,7 @@ def refused(reason):
     return lambda function: REFUSED.setdefault(function.__name__, (function, reason))[0]
 
 
-@refused("branches on a tensor's values")
-def breaks_on_data(x, h):
-    for t in range(T):
-        h = h + x[t].abs()
-        if h.sum() > 40:  # Here.
-            break
-    return h, t
-
-
-@refused("branch that changes with the index")
-def changes_late(x, h):
-    for t in range(T):
-        h = h.sin() + x[t]
-        if t == T - 2:  # Here.
-            h = h.detach()
-    return h
-
-
-@refused("branch that changes with the index")
-def counts_to_a_late_branch(x, h):
-    n = 0
-    for x_t in x:
-        n += 1
-        h = h.sin() + (x_t if n < 9 else -x_t)  # Here.
-    return h, n
-
-
-@refused("writes to what it also reads")
-def reads_its_output(x, h):
-    out = x.new_zeros(T, B, H)
-    for t in range(1, T):  # Here.
-        out[t] = out[t - 1] / 2 + x[t].sin()
-    return out
-
-
-@refused("writes to what it also reads")
+@refused("writes to a tensor that it also reads")
 def writes_its_input_through_a_view(x, h):
     x = x.clone()
     ahead = x[1:]
@@ -69,7 +34,7 @@ def writes_its_input_through_a_view(x, h):
     return x
 
 
-@refused("writes to what it also reads")
+@refused("writes to a tensor that it also reads")
 def sums_its_output(x, h):
     out = torch.zeros(T, B, H, dtype=x.dtype)
     for t in range(T):  # Here.
@@ -77,7 +42,7 @@ def sums_its_output(x, h):
     return out
 
 
-@refused("writes to what it also reads")
+@refused("writes to a tensor that it also reads")
 def changes_a_tensor_with_another_view(x, h):
     h = h.clone()
     row = h[0]
@@ -130,19 +95,35 @@ def reads_a_prefix(x, h):
 
 
 @refused("changes h from")
-def grows_its_state(x, h):
+def widens_its_state(x, h):
     for t in range(T):  # Here.
-        h = torch.cat([h, x[t]])
+        h = torch.cat([h.sin(), x[t]])
     return h
 
 
-@refused("reads them into Python")
-def logs_numbers(x, h):
-    log = []
+@refused("uses the whole of h")
+def sums_a_tensor_that_grows(x, h):
     for t in range(T):
-        h = h + x[t]
-        log.append(h.sum().item())  # Here.
-    return h, log
+        h = torch.cat([h, x[t] + h.sum(0)])  # Here.
+    return h
+
+
+@refused("draws other random numbers on each side")
+def draws_on_one_side(x, h):
+    for t in range(T):
+        h = h.sin() + x[t]
+        if t % 2:
+            h = h + torch.rand(H)  # Here.
+    return h
+
+
+@refused("at whose single items other code can look")
+def drops_outputs_by_a_variable(x, h):
+    ys, skipped = [], 3
+    for t in range(T):  # Here.
+        h = h.sin() + x[t]
+        ys.append(h.sqrt())
+    return torch.stack(ys[skipped:]).isnan()
 
 
 @refused("advances")
@@ -153,29 +134,13 @@ def advances_an_iterator(x, h):
     return h
 
 
-@refused("draws random numbers that depend on its state")
-def samples(x, h):
-    for t in range(T):  # Here.
-        h = h.sin() + torch.bernoulli(torch.sigmoid(h + x[t]))
-    return h
-
-
-@refused("with respect to which a gradient is then taken")
+@refused("at whose single items other code can look")
 def asks_for_gradients_at_its_states(x, h):
     states = []
     for t in range(T):  # Here.
         h = h.sin() + x[t]
         states.append(h)
-    return torch.autograd.grad(h.sum(), states[3], create_graph=True)
-
-
-@refused("a `while`")
-def counts_by_hand(x, h):
-    t = 0
-    while t < T:  # Here.
-        h = h.sin() + x[t]
-        t += 1
-    return h
+    return torch.autograd.grad(h.sum(), states[T // 2], create_graph=True)
 
 
 @refused("runs over a generator")
@@ -202,14 +167,6 @@ def counts_lazily(x, h):
     return h
 
 
-@refused("holds tensors only in part")
-def fills_a_list_that_it_reads(x, h):
-    hs = [h] + [None] * T
-    for t in range(T):
-        hs[t + 1] = hs[t].sin() + x[t]  # Here.
-    return hs
-
-
 @refused("its state `is` another object")
 def knows_its_start_by_identity(x, h):
     state = start = (h, h)
@@ -225,19 +182,11 @@ def shares_outputs_that_are_then_changed(x, h):
         before.append(h)
         h = h / 2 + x_t
         after.append(h)
-    after[3].mul_(2)
+    after[T // 2].mul_(2)
     return torch.stack(before)
 
 
-@refused("draws random numbers that depend on its state")
-def drops_a_sample(x, h):
-    for x_t in x:  # Here.
-        h = h.sin() + x_t
-        torch.bernoulli(h.sigmoid())
-    return h
-
-
-@refused("writes to what it also reads")
+@refused("writes to a tensor that it also reads")
 def indexes_by_its_output(x, h):
     picks = torch.zeros(T, dtype=torch.int64)
     for t in range(T):  # Here.
@@ -246,7 +195,7 @@ def indexes_by_its_output(x, h):
     return h
 
 
-@refused("writes to what it also reads")
+@refused("writes to a tensor that it also reads")
 def reads_its_output_as_an_array(x, h):
     out = torch.zeros(T + 1, dtype=x.dtype)
     array = out.numpy()
@@ -263,38 +212,6 @@ def keeps_a_mean_behind_autograd(x, h):
         h = h.sin() + x_t - mean
         mean.data.add_(h.detach().mean(0))  # Here.
     return h, mean
-
-
-@refused("among values that it changes")
-def alternates_its_states(x, h):
-    hs = [h, -h]
-    for t in range(T):
-        hs = [hs[t % 2].sin() + x[t], hs[0]]  # Here.
-    return hs
-
-
-@refused("placeholders for later steps")
-def fills_a_list_of_empty_tensors(x, h):
-    hs = [h] + [torch.empty(0)] * T
-    for t in range(T):
-        hs[t + 1] = hs[t].sin() + x[t]  # Here.
-    return hs
-
-
-@refused("writes to what it also reads")
-def reads_its_output_by_a_tensor(x, h):
-    out = x.new_zeros(T, B, H)
-    for t in torch.arange(1, T):  # Here.
-        out[t] = out[t - 1] / 2 + x[t].sin()
-    return out
-
-
-@refused("changes in place a step that it selected")
-def writes_by_two_subscripts(x, h):
-    out = x.new_zeros(T, 2, B, H)
-    for t in range(T):
-        out[t][1] = h = h.sin() + x[t]  # Here.
-    return out
 
 
 @refused("advances the iterator that the loop runs over")
@@ -336,7 +253,7 @@ def adds_views_that_are_then_changed(x, h):
     for t in range(T):  # Here.
         h = h + x[t]
         seen += [x[t]]
-    seen[3].mul_(2)
+    seen[T // 2].mul_(2)
     return x, h
 
 
@@ -374,7 +291,7 @@ def test_it_warns_once_with_the_line_and_a_remedy(name):
 
 
 def test_other_sizes_give_no_second_warning():
-    fused, (x, h) = anyorder.fuse(grows_its_state), inputs()
+    fused, (x, h) = anyorder.fuse(widens_its_state), inputs()
     forget_warnings()
     with pytest.warns(anyorder.FallbackWarning) as caught:
         fused(x, h), fused(x[:, :2], h[:2])
@@ -428,7 +345,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     account, messages = compare(Layers().double(), inputs()[1])
     assert not messages
     assert not account.launches
-    assert len(account.loops) == 13
+    assert len(account.loops) == 14
     assert {loop.reason for loop in account.loops[:2]} == {"it is not over time"}
 
 
@@ -439,7 +356,7 @@ def test_short_loops_run_in_silence(steps):
         for t in range(len(x)):
             h = x[t] if h is None else h.sin() + x[t]
             ys.append(h)
-        return h, ys and torch.stack(ys)
+        return h, torch.stack(ys) if ys else None
 
     with anyorder.backend("eager"):
         account, _ = compare(run, inputs()[0].detach()[:steps].requires_grad_())
@@ -454,7 +371,7 @@ def test_an_error_comes_from_its_own_line_after_the_same_steps():
 
     ys = []
     with pytest.raises(IndexError) as caught:
-        anyorder.fuse(run)(*inputs(), ys)
+        anyorder.fuse(run)(*[x.detach() for x in inputs()], ys)
     assert len(ys) == T - 1
     assert str(caught.traceback[-1].statement).strip() == "h = h + x[t + 2]"
     assert set(caught.traceback[-1].locals) == {"x", "h", "ys", "t"}

@@ -8,7 +8,6 @@ import inspect
 import io
 import pickle
 import sys
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,7 +64,7 @@ class Stateful(Base):
         __last = None
         for t in range(len(x)):
             self.h = __last = torch.tanh(self.step(self.h) + super().step(x[t]) * self.__gain)
-            self.history.append(self.h)
+            self.history.append(self.h.detach().clone())
         return __last, self.calls, self.history
 
 
@@ -243,7 +242,9 @@ def test_hooks_run_as_often_as_they_did():
     def run(x):
         model, seen = Model(), []
         for module in model.modules():
-            module.register_forward_hook(lambda module, args, y: seen.append((type(module).__name__, y)))
+            module.register_forward_hook(
+                lambda module, args, y: seen.append((type(module).__name__, y.detach().sum()))
+            )
         return model(x), seen
 
     account = assert_fused(run, data())
@@ -365,29 +366,3 @@ def test_explain_lists_each_loop_once_and_groups_launches():
 def test_bad_targets(target, got):
     with pytest.raises(TypeError, match=f"target: expected a function, .* got {got}"):
         anyorder.fuse(target)
-
-
-@pytest.mark.parametrize(
-    "probe",
-    [
-        lambda loss, state: (state.retain_grad(), loss.backward()),
-        lambda loss, state: (state.register_hook(torch.clone), loss.backward()),
-        lambda loss, state: torch.autograd.grad(loss, state),
-    ],
-    ids=["retain_grad", "hook", "grad"],
-)
-def test_a_caller_who_takes_a_gradient_at_one_step_is_warned(probe):
-    @anyorder.fuse
-    def run(x):
-        states = [x[0]]
-        for x_t in x:
-            states.append(states[-1].sin() + x_t)
-        return states
-
-    with anyorder.backend("eager"):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            sum(run(data())).sum().backward()
-        states = run(data())
-    with pytest.warns(UserWarning, match="leaves out what the loop computed from that output"):
-        probe(sum(states[2:]).sum(), states[3])

@@ -10,9 +10,19 @@ import anyorder
 
 
 def test_random_loops_agree():
-    verdicts = Counter(check(seed, is_simple=True) for seed in range(30, 130))
-    assert verdicts["fused"] > 35
+    verdicts = Counter(check(seed, is_simple=True) for seed in range(100))
+    assert verdicts["fused"] > 30
     assert verdicts["as written"] > 5
+
+
+def test_random_programs_agree():
+    verdicts = Counter(check(seed) for seed in range(100, 350))
+    assert verdicts["fused"] > 60
+    assert verdicts["as written"] > 10
+
+
+def test_a_random_program_agrees_when_compiled():
+    assert "fused" in [check(seed, "cpu") for seed in range(350, 356)]
 
 
 def copied(x):

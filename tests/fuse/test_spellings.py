@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fusing import assert_fused
+from support.fusing import assert_fused, compare
 
 B, T, H = 3, 9, 4
-LOOPS = []
+LOOPS, GIVING_SINGLE_OUTPUTS = [], []
 Pair = namedtuple("Pair", "h c")
 
 
@@ -29,6 +29,12 @@ def inputs(dtype=torch.float64):
 
 def loop(function):
     LOOPS.append(function)
+    return function
+
+
+def gives_single_outputs(function):
+    """Its caller could ask for the gradient at one step's tensor, so it is fused only without gradients."""
+    GIVING_SINGLE_OUTPUTS.append(function)
     return function
 
 
@@ -98,6 +104,7 @@ def split_unevenly(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def over_a_list(x, h, w):
     xs, gains, ys = list(x.unbind(1)), [1 / (t + 1) for t in range(T)], ()
     for t, x_t in enumerate(xs[1:]):
@@ -128,6 +135,7 @@ def written_in_place(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def written_to_a_slice_and_a_list(x, h, w):
     out, ys = torch.empty(B, T, H, dtype=torch.float32), [None] * T
     for t in range(T):
@@ -146,6 +154,7 @@ def path_as_state(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def path_by_index(x, h, w):
     path = [h]
     for t in range(T):
@@ -165,6 +174,7 @@ def running_loss(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def changed_in_place(x, h, w):
     h, total = h.clone(), SimpleNamespace(sum=torch.zeros_like(h))
     alias, ys = h, []
@@ -207,6 +217,7 @@ def first_steps_differ(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def layers_and_stages(x, h, w):
     hs, records = [h, None], {"y": []}
     for t in range(T):
@@ -240,6 +251,7 @@ def delay_lines(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def closures(x, h, w):
     def advance(x_t):
         nonlocal h
@@ -288,6 +300,7 @@ def last_step_reads_a_temporary(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def shared_list(x, h, w):
     ys = []
     alias = ys
@@ -452,6 +465,7 @@ def index_in_other_calls(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def chunks_into_an_output_made_by_the_first(x, h, w):
     out, log = None, {}
     for t in range(0, T, 2):
@@ -463,6 +477,7 @@ def chunks_into_an_output_made_by_the_first(x, h, w):
 
 
 @loop
+@gives_single_outputs
 def changed_and_then_replaced(x, h, w):
     first = v = h.clone()
     held, peaks = SimpleNamespace(u=h * 2), []
@@ -491,14 +506,19 @@ def hidden_from_the_compiler(x, h, w):
 
 @pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)
 def test_it_is_fused_and_equal(function):
-    assert_fused(function, *inputs())
+    if function in GIVING_SINGLE_OUTPUTS:
+        compare(function, *inputs())
+        with pytest.raises(RuntimeError, match="at whose single items other code can look"):
+            assert_fused(function, *inputs())
+    else:
+        assert_fused(function, *inputs(), calls=2)
 
 
 @pytest.mark.parametrize("function", LOOPS, ids=lambda function: function.__name__)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_it_is_fused_and_equal_without_gradients(function, mode):
     with mode():
-        assert_fused(function, *[x.detach() for x in inputs()], order=0)
+        assert_fused(function, *[x.detach() for x in inputs()], order=0, calls=2)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-9)])
@@ -519,4 +539,4 @@ def test_a_long_inner_loop_is_fused_by_itself():
         return h
 
     account = assert_fused(run, *inputs(), order=0)
-    assert [launch.description.startswith(f"{T} steps") for launch in account.launches] == [True, True]
+    assert [launch.description.startswith(f"{T - 1} steps") for launch in account.launches] == [True, True]

@@ -61,15 +61,16 @@ def assert_alike(found, expected, tolerance):
             assert x == y, f"{name}: {x} is not {y}"
 
 
-def compare(function, *args, order=2, tolerance=1e-9):
+def compare(function, *args, order=2, tolerance=1e-9, calls=1):
     """Returns the explanation of the fused call, and its warnings. A module is copied for each call."""
     plain, fused = copy.deepcopy(function), anyorder.fuse(copy.deepcopy(function))
     parameters = [list(getattr(each, "parameters", list)()) for each in (plain, fused)]
     expected = observe(plain, args, order, parameters[0])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", anyorder.FallbackWarning)
-        account = anyorder.explain(observe, fused, args, order, parameters[1])
-    assert_alike(account.result, expected, tolerance)
+        for _ in range(calls):  # A second call replays what the first one read.
+            account = anyorder.explain(observe, fused, args, order, parameters[1])
+            assert_alike(account.result, expected, tolerance)
     if isinstance(function, torch.nn.Module):
         assert_alike(*[dict(each.named_buffers()) for each in (fused, plain)], tolerance)
     return account, [str(each.message) for each in caught if each.category is anyorder.FallbackWarning]

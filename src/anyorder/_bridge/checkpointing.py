@@ -4,9 +4,12 @@ It runs a function again during the backward, perhaps outside the `recompute` an
 first run or inside others, and fails unless the same tensors are saved.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
+
+import torch
 
 from anyorder import _torch
 
@@ -33,6 +36,13 @@ def as_first_run(settings: T) -> T:
         noted.append(settings)
         return settings
     return next(_repeats.setdefault(repeat, iter(noted)), settings)
+
+
+def outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """For work that one run may do more often than the other, as a recording does. It keeps what it saves."""
+    if _torch.checkpoint_region()[0] is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def as_first_decided(decide: Callable[..., T], *args: Hashable) -> T:

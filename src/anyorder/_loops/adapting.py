@@ -245,7 +245,7 @@ def _in_library(node: ast.expr, function: FunctionType) -> object:
 class _Runtime:
     """What one function's rewritten code calls."""
 
-    adapt, made, window = staticmethod(adapt), staticmethod(deferred.made), staticmethod(deferred.window)
+    adapt = staticmethod(adapt)
 
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites

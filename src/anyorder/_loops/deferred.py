@@ -1,160 +1,195 @@
-"""A list of outputs whose tensors are made only if it is put to another use than being stacked or joined."""
+"""A list of outputs that holds a launch's steps as one tensor, so that stacking it is one call."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from anyorder._loops.probes import watch_for_probes
-from anyorder._lowering.refusal import Place
-from anyorder._lowering.results import standalone
-from anyorder._torch import version_of
+JOINS = {torch.stack: True, torch.cat: False, torch.concat: False, torch.concatenate: False}
 
 
 class Column(NamedTuple):
-    """One output of every step. At `pinned` steps it is a tensor that the user's code also has."""
+    """One output of many steps. `rows` are where the items lie in `stacked`.
+
+    The `last` row is also a tensor by itself, if the next step is going to read it.
+    """
 
     stacked: Tensor
-    order: range  # Where each step lies in `stacked`.
-    pinned: dict[int, Tensor]
-    place: Place
+    rows: range
+    last: tuple[int, Tensor] | None = None
 
     def tensors(self) -> list[Tensor]:
         """They are no views, so each can be changed in place."""
-        made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))[:: self.order.step]
-        watch_for_probes(made, self.stacked, self.place)
-        for step, tensor in self.pinned.items():
-            made[step] = tensor
-        return made
+        with self._as_in_the_loop():
+            made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))
+        if self.last is not None:
+            made[self.last[0]] = self.last[1]
+        return [made[row] for row in self.rows]
 
+    def one(self, at: int) -> Tensor:
+        if self.last is not None and self.last[0] == self.rows[at]:
+            return self.last[1]
+        with self._as_in_the_loop():
+            return self.stacked[self.rows[at]].clone()
 
-class Deferred:
-    """Lives in one variable, every use of which is rewritten to ask `made`, `window` or `join`.
-
-    If it `is_used_once`, the launch's own result can be given away.
-    """
-
-    def __init__(self, items: list[Any], column: Column, at_front: bool, is_used_once: bool) -> None:
-        self._items, self._at_front, self._is_used_once = items, at_front, is_used_once
-        self._column: Column | None = column
-        self._versions = [version_of(tensor) for tensor in column.pinned.values()]
-        self._has_gradients, self._is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    def whole(self) -> Tensor:
+        rows = self.rows if self.rows.step > 0 else self.rows[::-1]
+        part = self.stacked if len(rows) == len(self.stacked) else self.stacked[rows[0] : rows[-1] + 1]
+        return part if self.rows.step > 0 else part.flip(0)
 
     @contextlib.contextmanager
     def _as_in_the_loop(self) -> Iterator[None]:
         """The list may first be read under `no_grad`, and its tensors must still have their gradients."""
         with contextlib.ExitStack() as modes:
-            if self._is_inference != torch.is_inference_mode_enabled():
-                modes.enter_context(torch.inference_mode(self._is_inference))
-            modes.enter_context(torch.set_grad_enabled(self._has_gradients))
+            if self.stacked.is_inference() != torch.is_inference_mode_enabled():
+                modes.enter_context(torch.inference_mode(self.stacked.is_inference()))
+            modes.enter_context(torch.enable_grad())
             yield
 
+
+def _length(part: Any) -> int:
+    return len(part.rows if type(part) is Column else part)
+
+
+class Deferred:
+    """Its `parts` are columns and real lists.
+
+    It lives in one local variable, whose function is known to use it only in ways that these methods serve
+    without making the tensors. Anything else, such as a debugger, still gets the right values.
+    """
+
+    outlives_a_recording = True
+
+    def __init__(self, parts: Iterable[Any]) -> None:
+        self.parts = [part for part in parts if _length(part)]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def __len__(self) -> int:
+        return sum(map(_length, self.parts))
+
     def made(self) -> list[Any]:
-        if self._column is not None:
-            with self._as_in_the_loop():
-                tensors, self._column = self._column.tensors(), None
-            if self._at_front:
-                self._items[:0] = tensors[::-1]
-            else:
-                self._items += tensors
-        return self._items
+        lists = [part.tensors() if type(part) is Column else part for part in self.parts]
+        self.parts = [list(itertools.chain.from_iterable(lists))]
+        return self.parts[0]  # type: ignore[no-any-return]
 
-    def __iadd__(self, items: Any) -> list[Any]:
-        return self.made().__iadd__(items)
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.made())
 
-    def __imul__(self, count: Any) -> list[Any]:
-        return self.made().__imul__(count)
+    def __repr__(self) -> str:
+        return repr(self.made())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.made(), name)
+
+    def _between(self, start: int, stop: int) -> list[Any]:
+        found = []
+        for part in self.parts:
+            chosen = slice(max(start, 0), max(stop, 0))
+            found.append(part._replace(rows=part.rows[chosen]) if type(part) is Column else part[chosen])
+            start, stop = start - _length(part), stop - _length(part)
+        return found
+
+    def splice(self, start: int, stop: int, part: Any) -> None:
+        parts = [*self._between(0, start), part, *self._between(stop, len(self))]
+        self.parts = [each for each in parts if _length(each)]
 
     def __getitem__(self, index: Any) -> Any:
-        column = self._column
-        if column is not None and type(index) is int and index == (0 if self._at_front else -1):
-            last = len(column.order) - 1
-            if last not in column.pinned:
-                with self._as_in_the_loop():
-                    column.pinned[last] = column.stacked[column.order[last]].clone()
-                self._versions.append(version_of(column.pinned[last]))
-            return column.pinned[last]
-        return self.made()[index]
+        if type(index) is not int and type(index) is not slice:
+            return self.made()[index]
+        chosen: Any = range(len(self))[index]
+        if type(index) is int:
+            (part,) = filter(_length, self._between(chosen, chosen + 1))
+            return part.one(0) if type(part) is Column else part[0]
+        if not chosen or abs(chosen.step) != 1:
+            return self.made()[index]
+        window = Deferred(self._between(min(chosen[0], chosen[-1]), max(chosen[0], chosen[-1]) + 1))
+        if chosen.step < 0:
+            window.reverse()
+        return window
 
-    def joined(self, chosen: slice, axis: int, is_stack: bool) -> Tensor | None:
+    def __setitem__(self, index: Any, item: Any) -> None:
+        if type(index) is int and -len(self) <= index < len(self):
+            self.splice(index % len(self), index % len(self) + 1, [item])
+        else:
+            self.made()[index] = item
+
+    def reverse(self) -> None:
+        self.parts = [
+            part._replace(rows=part.rows[::-1]) if type(part) is Column else part[::-1]
+            for part in self.parts[::-1]
+        ]
+
+    def append(self, item: Any) -> None:
+        if self.parts and type(self.parts[-1]) is list:
+            self.parts[-1].append(item)
+        else:
+            self.parts.append([item])
+
+    def insert(self, index: Any, item: Any) -> None:
+        if type(index) is int and index == 0:
+            self.parts.insert(0, [item])
+        else:
+            self.made().insert(index, item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for item in list(items):
+            self.append(item)
+
+    def __iadd__(self, items: Iterable[Any]) -> Deferred:
+        self.extend(items)
+        return self
+
+    def __add__(self, items: Any) -> Any:
+        return Deferred([*self[:].parts, items[:]]) if type(items) is list else self.made() + _real(items)
+
+    def __radd__(self, items: Any) -> Any:
+        return Deferred([items[:], *self[:].parts]) if type(items) is list else items + self.made()
+
+    def joined(self, axis: int, is_stack: bool) -> Tensor | None:
         """None if only the real list can give it."""
-        column = self._column
-        if column is None or self._versions != [version_of(tensor) for tensor in column.pinned.values()]:
+        stacked = next((part.stacked for part in self.parts if type(part) is Column), None)
+        if stacked is None or not stacked.numel():
             return None
-        if self._is_inference != torch.is_inference_mode_enabled():
+        shape, pieces = stacked.shape[1:], []
+        if not -len(shape) - is_stack <= axis < len(shape) + is_stack:
             return None
-        stacked, count, items = column.stacked, len(column.order), self._items
-        shape = stacked.shape[1:]
-        if not -len(shape) - is_stack <= axis < len(shape) + is_stack or not stacked.numel():
-            return None
-        for item in items:
-            is_alike = type(item) in (Tensor, torch.nn.Parameter) and item.layout is torch.strided
-            if not is_alike or (item.shape, item.dtype, item.device) != (
-                shape,
-                stacked.dtype,
-                stacked.device,
-            ):
-                return None
-        if stacked.is_inference():  # In inference mode, nothing tells whether they were changed.
-            for step, tensor in column.pinned.items():
-                stacked[column.order[step]] = tensor
-        # Counted from the oldest item: those that were there, and then the launch's.
-        ages = range(len(items) + count)[:: -1 if self._at_front else 1][chosen]
-        if not ages or abs(ages.step) != 1:
-            return None
-        low, high = min(ages[0], ages[-1]), max(ages[0], ages[-1]) + 1
-        older = items[:: -1 if self._at_front else 1][low:high]
-        rows = column.order[max(low - len(items), 0) : max(high - len(items), 0)][:: ages.step]
-        parts: list[Tensor] = [item[None] for item in older[:: ages.step]]
-        parts.insert(len(parts) if ages.step > 0 else 0, along(stacked, rows))
         axis %= len(shape) + is_stack
-        if len(parts) == 1 and is_stack and not axis and self._is_used_once and not stacked.requires_grad:
-            return parts[0].clone() if rows != range(count) and rows.step > 0 else parts[0].contiguous()
-        whole = torch.cat([part.movedim(0, axis) for part in parts], axis).contiguous()
-        return whole if is_stack else standalone(whole.flatten(axis, axis + 1))
+        for part in self.parts:
+            if type(part) is Column:
+                piece = part.whole().movedim(0, axis) if axis else part.whole()
+                pieces.append(piece if is_stack else piece.flatten(axis, axis + 1))
+            elif all(type(item) in (Tensor, torch.nn.Parameter) for item in part):
+                if is_stack and any(item.shape != shape for item in part):
+                    return None
+                pieces += [item.unsqueeze(axis) for item in part] if is_stack else part
+            else:
+                return None
+        return torch.cat(pieces, axis).contiguous()
 
 
-def along(tensor: Tensor, positions: Sequence[int]) -> Tensor:
-    """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
-    if not isinstance(positions, range):
-        return tensor.index_select(0, torch.tensor(positions, device=tensor.device))
-    if positions.step < 0:
-        return along(tensor, positions[::-1]).flip(0)
-    if positions == range(len(tensor)):
-        return tensor
-    return tensor[positions.start : positions.stop : positions.step] if positions else tensor[:0]
+def _real(items: Any) -> Any:
+    return items.made() if type(items) is Deferred else items
 
 
-class _Window(NamedTuple):
-    whole: Deferred
-    chosen: Any = slice(None)
-
-    def __getitem__(self, chosen: Any) -> _Window:
-        return _Window(self.whole, chosen)
-
-
-def made(value: Any) -> Any:
-    return value.made() if type(value) is Deferred else value
-
-
-def window(value: Any) -> Any:
-    return _Window(value) if type(value) is Deferred else value
-
-
-def join(function: Any, parts: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(parts) in (Deferred, _Window):
-        whole, chosen = (parts, None) if type(parts) is Deferred else parts
+def join(function: Callable[..., Any], parts: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call whose name is that of a function that joins tensors."""
+    if type(parts) is Deferred:
         axes = [*args, *kwargs.values()] or [0]
-        is_known = any(
-            function is known for known in (torch.stack, torch.cat, torch.concat, torch.concatenate)
-        )
-        if is_known and set(kwargs) <= {"dim", "axis"} and list(map(type, axes)) == [int]:
-            result = whole.joined(chosen or slice(None), axes[0], function is torch.stack)
-            if result is not None:
-                return result
-        parts = whole.made() if chosen is None else whole.made()[chosen]
-    return function(parts, *args, **kwargs)
+        is_plain = kwargs.keys() <= {"dim", "axis"} and len(axes) == 1 and type(axes[0]) is int
+        result = None
+        if function is sum and not args and not kwargs:
+            stacked = parts.joined(0, is_stack=True)
+            result = stacked.sum(0) if stacked is not None and stacked.is_floating_point() else None
+        elif is_plain and type(function) is type(len) and function in JOINS:
+            result = parts.joined(axes[0], JOINS[function])
+        if result is not None:
+            return result
+    return function(_real(parts), *args, **kwargs)

@@ -1,6 +1,6 @@
-"""Stands in the head of a `for`. It gives the loop the items whose steps it must run itself."""
+"""Stands in the head of a loop. It gives the loop the items whose steps it must run itself."""
 
-import contextlib
+import itertools
 import sys
 import threading
 from collections import deque
@@ -11,24 +11,29 @@ from typing import Any
 import torch
 
 from anyorder._bridge import explain
-from anyorder._bridge.choice import report_plain_loop
-from anyorder._loops.iterables import Items, as_written, begun, items_in
-from anyorder._loops.numbers import NUMBERS
-from anyorder._loops.places import Variable
+from anyorder._bridge.checkpointing import as_first_run
+from anyorder._bridge.choice import forced_backend, report_plain_loop
+from anyorder._bridge.faults import UNKNOWN_TORCH
+from anyorder._loops.course import Course, Leg
+from anyorder._loops.formulas import NUMBERS
+from anyorder._loops.iterables import Endless, Items, as_written, begun, items_in
+from anyorder._loops.places import contents_of
 from anyorder._loops.resting import note_loop
 from anyorder._loops.rewriting import Site
-from anyorder._loops.trial import launch_steps
 from anyorder._loops.values import is_plain_tuple
-from anyorder._loops.verdicts import EndsShort, MayRaise, NotOverTime, Unsteady, remedy_for
+from anyorder._loops.verdicts import Leaves, MayRaise, NotOverTime, Refusal, TooSmall, Unsteady
 from anyorder._loops.watching import FEW_STEPS, is_unrolled
 from anyorder._lowering.refusal import Unfusable
+from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 from anyorder._tracing.purity.errors import with_article
 
-# The steps that may run as written before the loop is steady.
-_MOST_FIRST_STEPS = 4
+_MOST_FIRST_STEPS = 4  # So many attempts in a row may launch nothing, while the loop settles.
+_FEWEST_STEPS = 6  # No shorter loop gains, whatever its step.
+_LONGEST_REST = 1024
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
 _LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
 _NOT_OVER_TIME = "it is not over time"
+_TOO_SMALL = "it is too small to gain"
 
 
 class _Thread(threading.local):
@@ -38,22 +43,29 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def _within(steps: int | None) -> Iterator[None]:
-    outer, _thread.outer_steps = _thread.outer_steps, steps
-    try:
-        yield
-    finally:
-        _thread.outer_steps = outer
+class _Within:
+    def __init__(self, steps: int | None) -> None:
+        self._steps = steps
+
+    def __enter__(self) -> None:
+        self._outer, _thread.outer_steps = _thread.outer_steps, self._steps
+
+    def __exit__(self, *error: object) -> None:
+        _thread.outer_steps = self._outer
 
 
-def afresh() -> contextlib.AbstractContextManager[None]:
+def afresh() -> _Within:
     """What a call fuses must not depend on its caller: a checkpoint's second run has none."""
-    return _within(None)
+    return _Within(None)
 
 
 def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
-    items = items_in(iterable)
+    """For a `while`, the iterable is None."""
+    legs: list[Leg] = []
+    first_run = as_first_run(legs) if torch.is_grad_enabled() else legs
+    if first_run is legs and site.rest > 0 and _rests(site, iterable):
+        return itertools.repeat(()) if site.is_while else as_written(iterable)
+    items = Endless() if site.is_while else items_in(iterable)
     items = begun(iterable) if items is None else items
     if items is None:
         if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
@@ -62,25 +74,43 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
             _note(site, _NOT_OVER_TIME)
         elif _is_users(site):
             _note(site, _runs_over(iterable))
-    elif len(items) < 2:
+        return iterable
+    steps = len(items)
+    if first_run is not legs:
+        return _steps_again(site, items, scope, first_run) if first_run else items.after(0)
+    if steps < 2:
         _note(site, "it has fewer than two steps")
-    elif _thread.outer_steps is not None and is_unrolled(len(items), _thread.outer_steps):
+    elif _thread.outer_steps is not None and is_unrolled(steps, _thread.outer_steps):
         pass  # It belongs to that step.
-    elif (
-        site.usage.picks_layers
-        or not _may_be_a_step(items.at(0))
-        or not _seems_over_time(site, items, _MOST_FIRST_STEPS)
-    ):
+    elif steps < _FEWEST_STEPS and forced_backend() is None and not explain.recorders.get():
+        pass
+    elif site.usage.picks_layers or not _may_be_a_step(items.at(0)) or not _seems_over_time(site, items, 4):
         _note(site, _NOT_OVER_TIME)
+    elif unknown := UNKNOWN_TORCH or UNKNOWN_PYTHON:
+        _note(site, unknown)
+        report_plain_loop(unknown)
     else:
-        note_loop()
-        return _steps(site, items, scope)
-    return as_written(iterable)
+        return _steps(site, items, scope, legs)
+    return items.after(0)
+
+
+def _rests(site: Site, iterable: Any) -> bool:
+    """A loop that has never been launched, and has just failed again, is left alone for some calls."""
+    steps, has_gradients = site.rested
+    length = len(iterable) if isinstance(iterable, (range, list, tuple, Items)) else None
+    length = iterable.shape[0] if type(iterable) is torch.Tensor and iterable.ndim else length
+    is_alike = has_gradients == torch.is_grad_enabled() and (site.is_while or (length or 0) <= 2 * steps)
+    if not is_alike or forced_backend() is not None or explain.recorders.get():
+        return False
+    site.rest -= 1
+    if site.warning is not None:
+        report_plain_loop(site.warning)
+    return True
 
 
 def pass_over(site: Site, reason: str, remedy: str, scope: FunctionType) -> None:
     """For a kind of loop that is never fused. `scope` holds what it selects from."""
-    if any(isinstance(Variable(cell, "").get(), torch.Tensor) for cell in scope.__closure__ or ()):
+    if any(isinstance(contents_of(cell), torch.Tensor) for cell in scope.__closure__ or ()):
         _note(site, f"it {reason}")
         report_plain_loop(f"the loop {Unfusable(reason, remedy, site.place)}")
 
@@ -119,74 +149,92 @@ def _has_steps(site: Site, item: Any) -> bool:
     return site.usage.selects_steps or _holds_tensor(item)
 
 
-def _steps(site: Site, items: Items, scope: FunctionType) -> Iterator[Any]:
-    usage, done, is_retried = site.usage, 0, False
-    # What the last step makes may be views of each other, which a later change in place would show.
-    last_as_written = bool(usage.changed_later & (usage.assigned | usage.appended))
-    while True:
-        stop = min(len(items) - last_as_written, len(items.regular()))
-        refusal = _attempt(site, scope, items, range(done, stop))
-        if refusal is None:
-            _note(site, None)
-            with _within(stop):
-                yield from items.take(stop)
-            return
-        if isinstance(refusal, EndsShort) and not last_as_written:
-            last_as_written = True
-            continue
-        settles = refusal.settles if isinstance(refusal, Unsteady) else 0
-        if not isinstance(refusal, (Unsteady, NotOverTime, MayRaise)) and not is_retried:
-            settles, is_retried = 1, True  # The first step may only fill a cache, or make a state.
-        if not settles or done + settles > _MOST_FIRST_STEPS:
-            break
-        with _within(stop):
-            for _ in range(settles):
-                if done < len(items):
-                    yield from items.take(done, done + 1)
-                    done += 1
-    most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
-    if isinstance(refusal, NotOverTime) or not _seems_over_time(site, items, most):
-        _note(site, f"the step {refusal.reason}")
-        yield from items.after(done)
-        return
-    refusal.place, refusal.remedy = refusal.place or site.place, remedy_for(refusal)
-    reason = f"the step {refusal}"
-    _note(site, reason)
-    reason += "" if refusal.place == site.place else f", in the loop at {site.place}"
-    reason = site.warnings.setdefault(refusal.place, reason)
-    if not isinstance(refusal, MayRaise):
-        report_plain_loop(reason)
-    with _within(FEW_STEPS):
-        yield from items.after(done)
-    if isinstance(refusal, MayRaise):
-        report_plain_loop(reason)
-
-
 def _seems_over_time(site: Site, items: Items, most: int) -> bool:
     """Up to `most` numbers that select no step are sizes, axes or levels. So are any number of epochs."""
     return bool(items) and ((len(items) > most and not site.usage.trains) or _has_steps(site, items.at(0)))
 
 
-def _attempt(site: Site, scope: FunctionType, items: Items, positions: range) -> Unfusable | None:
-    if len(positions) < 2:
-        return NotOverTime("is left to run fewer than two times")
-    if not positions.start and _starts_as_none(site, scope):  # This saves a recording.
-        return Unsteady("starts with a state of None")
-    if site.usage.is_probed and torch.is_grad_enabled():
-        remedy = "differentiate with respect to the loop's inputs or its first state"
-        return Unfusable("makes a tensor with respect to which a gradient is then taken", remedy)
+def _steps(site: Site, items: Items, scope: FunctionType, legs: list[Leg]) -> Iterator[Any]:
+    course, done, launched = Course(site, scope, items), 0, 0
+    refusals: list[Refusal] = []  # Since the last launch.
+    fewest = 2 if forced_backend() else _FEWEST_STEPS - 1
+    site.warning = None
     try:
-        launch_steps(site, scope, items, positions)
-    except Unfusable as refusal:
-        refusal.__context__ = None
-        return refusal.with_traceback(None)
-    return None
+        while len(items) - done >= fewest:
+            leg = course.leg(done)
+            if leg.launched:
+                launched, refusals, site.failures, site.rest = launched + leg.launched, [], None, 0
+                _note(site, None)
+                note_loop()
+            elif leg.refusal is not None:
+                refusals.append(leg.refusal)
+                if _is_hopeless(refusals):
+                    break
+            legs.append(leg)
+            with _Within(len(items)):
+                yield from items.take(done + leg.launched, done := done + leg.launched + leg.as_written)
+        else:
+            refusals = [] if launched or not refusals or refusals[-1].kind is Unsteady else refusals
+        yield from _rest_as_written(site, items, done, launched, refusals)
+    finally:
+        if not launched:
+            _note(site, _TOO_SMALL)
+            if site.failures is not None:
+                site.failures += 1
+                site.rest = (
+                    min(4**site.failures // 16, _LONGEST_REST) if site.failures < 16 else _LONGEST_REST
+                )
+                site.rested = len(items), torch.is_grad_enabled()
 
 
-def _starts_as_none(site: Site, scope: FunctionType) -> bool:
-    states = site.usage.assigned - site.usage.set_first
-    cells = zip(scope.__code__.co_freevars, scope.__closure__ or (), strict=True)
-    return any(name in states and Variable(cell, name).get() is None for name, cell in cells)
+def _is_hopeless(refusals: list[Refusal]) -> bool:
+    """The first step may only fill a cache, or make a state. Some loops take a few more to settle."""
+    last = refusals[-1]
+    if last.is_on_one_path or issubclass(last.kind, (Unsteady, Leaves)):
+        return len(refusals) > _MOST_FIRST_STEPS
+    return (
+        issubclass(last.kind, NotOverTime)
+        or any(each == last for each in refusals[:-1])
+        or len(refusals) > _MOST_FIRST_STEPS
+    )
+
+
+def _rest_as_written(
+    site: Site, items: Items, done: int, launched: int, refusals: list[Refusal]
+) -> Iterator[Any]:
+    rest, refusal = items.after(done), refusals[-1] if refusals else None
+    if refusal is None or len(items) - done <= launched // 4:
+        with _Within(len(items) if launched else None):
+            yield from rest
+        return
+    most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
+    if issubclass(refusal.kind, NotOverTime) or not _seems_over_time(site, items, most):
+        if not launched:
+            _note(site, _TOO_SMALL if refusal.kind is TooSmall else f"the step {refusal.obstacles[0][0]}")
+        yield from rest
+        return
+    with _Within(FEW_STEPS):
+        if site.is_while:  # It may be about to end, and is then not worth a warning.
+            yield from itertools.islice(rest, max(FEW_STEPS - done, launched // 4))
+        reason, place = f"the step {refusal.in_words(site.place)}", refusal.obstacles[-1][2]
+        _note(site, reason)
+        reason += "" if place in (None, site.place) else f", in the loop at {site.place}"
+        site.warning = site.warnings.setdefault(place, reason)
+        if refusal.kind is MayRaise:
+            yield from rest
+        report_plain_loop(site.warning)
+        if refusal.kind is not MayRaise:
+            yield from rest
+
+
+def _steps_again(site: Site, items: Items, scope: FunctionType, legs: list[Leg]) -> Iterator[Any]:
+    """A checkpoint must save the same tensors again, whatever has been cached or set since its first run."""
+    course, done = Course(site, scope, items), 0
+    for first in list(legs):
+        launched = first.launched and course.leg(done, like=first).launched
+        with _Within(len(items)):
+            yield from items.take(done + launched, done := done + first.launched + first.as_written)
+    yield from items.after(done)
 
 
 def _note(site: Site, reason: str | None) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from types import BuiltinMethodType, MethodType
 from typing import Any, Protocol
 
@@ -21,13 +22,16 @@ _BACKWARDS = {reversed, type(reversed([]))}
 class Selector(Protocol):
     """Gives what stands, in a recorded step, for the item of every step."""
 
-    def item_of(self, items: Any, positions: Sequence[int]) -> Any: ...
+    def source(self) -> Any:
+        """The next of the `sources`. For a list of one number, it is that number."""
 
-    def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Any: ...
+    def item_of(self, items: Any, position: Any) -> Any: ...
+
+    def slice_of(self, tensor: Tensor, axis: int, position: Any, width: int | None) -> Any: ...
 
 
 class Items:
-    """A range, list, tuple or array, and the base of the others. `written` makes the real iterable."""
+    """A list, tuple or array, and the base of the others. `written` makes the real iterable."""
 
     def __init__(self, items: Any, written: Callable[[], Any] | None = None) -> None:
         self._items = items
@@ -40,20 +44,63 @@ class Items:
     def at(self, position: int) -> Any:
         return self._items[position]
 
-    def each(self, selector: Selector, positions: range) -> Any:
-        return selector.item_of(self._items, positions)
+    def sources(self, found: list[Any]) -> Hashable:
+        """Adds what the items come from, and gives all else that `each` depends on."""
+        found.append(self._items)
+        return None
 
-    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
+    def each(self, selector: Selector, position: Any) -> Any:
+        return selector.item_of(selector.source(), position)
+
+    def left(self, done: int) -> tuple[Items, range]:
+        """The items of the steps to come, and their positions."""
+        return self, range(done, len(self))
+
+    def take(self, start: int, stop: int) -> Iterator[Any]:
         """The items for steps that run as written. Those that no call asks for were launched."""
-        return map(self.at, range(len(self))[start:stop])
+        return map(self.at, range(start, min(stop, len(self))))
 
     def after(self, count: int) -> Iterator[Any]:
         """The rest, from the real iterable."""
         return itertools.islice(self.written(), count, None)
 
-    def regular(self) -> range:
-        """The positions of the items that are alike."""
-        return range(len(self))
+    def is_regular(self) -> bool:
+        """Whether the last item is like the others."""
+        return True
+
+
+class Start(list[int]):
+    """The first number of a range, which a plan does not depend on."""
+
+    outlives_a_recording = True
+
+
+class _Range(Items):
+    def sources(self, found: list[Any]) -> Hashable:
+        found.append(Start([self._items.start]))
+        return int(self._items.step)
+
+    def each(self, selector: Selector, position: Any) -> Any:
+        return selector.source() + position * self._items.step
+
+
+class Endless(Items):
+    """The steps of a `while`."""
+
+    def __init__(self) -> None:
+        super().__init__(range(sys.maxsize), lambda: itertools.repeat(()))
+
+    def at(self, position: int) -> Any:
+        return ()
+
+    def sources(self, found: list[Any]) -> Hashable:
+        return None
+
+    def each(self, selector: Selector, position: Any) -> Any:
+        return ()
+
+    def after(self, count: int) -> Iterator[Any]:
+        return itertools.repeat(())
 
 
 class _Pieces(Items):
@@ -72,13 +119,15 @@ class _Pieces(Items):
         start = position * self._width
         return self._items.narrow(self._axis, start, min(self._width, self._size - start))
 
-    def each(self, selector: Selector, positions: range) -> Any:
-        by = self._width or 1
-        starts = range(positions.start * by, positions.stop * by, positions.step * by)
-        return selector.select(self._items, self._axis, starts, self._width)
+    def sources(self, found: list[Any]) -> Hashable:
+        found.append(self._items)
+        return self._axis, self._width
 
-    def regular(self) -> range:
-        return range(self._size // (self._width or 1))
+    def each(self, selector: Selector, position: Any) -> Any:
+        return selector.slice_of(selector.source(), self._axis, position * (self._width or 1), self._width)
+
+    def is_regular(self) -> bool:
+        return not self._size % (self._width or 1)
 
 
 class _Zipped(Items):
@@ -88,11 +137,11 @@ class _Zipped(Items):
     def at(self, position: int) -> Any:
         return tuple([part.at(position) for part in self._items])
 
-    def each(self, selector: Selector, positions: range) -> Any:
-        return tuple([part.each(selector, positions) for part in self._items])
+    def sources(self, found: list[Any]) -> Hashable:
+        return "zip", *[part.sources(found) for part in self._items]
 
-    def regular(self) -> range:
-        return range(min(len(part.regular()) for part in self._items))
+    def each(self, selector: Selector, position: Any) -> Any:
+        return tuple([part.each(selector, position) for part in self._items])
 
 
 class _Chosen(Items):
@@ -100,16 +149,19 @@ class _Chosen(Items):
 
     def __init__(self, items: Items, chosen: range, written: Callable[[], Any] | None = None) -> None:
         super().__init__(items, written)
-        self._chosen = chosen
+        self._chosen = _Range(chosen)
 
     def __len__(self) -> int:
         return len(self._chosen)
 
     def at(self, position: int) -> Any:
-        return self._items.at(self._chosen[position])
+        return self._items.at(self._chosen.at(position))
 
-    def each(self, selector: Selector, positions: range) -> Any:
-        return self._items.each(selector, self._chosen[positions.start : positions.stop : positions.step])
+    def sources(self, found: list[Any]) -> Hashable:
+        return "chosen", self._chosen.sources(found), self._items.sources(found)
+
+    def each(self, selector: Selector, position: Any) -> Any:
+        return self._items.each(selector, self._chosen.each(selector, position))
 
 
 class _Begun(Items):
@@ -126,18 +178,22 @@ class _Begun(Items):
     def at(self, position: int) -> Any:
         return self._items.at(position) if position else self._first
 
-    def each(self, selector: Selector, positions: range) -> Any:
+    def left(self, done: int) -> tuple[Items, range]:
         left = _left_in(self.written(), set())
-        if left is None or len(left) != self._size - positions.start:
+        if left is None or len(left) != self._size - self._taken:
             raise Unfusable("advances the iterator that the loop runs over", "select by the index")
-        return left.each(selector, range(len(positions)))
+        return left, range(done - self._taken, len(left))
 
-    def take(self, start: int, stop: int | None = None) -> Iterator[Any]:
-        passed, self._taken = self._taken, self._size if stop is None else stop
-        return itertools.islice(self.written(), max(start - passed, 0), stop and stop - passed)
+    def take(self, start: int, stop: int) -> Iterator[Any]:
+        passed, self._taken = self._taken, min(stop, self._size)
+        return itertools.islice(self.written(), start - passed, stop - passed)
 
     def after(self, count: int) -> Iterator[Any]:
-        return self.take(count)
+        return itertools.islice(self.written(), count - self._taken, None)
+
+
+def _listed(items: Any) -> Items:
+    return _Range(items) if type(items) is range else Items(items)
 
 
 def _left_in(iterator: Any, seen: set[int]) -> Items | None:
@@ -156,8 +212,8 @@ def _left_in(iterator: Any, seen: set[int]) -> Items | None:
         return None
     at, everything = next(iter(state), None), range(len(sources[0]))
     if cls in _BACKWARDS:
-        return _Chosen(Items(sources[0]), everything[at::-1] if at in everything else range(0))
-    return _Chosen(Items(sources[0]), everything[at:])
+        return _Chosen(_listed(sources[0]), everything[at::-1] if at in everything else range(0))
+    return _Chosen(_listed(sources[0]), everything[at:])
 
 
 def begun(iterator: Any) -> Items | None:
@@ -170,7 +226,7 @@ def items_in(iterable: Any) -> Items | None:
         return iterable
     cls = type(iterable)
     if cls in (range, list, tuple) or (cls is np.ndarray and iterable.ndim == 1):
-        return Items(iterable)
+        return _listed(iterable)
     return _Pieces(iterable, 0, None, lambda: iterable) if _is_sliceable(iterable, 0) else None
 
 
@@ -221,14 +277,14 @@ def _enumerate(written: Any, iterable: Any, /, start: Any = 0) -> Items | None:
     items = items_in(iterable)
     if items is None or type(start) is not int:
         return None
-    return _Zipped([Items(range(start, start + 2**62)), items], written)
+    return _Zipped([_Range(range(start, start + 2**62)), items], written)
 
 
 def _reversed(written: Any, iterable: Any, /) -> Items | None:
     items = items_in(iterable)
     if items is None or isinstance(items, (_Zipped, _Chosen)) or isinstance(iterable, Tensor):
         return items_in(reversed(iterable)) if isinstance(iterable, Tensor) else None  # That is a copy.
-    return _Chosen(items, items.regular()[::-1], written) if len(items.regular()) == len(items) else None
+    return _Chosen(items, range(len(items))[::-1], written) if items.is_regular() else None
 
 
 _MAKERS: tuple[tuple[Any, Callable[..., Items | None]], ...] = (

@@ -1,70 +1,69 @@
-"""Where a step can keep something for the next. Each place can be read, set, and put back as it was."""
+"""Where a step can keep something for the next."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Callable
 from types import CellType
 from typing import Any, NamedTuple
 
 from anyorder._tracing.purity.classes import MISSING
 
 
-class Variable(NamedTuple):
-    owner: CellType
-    name: str
+class Kind(NamedTuple):
+    """`get` takes an owner and a key, and gives MISSING for nothing. `set` also takes the value."""
 
-    @property
-    def key(self) -> Hashable:
-        return id(self.owner)
-
-    def get(self) -> Any:
-        try:
-            return self.owner.cell_contents
-        except ValueError:
-            return MISSING
-
-    def set(self, value: Any) -> None:
-        if value is MISSING:
-            del self.owner.cell_contents
-        else:
-            self.owner.cell_contents = value
+    get: Callable[[Any, Any], Any]
+    set: Callable[[Any, Any, Any], None]
 
 
-class Item(NamedTuple):
-    """Of a list or a dict, which may be that of an object's attributes or of a module's buffers."""
+def contents_of(cell: CellType, _: Any = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
+
+def _set_cell(cell: CellType, _: Any, value: Any) -> None:
+    cell.cell_contents = value
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(owner, name)
+    return MISSING
+
+
+def buffers_of(module: Any) -> Any:
+    return object.__getattribute__(module, "__dict__").get("_buffers", {})
+
+
+def _set_buffer(module: Any, name: str, tensor: Any) -> None:
+    buffers_of(module)[name] = tensor
+
+
+def _refill(owner: Any, _: Any, members: Any) -> None:
+    """Another thread never sees it empty."""
+    if isinstance(owner, dict):
+        owner.update(members)
+    else:
+        for at, member in enumerate(members):
+            owner[at] = member
+
+
+VARIABLE = Kind(contents_of, _set_cell)
+ATTRIBUTE = Kind(_attribute, object.__setattr__)
+GLOBAL = Kind(lambda owner, key: dict.get(owner, key, MISSING), dict.__setitem__)
+BUFFER = Kind(lambda owner, key: buffers_of(owner).get(key, MISSING), _set_buffer)
+CONTENTS = Kind(lambda owner, _: owner, _refill)  # All the items of a list, a deque or a dict.
+
+
+class Place(NamedTuple):
+    """In a plan, the owner is its place among the values of a call."""
+
+    kind: Kind
     owner: Any
-    at: Any
-    name: str
+    key: Any
+    name: str  # In the user's words.
 
     @property
-    def key(self) -> Hashable:
-        return id(self.owner), self.at
-
-    def get(self) -> Any:
-        return self.owner.get(self.at, MISSING) if isinstance(self.owner, dict) else self.owner[self.at]
-
-    def set(self, value: Any) -> None:
-        if value is MISSING:
-            self.owner.pop(self.at, None)
-        else:
-            self.owner[self.at] = value
-
-
-class Contents(NamedTuple):
-    """Of a list or a deque whose items move, as in a delay line."""
-
-    owner: Any
-    name: str
-
-    @property
-    def key(self) -> Hashable:
-        return id(self.owner)
-
-    def get(self) -> Any:
-        return tuple(self.owner)
-
-    def set(self, value: Any) -> None:
-        self.owner.clear()
-        self.owner.extend(value)
-
-
-Location = Variable | Item | Contents
+    def address(self) -> tuple[int, Any]:
+        return id(self.owner), self.key

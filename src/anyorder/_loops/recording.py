@@ -1,87 +1,68 @@
-"""A recorder that learns a loop's carries, inputs and outputs as the step comes to them."""
+"""A recorder that learns a loop's operands, and the branches that it takes, as the step comes to them."""
 
 from __future__ import annotations
 
-import functools
+import copy
+import operator
+import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from anyorder._loops import noise
-from anyorder._loops.deferred import along
-from anyorder._loops.indexing import selects_all
-from anyorder._loops.verdicts import Learnt
-from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.tape import Entry, Kind, Leaf, Spec, mapped
-from anyorder._torch import base_of, without_torch_function
-from anyorder._tracing.recording.outside import Draws, Outside
+from anyorder import _torch
+from anyorder._bridge.choice import backend, setting
+from anyorder._bridge.explain import recorders
+from anyorder._loops import numbers
+from anyorder._loops.formulas import NUMBERS, Formulas, Origin
+from anyorder._loops.lessons import Lessons
+from anyorder._loops.numbers import Varying, computed, formula_of, new_number
+from anyorder._loops.operands import Call, Held, Numbers, Operand
+from anyorder._loops.verdicts import HOLDS_A_LOOP, Learnt, MayRaise, NotOverTime, Why
+from anyorder._lowering.program import CheckFailed, Looping, assemble
+from anyorder._lowering.refusal import ReadsValues, Unfusable
+from anyorder._lowering.tape import Entry, Kind, Leaf, Spec, Trace, mapped
+from anyorder._tracing.purity import Position
+from anyorder._tracing.recording.outside import Outside
 from anyorder._tracing.recording.proxy import Proxy
 from anyorder._tracing.recording.recorder import Recorder, check_plain_class
 
-# An inner loop is unrolled, and one that takes more calls than this is better fused by itself.
-_MOST_CALLS = 4000
+# An inner loop is unrolled, and one that takes more calls or tests than these is better fused by itself.
+_MOST_CALLS, _MOST_GUARDS = 4000, 24
 _ASK_ONLY_ITS_FORM = ("new_", "size", "dim", "numel", "__len__", "is_", "stride", "__get__")
 _GIVE_VALUES = {"new_tensor", "is_nonzero"}
 
 
-class Argument(NamedTuple):
-    """`make` takes the direction in which the launch runs, 1 or -1, and gives the operand."""
+@dataclass(eq=False)
+class Argument:
+    """A leaf of the tape, at its `entry`. A carry has its next value on each path, once that is known."""
 
     proxy: Proxy
     entry: int
-    make: Callable[[int], Tensor]
+    operand: Operand
+    nexts: Sequence[Tensor] = ()
 
 
-class Write(NamedTuple):
-    """`value` goes into `tensor[rest]`, where `rest` leaves out the axis that the index selects on."""
+class Decision(NamedTuple):
+    """A branch that was taken: on a formula, or on a tensor, which makes it a guard."""
 
-    tensor: Tensor
-    axis: int
-    positions: range
-    width: int | None
-    rest: tuple[Any, ...]
-    value: Tensor
-
-    def carry_out(self, stacked: Tensor, direction: int) -> None:
-        positions = self.positions[::direction]
-        if positions.step < 0:
-            positions, stacked = positions[::-1], stacked.flip(0)
-        is_whole = (
-            self.width is None and selects_all(self.rest) and len(positions) == self.tensor.shape[self.axis]
-        )
-        if is_whole:  # Its derivative then copies nothing.
-            self.tensor.copy_(stacked.movedim(0, self.axis))
-        else:
-            target = along(_steps_of(self.tensor, self.axis, self.width), positions)
-            target[(slice(None), *self.rest)] = stacked
-
-
-def _steps_of(tensor: Tensor, axis: int, width: int | None) -> Tensor:
-    """A view with the place of each slice first."""
-    if width is None:
-        return tensor.movedim(axis, 0) if axis else tensor
-    windows = tensor.unsqueeze(-1) if width == 1 else tensor.unfold(axis, width, 1)
-    return windows.movedim(axis, 0).movedim(-1, axis + 1)
+    condition: Any
+    truth: bool
+    position: Position
 
 
 class _Outside(Outside):
     """Notes each call, since one may read memory that the loop turns out to write."""
 
-    def __init__(self, changed: dict[int, Tensor]) -> None:
+    def __init__(self, lessons: Lessons) -> None:
         super().__init__()
         self.calls: list[tuple[str, list[Any], Any]] = []
-        self._changed = changed
-        self.draws = False  # The last call did, and so is about to be recorded.
+        self._lessons = lessons
 
     def run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        try:
-            result = super().run(function, args, kwargs)
-        except Draws:
-            self.draws = True
-            raise
+        result = super().run(function, args, kwargs)
         self.calls.append((getattr(function, "__name__", ""), [*args, *kwargs.values()], result))
         return result
 
@@ -96,209 +77,274 @@ class _Outside(Outside):
                 raise Unfusable(
                     "changes a tensor through an untracked view, such as `data`", "keep it in a variable"
                 )
-            if id(whole) not in self._changed:
-                self._changed[id(whole)] = whole
-                raise Learnt
+            if id(whole) not in self._lessons.changed:
+                raise self._lessons.change(whole)
         super().check_write(tensor)
 
 
-class LoopRecorder(Recorder):
-    """It may add to the outside tensors that are `changed` in place or `filled` by the index, by address."""
+class _FirstStep:
+    """Stands for the columns of the one step that is recorded."""
 
-    def __init__(
-        self, device: torch.device, steps: int, changed: dict[int, Tensor], filled: set[int]
-    ) -> None:
+    def __init__(self, firsts: dict[int, Any]) -> None:
+        self._firsts = firsts
+        self.derived: dict[Any, Any] = {}
+
+    def __getitem__(self, formula: int) -> list[Any]:
+        return [self._firsts[formula]]
+
+    def at(self, formula: int, step: int) -> Any:
+        return self._firsts[formula]
+
+
+class LoopRecorder(Recorder):
+    """Each path of a step is recorded onto the one tape, from the same carries and inputs.
+
+    `steps` is about how many the loop has.
+    """
+
+    def __init__(self, device: torch.device, steps: int, lessons: Lessons) -> None:
         super().__init__(device)
-        self._filled = filled
-        self._outside: _Outside = _Outside(changed)
-        self.steps, self.has_gradients, self._changed = steps, torch.is_grad_enabled(), changed
-        self.carries: list[Argument] = []
-        self.inputs: list[Argument] = []
-        self.writes: list[Write] = []
-        self.noise = noise.Noise(steps, device)
+        self._outside: _Outside = _Outside(lessons)
+        self.steps, self.has_gradients, self.lessons = steps, torch.is_grad_enabled(), lessons
+        self.formulas = Formulas()
+        self.firsts: dict[int, Any] = {}
+        self.held: list[Any] = []  # All that a plan needs of the call.
+        self.arguments: list[Argument] = []
+        self.in_place: dict[int, Argument] = {}  # By the address of the tensor.
+        self.selected: list[Tensor] = []
+        self.indices: dict[int, Callable[[], Any]] = {}  # By slot, what gives an integer input as a number.
+        self.lifted: set[int] = set()  # The formulas of outer loops' indices.
         self.reads_arrays = False
-        self.direction = 0  # That of the first tensor from which steps are selected.
-        self.in_place: list[tuple[Tensor, Proxy, Proxy]] = []  # A tensor, its carry, and what stands for it.
-        self.used_up: list[tuple[Tensor, Proxy, Proxy]] = []  # The same, where the step then replaces it.
-        # The slots of a value, and of a copy in place of a view of it.
-        self.picks: list[tuple[int, int]] = []
-        self.indices: dict[int, tuple[Tensor, Sequence[int]]] = {}  # By slot, the items of integer vectors.
-        self._selected: list[Tensor] = []
-        self._known: dict[Any, Proxy] = {}
+        self.on_write: Callable[[Argument], Any] = bool  # The step changes in place what it selected.
+        self.may_decide: Callable[[], bool] = lambda: True
+        self.decisions: list[Decision] = []
+        self.draws = 0  # From Python's generator, on this path.
+        self._forced: Sequence[bool] = ()
+        self._known: dict[Any, Any] = {}
 
     def close(self) -> None:
         super().close()
-        self.given, self.carries, self.inputs, self.writes, self.in_place = {}, [], [], [], []
-        self.used_up = []
-        self._known.clear()
+        self.arguments, self.in_place, self.selected, self.decisions, self.held = [], {}, [], [], []
+        self.indices, self._known, self.may_decide, self.on_write = {}, {}, bool, bool
+        self._outside.calls = []
+        self.firsts = {at: first for at, first in self.firsts.items() if type(first) in NUMBERS}
+
+    def begin_path(self, forced: Sequence[bool]) -> None:
+        """The first branches go as `forced`, and the others as they do at the step that is recorded."""
+        self._forced, self.decisions, self.draws = forced, [], 0
+        for tensor in list(self.lessons.changed.values()):
+            self.carry_in_place(tensor)
+
+    def rewind(self, entries: int, slots: int) -> None:
+        guards = [each.condition for each in self.decisions if type(each.condition) is Proxy]
+        if any(x.slot >= slots for x in (*guards, *[each.proxy for each in self.arguments])):
+            raise Unfusable("first reads its state inside an autograd.Function", "pass it as an argument")
+        super().rewind(entries, slots)
+
+    def hold(self, value: Any) -> int:
+        if ("held", id(value)) not in self._known:
+            self._known["held", id(value)] = len(self.held)
+            self.held.append(value)
+        return int(self._known["held", id(value)])
 
     def is_made(self, tensor: Tensor) -> bool:
         return self._outside.is_made(tensor)
 
-    def stands_for(self, tensor: Tensor) -> Tensor:
+    def is_fresh(self, tensor: Tensor) -> bool:
+        """Whether each step has another, if only another view of the same memory."""
+        calls = self._outside.calls
+        return self.is_made(tensor) or any(
+            id(tensor) in map(id, result if isinstance(result, (tuple, list)) else [result])
+            and id(tensor) not in map(id, args)
+            for _, args, result in calls
+        )
+
+    def stands_for(self, tensor: Any) -> Any:
         return self._taken_over.get(id(tensor), tensor)
 
-    def check_device(self, tensor: Tensor) -> Spec:
+    def spec_of(self, tensor: Tensor) -> Spec:
         check_plain_class(tensor)
-        with without_torch_function():
+        with _torch.without_torch_function():
             return self._freezer.spec_of(tensor)
 
-    def carry(self, start: Tensor, spec: Spec | None = None) -> Proxy:
-        if spec is None and start.device != self.device:
+    def note_selected(self, tensor: Tensor) -> None:
+        self._outside.note_read(tensor)
+        self.selected.append(tensor)
+
+    def leaf(self, spec: Spec, kind: Kind, operand: Operand) -> Argument:
+        self.arguments.append(Argument(self.argument(Leaf(spec, kind)), len(self.tape) - 1, operand))
+        return self.arguments[-1]
+
+    def kind_of(self, argument: Argument) -> Kind:
+        leaf = self.tape[argument.entry]
+        assert isinstance(leaf, Leaf)
+        return leaf.kind
+
+    def carry(self, start: Tensor, is_copied: bool = False) -> Argument:
+        if start.device != self.device:
             raise Unfusable(f"keeps a tensor on {start.device} beside a state on {self.device}")
-        proxy = self.argument(Leaf(spec or self.check_device(start), Kind.CARRY))
-        # What the launch saves must outlive a later change to the user's tensor.
-        self.carries.append(Argument(proxy, len(self.tape) - 1, lambda _: start.clone()))
-        self.starts[proxy.slot] = start
-        return proxy
+        argument = self.leaf(self.spec_of(start), Kind.CARRY, Held(self.hold(start), is_copied))
+        self.starts[argument.proxy.slot] = start
+        return argument
 
-    def _writable_carry(self, tensor: Tensor) -> tuple[Proxy, Proxy]:
-        with without_torch_function():
-            _check_writable(tensor)
-        carry = self.carry(tensor)
-        with torch.set_grad_enabled(self.has_gradients):
-            return carry, self.record(Tensor.clone, (carry,), {})
-
-    def carry_in_place(self, tensor: Tensor) -> None:
-        carry, own = self._writable_carry(tensor)
-        self._taken_over[id(tensor)], self._changed[id(tensor)] = own, tensor
-        self.in_place.append((tensor, carry, own))
-
-    def carry_to_use_up(self, tensor: Tensor) -> Proxy:
-        """For `h += x` and then `h = f(h)`. Only the first step changes this tensor."""
-        carry, own = self._writable_carry(tensor)
-        self.used_up.append((tensor, carry, own))
+    def writable(self, proxy: Proxy) -> Proxy:
+        with _torch.without_functions(), torch.set_grad_enabled(self.has_gradients):
+            own: Proxy = self.record(Tensor.clone, (proxy,), {})
+        own.is_standing_in = True
         return own
 
-    def sequence(self, spec: Spec, make: Callable[[int], Tensor]) -> Proxy:
-        proxy = self.argument(Leaf(spec, Kind.SEQUENCE))
-        self.inputs.append(Argument(proxy, len(self.tape) - 1, make))
-        return proxy
+    def carry_in_place(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.in_place:
+            check_writable(tensor)
+            with _torch.without_functions():  # The log may not have met it yet.
+                self.in_place[id(tensor)] = self.carry(tensor, is_copied=True)
+        self._taken_over[id(tensor)] = self.writable(self.in_place[id(tensor)].proxy)
+        self.lessons.changed[id(tensor)] = tensor
 
-    def numbers(self, values: Sequence[Any], dtype: torch.dtype) -> Proxy:
-        """Each step's value is a number, or a tuple of them."""
-        device, shape = self.device, (len(values[0]),) if type(values[0]) is tuple else ()
+    def given_number(self, box: list[Any]) -> Varying:
+        """The one item of the list, which may be another at the next call."""
+        return new_number(self, Origin.GIVEN, (), box[0], self.hold(box))
 
-        def make(direction: int) -> Tensor:
-            numbers = np.array(values[::direction])
-            is_whole = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-            limits = torch.iinfo(dtype) if is_whole else None
-            if numbers.dtype == object or (
-                limits and not limits.min <= numbers.min().item() <= numbers.max().item() <= limits.max
-            ):
-                raise Unfusable(f"has a number that a {dtype} tensor cannot hold")
-            return torch.from_numpy(numbers).to(dtype).to(device)
+    def drawn(self, generator: random.Random) -> Varying:
+        """What its `random()` gives."""
+        source = self.given_number(self._known.setdefault("generator", self.log.read(boxed, generator)))
+        if source.first is not generator:
+            raise Unfusable("draws from two of Python's generators", "draw from one")
+        ahead, self.draws = copy.copy(generator), self.draws + 1
+        first = [ahead.random() for _ in range(self.draws)][-1]
+        return new_number(self, Origin.DRAWN, (source.formula,), first, self.draws)
 
-        return self.sequence(Spec(shape, dtype), make)
+    def counter(self, start: Varying) -> Varying:
+        return new_number(self, Origin.COUNTER, (start.formula,), start.first)
 
-    def stacked(self, tensors: Sequence[Tensor]) -> Proxy:
-        self._selected += tensors
-        spec = self.check_device(tensors[0])
-        return self.sequence(spec, lambda direction: torch.stack(list(tensors[::direction])))
+    def tensor_of(self, number: Any, dtype: torch.dtype) -> Tensor:
+        """With no axes, or with one for a tuple of numbers."""
+        if type(number) is tuple and any(map(numbers.is_traced, number)):
+            return torch.stack([self.tensor_of(each, dtype) for each in number])
+        if numbers.is_traced(number):
+            return number.tensor.to(dtype)  # type: ignore[no-any-return]
+        if type(number) is not tuple and type(number) is not Varying:
+            return torch.tensor(number, dtype=dtype, device=self.device)
+        each = tuple([formula_of(self, x) for x in number]) if type(number) is tuple else number.formula
+        if (each, dtype) not in self._known:
+            spec = Spec((len(number),) if type(number) is tuple else (), dtype)
+            self._known[each, dtype] = self.leaf(spec, Kind.SEQUENCE, Numbers(each, dtype)).proxy
+        return self._known[each, dtype]  # type: ignore[no-any-return]
 
-    def select(self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None) -> Tensor:
-        if self.is_traced(tensor):
-            places: Tensor = self.numbers(positions, torch.int64)[None]
-            places = places if width is None else places + torch.arange(width, device=self.device)
-            picked = tensor.index_select(axis, places)
-            self.picks.append((self.slot_of(tensor), self.slot_of(picked)))
-            return picked.squeeze(axis) if width is None else picked
-        key = id(tensor), axis, positions if isinstance(positions, range) else tuple(positions), width
-        if key not in self._known:
-            self._outside.note_read(tensor)
-            self._selected.append(tensor)
-            self.direction = self.direction or (-1 if getattr(positions, "step", 1) < 0 else 1)
-            self._known[key] = self.sequence(
-                self._step_of(tensor, axis, width),
-                lambda direction: along(_steps_of(tensor, axis, width), positions[::direction]),
-            )
-            if self._known[key].spec == ((), torch.int64):
-                self.indices[self._known[key].slot] = tensor, positions
-        return self._known[key]
-
-    def _step_of(self, tensor: Tensor, axis: int, width: int | None) -> Spec:
-        shape, dtype = self.check_device(tensor)
-        assert shape is not None
-        return Spec((*shape[:axis], *([] if width is None else [width]), *shape[axis + 1 :]), dtype)
-
-    def fill(
-        self, tensor: Tensor, axis: int, positions: Sequence[int], width: int | None, rest: Any, value: Any
-    ) -> None:
-        if (
-            type(tensor) is Proxy and tensor.slot in self.starts
-        ):  # A first step made it, so it seemed a state.
-            self._filled.add(id(self.starts[tensor.slot]))
+    def pin(self, number: Varying, why: Why) -> Any:
+        first = number.first
+        if number.cls is not bool and self.lifted & self.formulas.behind(number.formula):
+            self.lessons.lifts = False
             raise Learnt
-        if self.is_traced(tensor) or self.is_made(tensor):
-            raise Unfusable("writes by the index to a tensor that it changes or makes", "use torch.where")
-        if not isinstance(positions, range) or (width or 1) > abs(positions.step):
-            raise Unfusable("writes to steps that overlap or are not evenly spaced", "append to a list")
-        if torch.is_grad_enabled() != self.has_gradients:
-            raise Unfusable("writes an output with gradients switched off or on", "use detach")
-        shape, dtype = self._step_of(tensor, axis, width)
-        with without_torch_function():
-            _check_writable(tensor)
-        if type(value) is Proxy and value.spec == (shape, dtype) and selects_all(rest):
-            own = value.clone()
+        is_same = computed(operator.eq, number, first) if first == first else computed(_is_nan, number)
+        self.formulas.required.setdefault(formula_of(self, computed(bool, is_same)), why)
+        return first
+
+    def decide(self, condition: Any) -> bool:
+        """A number's truth, or a tensor's."""
+        is_guard = type(condition) is not Varying
+        if not is_guard and numbers.is_steady(condition):
+            return bool(numbers.pinned(condition))
+        for known in self.decisions:
+            if (
+                type(known.condition) is Varying is type(condition)
+                and known.condition.formula == condition.formula
+            ):
+                return known.truth
+        if not self.may_decide() or self.samples is not None:
+            return bool(numbers.pinned(condition)) if not is_guard else _refuse_values()
+        if is_guard:
+            condition = self._guard(condition)
+        if len(self.decisions) < len(self._forced):
+            truth = self._forced[len(self.decisions)]
         else:
-            own = torch.zeros(shape or (), dtype=dtype, device=self.device)[rest].clone()
-            own[...] = value
-        self.writes.append(Write(tensor, axis, positions, width, rest, own))
+            truth = bool(self._first_value(condition) if is_guard else condition.first)
+        self.decisions.append(Decision(condition, truth, self.locate()))
+        return truth
+
+    def _guard(self, tensor: Tensor) -> Proxy:
+        if tensor.numel() != 1:
+            raise MayRaise("tests the truth of more than one value")
+        if self.device.type == "meta" or _torch.running_transforms() - {"Grad", "Jvp"}:
+            raise ReadsValues
+        if sum(type(each.condition) is Proxy for each in self.decisions) >= _MOST_GUARDS:
+            raise NotOverTime(HOLDS_A_LOOP)
+        with _torch.without_functions():
+            flag = self.record(Tensor.to, (tensor, torch.bool), {"copy": True})
+            return self.record(Tensor.reshape, (flag, ()), {})  # type: ignore[no-any-return]
+
+    def _first_value(self, proxy: Proxy) -> Any:
+        """The tape so far is run for one step, by PyTorch's own ops."""
+        carries = [each.proxy.slot for each in self.arguments if self.kind_of(each) is Kind.CARRY]
+        call = Call(self.held, _FirstStep(self.firsts), self.device)  # type: ignore[arg-type]
+        with _torch.without_functions(), torch.no_grad(), backend("eager"), setting(recorders, ()):
+            program = assemble(Trace(tuple(self.tape), None, tuple(carries), (proxy.slot,)), Looping())
+            given = self.given | {x.proxy.slot: x.operand.make(call, range(1)) for x in self.arguments}
+            put_back = program.generators(given, self.device)
+            try:
+                return program.run(given, 1, 1, self.device)[-1].item()
+            except CheckFailed as failure:
+                raise MayRaise(f"finds that {failure}") from None
+            finally:
+                put_back()
 
     def record(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(self.tape) > _MOST_CALLS:
             raise Unfusable(f"makes more than {_MOST_CALLS:,} calls of PyTorch")
-        draws, self._outside.draws = self._outside.draws, False
-        drawn = noise.respelled(self, function, args, kwargs)
-        if drawn is not NotImplemented:
-            return drawn
-        if draws and not function.__name__.endswith("_") and not kwargs.keys() & {"out", "inplace"}:
-            return self.draw(function, args, kwargs)
         result = super().record(function, args, kwargs)
         entry = self.tape[-1]
         assert isinstance(entry, Entry)
-        written = {entry.slots[position] for position in entry.call.written}
-        if written and any(proxy.slot in written for proxy in self._known.values()):
-            remedy = "compute a new tensor, and write it with one subscript, as in out[:, t] = y"
-            raise Unfusable("changes in place a step that it selected from a tensor", remedy)
-        for start in [self.starts.get(slot) for slot in sorted(written)]:
-            if start is not None:
-                self._changed[id(start)] = start
-                raise Learnt
+        for slot in sorted({entry.slots[position] for position in entry.call.written}):
+            self.indices.pop(slot, None)
+            argument = next((each for each in self.arguments if each.proxy.slot == slot), None)
+            if argument is not None and isinstance(argument.operand, Held):
+                raise self.lessons.change(self.held[argument.operand.at])
+            if argument is not None:
+                self.on_write(argument)
         return result
 
-    def draw(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Proxy:
-        """A call with no value of the step among its arguments, which is made once for each step."""
-        mapped([*args, *kwargs.values()], Tensor, self._outside.note_read)
-        mapped([*args, *kwargs.values()], Tensor, self._selected.append)
-        spec, make = self.noise.add(functools.partial(function, *args, **kwargs), kwargs.get("generator"))
-        own: Proxy = self.record(Tensor.clone, (self.sequence(spec, make),), {})
-        return own
-
     def tensors_read(self) -> list[Tensor]:
-        """All outside tensors whose values the step may depend on, but for those that it changes in place."""
-        found = [*self._selected, *[x for x in self.given.values() if isinstance(x, Tensor)]]
-        used_up = {carry.slot for _, carry, _ in self.used_up}
-        found += [x for slot, x in self.starts.items() if id(x) not in self._changed and slot not in used_up]
+        """The outside tensors whose values the step may depend on, other than by selecting their steps."""
+        found = [x for x in self.given.values() if isinstance(x, Tensor)]
+        starts = [self.held[x.operand.at] for x in self.arguments if isinstance(x.operand, Held)]
+        found += [x for x in starts if id(x) not in self.in_place]
         for name, args, result in self._outside.calls:
             is_view = isinstance(result, Tensor) and not self.is_made(result) and name not in _GIVE_VALUES
             asks_form = (
                 name.startswith(_ASK_ONLY_ITS_FORM) or name.endswith("_like")
             ) and name not in _GIVE_VALUES
             mapped(args[is_view or asks_form :], Tensor, found.append)  # An index or a fill value is read.
-        return found
+        return [x for x in found if not self.is_made(x)]
+
+
+def boxed(value: Any) -> list[Any]:
+    """A log compares a number that is read, but not one that is in a new list."""
+    return [value]
+
+
+def _is_nan(number: Any) -> bool:
+    return bool(number != number)
+
+
+def _refuse_values() -> Any:
+    raise ReadsValues
 
 
 def _whole_of(tensor: Tensor) -> Tensor:
-    base = base_of(tensor)
+    base = _torch.base_of(tensor)
     return tensor if base is None else base
 
 
-def _check_writable(tensor: Tensor) -> None:
+def is_writable(tensor: Tensor) -> bool:
     is_shared = any(
         size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
     whole = _whole_of(tensor)
     is_frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
-    if is_shared or is_frozen or (whole.requires_grad and whole.is_leaf):
-        raise Unfusable("changes in place a parameter, an input or an expanded tensor", "change a clone")
+    return not (is_shared or is_frozen or (whole.requires_grad and whole.is_leaf))
+
+
+def check_writable(tensor: Tensor) -> None:
+    with _torch.without_torch_function():
+        if not is_writable(tensor):
+            raise Unfusable("changes in place a parameter, an input or an expanded tensor", "change a clone")

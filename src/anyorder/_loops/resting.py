@@ -1,4 +1,4 @@
-"""Lets code that has no loop over time run as written, since looking for loops at each call slows it.
+"""Lets code with no loop that gains run as written, since looking for loops at each call slows it.
 
 An entry to fused code rests once two calls with like arguments have met no such loop. It looks again at every
 32nd call, in case a callee has changed, and never rests after it has met one. Nothing rests under a
@@ -29,7 +29,7 @@ thread = _Thread()
 
 
 def note_loop() -> None:
-    """Whatever runs a loop over time, fused or not, calls this. Its callers then stay awake."""
+    """Whatever launches a loop, or may do so later, calls this. Its callers then stay awake."""
     thread.loops_met += 1
 
 

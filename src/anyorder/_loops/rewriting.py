@@ -1,4 +1,4 @@
-"""Rewrites a function's tree. Each call goes through `adapt`, and each `for` through `drive`.
+"""Rewrites a function's tree. Each call goes through `adapt`, and each loop through `drive`.
 
 No variable is added, and every node keeps its position: `locals()` and tracebacks are as they were.
 """
@@ -6,16 +6,16 @@ No variable is added, and every node keeps its position: `locals()` and tracebac
 import ast
 import copy
 import functools
-from collections import Counter
-from types import CodeType
-from typing import Any, cast
+from types import CellType, CodeType
+from typing import Any, NamedTuple, cast
 
+from anyorder._loops.joins import JOINING, Joins, depth_of, is_unshared, joins_of
+from anyorder._loops.places import contents_of
 from anyorder._loops.source import Source, codes_in
 from anyorder._loops.usage import (
     SCOPES,
     Usage,
     counters_of,
-    enclosing_loops,
     mentioned,
     picks_layers,
     private_variables,
@@ -30,28 +30,66 @@ from anyorder._lowering.refusal import Place
 _RUNTIME = "\0anyorder"
 _TWIN, _ITEM = "<loop>", "<item>"
 _ITERATING = {"enumerate", "zip", "reversed", "unbind", "split", "chunk"}
-_JOINING = {"stack", "cat", "concat", "concatenate"}
+
+
+class Whole(NamedTuple):
+    """A variable whose lists are used only whole. They are its items if `depth` is 1."""
+
+    joins: Joins
+    depth: int
+    is_unshared: bool  # Nothing else refers to them.
 
 
 class Site:
-    """One `for` of a function. `deferrable` are the variables whose lists may be left unmade."""
+    """One loop of a function, and what its earlier calls have shown of where time is well spent."""
 
-    def __init__(self, source: Source, loop: ast.For, deferrable: dict[str, bool]) -> None:
-        self._source, self._loop, self.deferrable = source, loop, deferrable
+    def __init__(self, source: Source, loop: ast.For | ast.While) -> None:
+        self._source, self._loop, self.is_while = source, loop, isinstance(loop, ast.While)
         self.place = Place(source.code.co_filename, loop.lineno)
         self.function = ".".join(node.name for node in source.path if hasattr(node, "name"))
         # The first warning about each line. A later one may differ only in the shapes that it names.
         self.warnings: dict[Place | None, str] = {}
+        self.warning: str | None = None  # Of the last call.
+        self.expected = 0  # How many steps the last launch had.
+        self.failures: int | None = 0  # The calls that launched nothing, or None once one has.
+        self.rest, self.rested = (
+            0,
+            (0, False),
+        )  # The calls to leave it alone for, and their steps and grad mode.
         self._twin: CodeType | None = None
+        self._joins: dict[tuple[str, int], Joins | None] = {}
 
     @functools.cached_property
     def usage(self) -> Usage:
-        return usage_of(self._loop, self._source.path[-1], self._source.code)
+        return usage_of(self._loop, self._source.path[-1])
+
+    def whole_lists(
+        self, variables: dict[str, CellType], names: dict[str, Any], unshared: set[int]
+    ) -> dict[str, Whole]:
+        """`names` are the function's globals. `unshared` keeps the addresses that were found to be so."""
+        found = {}
+        for name in self.usage.filled:
+            cell = variables.get(name)
+            depth = None if cell is None else depth_of(contents_of(cell))
+            if cell is None or depth is None:
+                continue
+            if (name, depth) not in self._joins:
+                function = self._source.path[-1]
+                private = private_variables(function, self._source.code)
+                self._joins[name, depth] = joins_of(function, self._loop, name, depth, private)
+            joins = self._joins[name, depth]
+            if joins is not None and joins.has_its_callees(variables, names):
+                if id(contents_of(cell)) not in unshared and is_unshared(cell):
+                    unshared.add(id(contents_of(cell)))
+                found[name] = Whole(joins, depth, id(contents_of(cell)) in unshared)
+        return found
 
     def twin(self, variables: tuple[str, ...]) -> CodeType:
         """A function of the item that runs one step on the same `variables`, and says whether to go on."""
         if self._twin is None:
             function, loop = copy.copy(self._source.path[-1]), copy.deepcopy(self._loop)
+            loop.orelse = []
+            loop = _as_for(loop)
             first = [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)][:1]
             others = [name for name in mentioned([loop]) if name not in variables and name[:2] != "__"]
             loop.body = [_Twin(first).visit(statement) for statement in loop.body]
@@ -67,6 +105,17 @@ class Site:
             codes = codes_in(self._source.compiled_with(function))
             self._twin = next(code for code in codes if code.co_name == _TWIN)
         return self._twin
+
+
+def _as_for(loop: ast.For | ast.While) -> ast.For:
+    """A `while` becomes a `for` over empty tuples, which tests its condition first."""
+    if isinstance(loop, ast.For):
+        return loop
+    test = ast.If(loop.test, [ast.Pass()], [*loop.orelse, ast.Break()])
+    made = ast.For(ast.Tuple([], ast.Store()), ast.Constant(None), [test, *loop.body], [])
+    for node in (test, test.body[0], test.orelse[-1], made.target, made.iter):
+        ast.copy_location(node, loop.test)
+    return ast.copy_location(made, loop)
 
 
 class _Twin(ast.NodeTransformer):
@@ -137,27 +186,35 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, source: Source, originals: dict[ast.AST, Any]) -> None:
         self._source, self._originals = source, originals
         self.sites: list[Site] = []
-        self._deferrable = _deferrable(source)
+        self._has_loops = any(isinstance(node, (ast.For, ast.While)) for node in ast.walk(source.path[-1]))
+        joining = [node.func for node in ast.walk(source.path[-1]) if _called(node) in JOINING]  # type: ignore[attr-defined]
+        own = {*source.code.co_varnames, *source.code.co_cellvars, *source.code.co_freevars}
+        self._joiners = sorted(own.intersection(mentioned(joining)))  # As after an import in the function.
 
     def visit(self, node: Any) -> Any:
         return node if isinstance(node, SCOPES) else super().visit(node)
 
-    def visit_For(self, loop: ast.For) -> ast.For | list[ast.stmt]:
+    def visit_For(self, loop: ast.For | ast.While) -> ast.For | list[ast.stmt]:
+        head = loop.iter if isinstance(loop, ast.For) else loop.test
         if yields(loop):
-            return self._passed_over(loop, loop.iter, "yields", "collect its values in a list")
-        number, names = len(self.sites), mentioned([loop.target, *loop.body])
-        self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
+            return self._passed_over(loop, head, "yields", "collect its values in a list")
+        if isinstance(loop, ast.While) and any(
+            isinstance(x, (ast.Break, ast.Continue)) for x in walk(loop.orelse)
+        ):
+            return self._passed_over(loop, head, "has an `else` that breaks or continues", "set a flag there")
+        number, own = len(self.sites), loop.target if isinstance(loop, ast.For) else loop.test
+        names = [*mentioned([own, *loop.body]), *self._joiners]
+        self.sites.append(Site(self._source, self._originals[loop]))
         if "super" in names:
             arguments = self._source.path[-1].args
             names += [arg.arg for arg in (*arguments.posonlyargs, *arguments.args)][:1]
-        scope = _scope(names, loop.iter)
+        loop = _as_for(loop)
         iterable, loop.iter = self._iterable(loop.iter), ast.Constant(None)
         self.generic_visit(loop)
-        loop.iter = _ask("drive", iterable, ast.Constant(number), iterable, scope)
+        loop.iter = _ask("drive", head, ast.Constant(number), iterable, _scope(names, head))
         return loop
 
-    def visit_While(self, loop: ast.While) -> list[ast.stmt]:
-        return self._passed_over(loop, loop.test, "is a `while`", "write it as a `for` over a range")
+    visit_While = visit_For
 
     def _passed_over(
         self, loop: ast.For | ast.While, head: ast.expr, reason: str, remedy: str
@@ -165,7 +222,7 @@ class _Rewriter(ast.NodeTransformer):
         """It is never fused. If it steps through a tensor, the user is told so."""
         number, counters = len(self.sites), counters_of(loop)
         selected = [] if picks_layers(counters, loop) else selected_by(counters, loop)
-        self.sites.append(Site(self._source, self._originals[loop], self._deferrable))
+        self.sites.append(Site(self._source, self._originals[loop]))
         scope = _scope([node.id for node in (*selected, head) if isinstance(node, ast.Name)], head)
         notice = ast.Expr(
             _ask("pass_over", head, ast.Constant(number), *map(ast.Constant, (reason, remedy)), scope)
@@ -184,53 +241,11 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, call: ast.Call) -> ast.Call:
-        if _called(call) in _JOINING:
-            match call.args:
-                case [ast.Name(name), *_] | [ast.Subscript(ast.Name(name), ast.Slice()), *_]:
-                    if name in self._deferrable:
-                        return self._join(call)
+        if _called(call) in JOINING and call.args and self._has_loops:
+            self.generic_visit(call)
+            call.func = _ask("joining", call.func, call.func)
+            return call
         self.generic_visit(call)
         if self._originals.get(call.func) not in self._source.direct_callees:
             call.func = _ask("adapt", call.func, call.func)
         return call
-
-    def _join(self, call: ast.Call) -> ast.Call:
-        parts = call.args.pop(0)
-        self.generic_visit(call)
-        if isinstance(parts, ast.Subscript):
-            parts.value, parts.slice = _ask("window", parts, parts.value), self.visit(parts.slice)
-        call.args.insert(0, parts)
-        call.func = _ask("joining", call.func, call.func)
-        return call
-
-    def visit_Subscript(self, node: ast.Subscript) -> Any:
-        if isinstance(node.value, ast.Name) and isinstance(node.ctx, ast.Load):
-            node.slice = self.visit(node.slice)  # A list that is not yet made answers this by itself.
-            return node
-        return self.generic_visit(node)
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        is_read = isinstance(node.ctx, ast.Load)
-        return _ask("made", node, node) if is_read and node.id in self._deferrable else node
-
-
-def _deferrable(source: Source) -> dict[str, bool]:
-    """The private variables that are stacked or joined, and whether that is the one use after their loops."""
-    function = source.path[-1]
-    loops = [node for node in ast.walk(function) if isinstance(node, ast.For)]
-    if not loops:
-        return {}
-    private, looped = private_variables(function, source.code), set(walk(loops))
-    after = min(loop.lineno for loop in loops)
-    names = [node for node in ast.walk(function) if isinstance(node, ast.Name) and node not in looped]
-    uses = Counter(node.id for node in names if node.lineno > after and not isinstance(node.ctx, ast.Store))
-    found: dict[str, bool] = {}
-    for node in ast.walk(function):
-        if _called(node) in _JOINING and node.args:  # type: ignore[attr-defined]
-            parts = node.args[0]  # type: ignore[attr-defined]
-            name = getattr(parts.value if isinstance(parts, ast.Subscript) else parts, "id", None)
-            if name in private:
-                is_last = all(loop.lineno < node.lineno for loop in loops if name in mentioned([loop]))  # type: ignore[attr-defined]
-                found[name] = found.get(name, True) and is_last and uses[name] == 1
-                found[name] &= not enclosing_loops(function, node)
-    return found

@@ -1,284 +1,367 @@
-"""What one recording of a step does to the Python state round it.
+"""What a recorded step reads from, and does to, the Python state round it. No real object is touched.
 
-A place that is known to change holds proxies while the step runs, and is put back afterwards. One that
-changes unexpectedly is put back too, and noted, so that the step can be recorded again.
+The step's stores are noted here, and its reads see them. A place that it is known to set holds
+stand-ins, and a container that it is known to change is a copy or a view. Any other change is a lesson.
 """
 
 from __future__ import annotations
 
-import itertools
+import copy
+import functools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from anyorder._loops import indexing
-from anyorder._loops.growing import Growing
-from anyorder._loops.numbers import Varying, following, is_number, varying
-from anyorder._loops.places import Contents, Item, Location, Variable
+from anyorder._loops import numbers, places
+from anyorder._loops.formulas import NUMBERS
+from anyorder._loops.grown import Grown, Growth
+from anyorder._loops.lessons import Name
+from anyorder._loops.numbers import EXACT, Varying
+from anyorder._loops.operands import Numbers
+from anyorder._loops.places import ATTRIBUTE, BUFFER, CONTENTS, GLOBAL, VARIABLE, Place
+from anyorder._loops.recording import Argument, LoopRecorder
+from anyorder._loops.tables import ListView, Tables
 from anyorder._loops.usage import Usage
-from anyorder._loops.values import Trees, changes_form
-from anyorder._loops.verdicts import WITHOUT_CHANGE, Learnt, Unsteady, reads_what_it_writes
-from anyorder._tracing.purity import OutsideStores
+from anyorder._loops.values import MOST_MEMBERS, Branch, container, keys_of, member_at
+from anyorder._loops.verdicts import Learnt
+from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.tape import Kind, Spec
+from anyorder._tracing.purity import OutsideStores, Watcher
 from anyorder._tracing.purity.classes import MISSING
 from anyorder._tracing.purity.errors import with_article
 from anyorder._tracing.purity.inert import ATOMS
-from anyorder._tracing.purity.iteration import items_of
 from anyorder._tracing.recording.proxy import Proxy
 
-if TYPE_CHECKING:
-    from anyorder._loops.watching import LoopWatcher
-
-_NEVER_WITH_KEYWORDS = {"append", "appendleft", "extend", "insert", "pop", "popleft", "rotate", "__setitem__"}
-_MOST_LAYERS = 32
+COPIED = (list, deque, dict, OrderedDict, defaultdict)
+_MOST_DEPTH = 8  # Deeper than any state, and an end for one that holds itself.
 
 
-@dataclass
-class Lessons:
-    """What is known of a step. A leaf is named by its place's key and its number among the leaves there."""
+class Entered(NamedTuple):
+    """What stands for the contents of a place when a step begins."""
 
-    places: dict[Hashable, Location] = field(default_factory=dict)
-    growing: dict[int, list[Any]] = field(default_factory=dict)
-    at_front: set[int] = field(default_factory=set)  # The lists that grow there.
-    rates: dict[int, int] = field(default_factory=dict)
-    changed: dict[int, Tensor] = field(default_factory=dict)  # In place.
-    filled: set[int] = field(default_factory=set)  # The tensors that are written by the index.
-    whole: set[int] = field(default_factory=set)  # The objects that are changed, and so cannot be copied.
-    counters: dict[tuple[Hashable, int], Sequence[Any]] = field(default_factory=dict)
-    fixed: set[tuple[Hashable, int]] = field(default_factory=set)  # Tensors that are passed on as they came.
-    used_up: set[tuple[Hashable, int]] = field(default_factory=set)  # Those changed in place, then replaced.
+    place: Place
+    template: Any
 
-    def expect(self, variables: dict[str, CellType], usage: Usage) -> None:
-        """What the loop's text suggests, which saves a recording."""
-        for name, cell in variables.items():
-            place = Variable(cell, name)
-            value = place.get()
-            if name in usage.assigned:
-                self.places[place.key] = place
-            if type(value) is not list or name in usage.joined:
-                continue
-            if name in usage.appended or name in usage.augmented:
-                self.growing[id(value)] = value
-                self.whole.add(id(value))
-            elif name in usage.item_set and name not in usage.assigned and len(value) <= _MOST_LAYERS:
-                items = [Item(value, at, f"{name}[{at}]") for at in range(len(value))]
-                self.places |= {item.key: item for item in items}
-                self.whole.add(id(value))
+
+class Namespace:
+    """Stands for the dict behind attributes or globals that the step sets. It lacks what was set."""
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise Unfusable("reads the dict of the attributes that it sets", "read them as attributes")
+
+    __getitem__ = __iter__ = __len__ = refuse
+
+
+class StandIns(dict[int, Any]):
+    """By a container's address. Each is made at its first use, when the log knows the real one."""
+
+    def __init__(self, real: dict[int, Any], make: Callable[[Any], Any]) -> None:
+        super().__init__(real)
+        self.made: dict[int, Any] = {}
+        self._make = make
+
+    def __getitem__(self, address: int) -> Any:
+        if address not in self.made:
+            self.made[address] = self._make(super().__getitem__(address))
+        return self.made[address]
+
+    def get(self, address: int, default: Any = None) -> Any:
+        return self[address] if address in self else default  # noqa: SIM401
+
+
+def _boxed(read: Callable[..., Any], *args: Any) -> list[Any]:
+    return [read(*args)]
+
+
+def _class_of(read: Callable[..., Any], *args: Any) -> type:
+    return type(read(*args))
+
+
+def _options_of(items: Any) -> Any:
+    return getattr(items, "maxlen", None), getattr(items, "default_factory", None) in (None, list, int, float)
 
 
 class State(OutsideStores):
-    def __init__(self, watcher: LoopWatcher, lessons: Lessons, usage: Usage) -> None:
+    """`names` are those of the loop's own variables, by the address of their cells."""
+
+    def __init__(
+        self, watcher: Watcher, recorder: LoopRecorder, tables: Tables, usage: Usage, names: dict[int, str]
+    ) -> None:
         super().__init__(watcher.host.is_traced, watcher.log)
-        self._watcher, self._recorder, self._lessons, self._usage = watcher, watcher.recorder, lessons, usage
-        self.trees = Trees(lessons.whole, watcher.owns)
+        self._watcher, self._recorder, self._tables = watcher, recorder, tables
+        self._lessons, self._usage, self._names = recorder.lessons, usage, names
         self.has_learnt = False
-        self.before: dict[Hashable, tuple[Location, Any]] = {}  # Of each place that was read or set.
-        self.after: dict[Hashable, Any] = {}
-        self.entering: dict[Hashable, Any] = {}  # Of each place that may have been read before it was set.
-        self.leaving: dict[int, Tensor] = {}  # By the slot of its carry.
-        self._replaced: list[int] = []  # The tensors that seemed to be changed by every step.
+        self.unlearnt: list[int] = []  # Objects that only the first step changes.
+        self.entered: dict[Hashable, Entered] = {}
+        self.carries: dict[int, Argument] = {}  # By the address of what stands for each in a template.
+        self.stores: dict[Hashable, tuple[Place, Any]] = {}  # Of the path that is being recorded.
+        self.early: set[Hashable] = set()  # Those that come before any guard.
+        self.originals: dict[int, tuple[Any, Any]] = {}  # By the address of each copy: it, and the real one.
+        self._templates: dict[int, Any] = {}  # Of the copies that the step may not change.
+        self._seen: set[Hashable] = set()  # The places whose real contents the step has read.
+        self._lifted: dict[int, Varying] = {}
+        self._namespaces: dict[int, tuple[Callable[..., None], Any]] = {}
+        self._own: dict[Hashable, Any] = {}
 
-    def install(self) -> None:
-        for tensor in list(self._lessons.changed.values()):
-            self._recorder.carry_in_place(tensor)
-        for items in self._lessons.growing.values():
-            self._watcher.stand_ins[id(items)] = self._growing(items)
-        for place in self._lessons.places.values():
-            if not isinstance(place, Variable):
-                self._enter(place)
-            if isinstance(place, Contents):
-                self._watcher.adopt(place.owner)
-
-    def restore(self) -> None:
-        for key, (place, value) in self.before.items():
-            self.after[key] = place.get()
-            place.set(value)
-
-    def _growing(self, items: Any) -> Growing:
-        rate, enter = self._lessons.rates.get(id(items), 1), self._proxies_for
-        growing = Growing(
-            items, self._recorder.steps, rate, lambda age, item: enter((id(items), "age", age), item)
+    def begin_path(self) -> None:
+        lessons = self._lessons
+        self.stores, self.early, self._own = {}, set(), {}
+        self._watcher.stand_ins = StandIns(
+            lessons.namespaces | lessons.copied | lessons.tables, self._stand_in
         )
-        return growing.grow((), at_front=True) if id(items) in self._lessons.at_front else growing
 
-    def _enter(self, place: Location) -> None:
-        value = place.get()
-        self.before[place.key] = place, value
-        name = place.name if isinstance(place, Variable) else None
+    def _stand_in(self, real: Any) -> Any:
+        if id(real) in self._lessons.tables:
+            return ListView(self._tables.of_list(real))
+        if id(real) not in self._lessons.copied:
+            return Namespace()
+        place, keys = Place(CONTENTS, real, None, f"the items of {with_article(real)}"), keys_of(real)
+        if keys is None:
+            raise Unfusable(
+                f"changes {with_article(real)} that has over {MOST_MEMBERS} items, or keys that are objects",
+                "keep the state in a tensor",
+            )
+        if place.address not in self.entered:
+            if not self._log.same(_options_of, real)[1]:
+                self._log.spoil("changes a defaultdict")
+            members = self._members((place.address,), real, 0)
+            self.entered[place.address] = Entered(place, Branch(type(real), keys, members))
+        own = self._watcher.adopt(copy.copy(real))
+        members = list(map(self._value_of, self.entered[place.address].template.members))
+        CONTENTS.set(own, None, container(type(real), keys, members))
+        self.originals[id(own)], self.stores[place.address] = (own, real), (place, own)
+        return own
+
+    # Reads.
+
+    def _contents(self, place: Place) -> Any:
+        """MISSING if the real object is to be asked."""
+        address = place.address
+        if address in self.stores:
+            return self.stores[address][1]
+        if address not in self._lessons.places:
+            self._seen.add(address)
+            return MISSING
+        if address not in self.entered:
+            self.entered[address] = Entered(place, self._enter_place(place))
+        if address not in self._own:
+            self._own[address] = self._value_of(self.entered[address].template)
+        return self._own[address]
+
+    def _enter_place(self, place: Place) -> Any:
+        name, value = self._names.get(id(place.owner)), place.kind.get(place.owner, place.key)
         is_augmented, is_joined = name in self._usage.augmented, name in self._usage.joined
-        if is_augmented and type(value) is Tensor and id(value) not in self._lessons.changed:
-            self._recorder.carry_in_place(value)
-        if (type(value) is tuple and (is_augmented or is_joined)) or (type(value) is list and is_joined):
-            value = self._growing(value)
-            value.facts.add("rebound")
-        else:
-            value = self._proxies_for(place.key, value)
-        self.entering[place.key] = value
-        place.set(value)
+        is_lengthened = (type(value) is tuple and is_augmented) or (
+            type(value) in (tuple, list) and is_joined
+        )
+        if is_lengthened and place.address not in self._lessons.plain:
+            value = self._log.read(place.kind.get, place.owner, place.key)
+            return ListView(self._tables.of_list(value, place.address), 0)
+        return self._enter((place.address,), place.name, place.kind.get, (place.owner, place.key), 0)
 
-    def _proxies_for(self, key: Hashable, value: Any) -> Any:
-        lessons, numbers = self._lessons, itertools.count()
+    def _members(self, name: Name, value: Any, depth: int) -> list[Any]:
+        keys = self._log.same(keys_of, value)
+        return [self._enter((*name, key), "its state", member_at, (value, key), depth + 1) for key in keys]
 
-        def stand_in(leaf: Any) -> Any:
-            name = key, next(numbers)
-            if name in lessons.counters:
-                return varying(lessons.counters[name])
-            is_known = id(leaf) in lessons.changed or id(leaf) in lessons.filled or name in lessons.fixed
-            if is_known or not issubclass(type(leaf), Tensor):
-                return leaf
-            return (self._recorder.carry_to_use_up if name in lessons.used_up else self._recorder.carry)(leaf)
+    def _enter(
+        self, name: Name, words: str, read: Callable[..., Any], args: tuple[Any, ...], depth: int
+    ) -> Any:
+        """A template, with a stand-in for each tensor and number that may change."""
+        lessons, recorder, log = self._lessons, self._recorder, self._log
+        if type(read(*args)) in NUMBERS and name not in lessons.fixed:
+            log.same(functools.partial(_class_of, read), *args)
+            return self._number(name, recorder.given_number(log.read(functools.partial(_boxed, read), *args)))
+        value = log.read(read, *args)
+        if name in lessons.fixed or id(value) in lessons.changed or id(value) in lessons.filled:
+            return value
+        if issubclass(type(value), Tensor):
+            if name in lessons.grown:
+                return Grown(Growth(recorder, value, lessons.grown[name], words))
+            argument = recorder.carry(value, is_copied=False)
+            self.carries[id(argument.proxy)] = argument
+            return _UsedUp(argument.proxy) if name in lessons.used_up else argument.proxy
+        keys = None if depth > _MOST_DEPTH or lessons.has_identity(value) else keys_of(value)
+        if keys is None or type(value) in (deque, defaultdict):
+            return value
+        branch = Branch(type(value), keys, self._members(name, value, depth))
+        self.originals[id(branch)] = branch, value if name not in lessons.used_up else None
+        return branch
 
-        return self.trees.replaced(value, stand_in, notes=True)
+    def _number(self, name: Name, start: Varying) -> Varying:
+        recorder = self._recorder
+        if name not in self._lessons.traced:
+            return recorder.counter(start)
+        if start.cls not in EXACT or recorder.device.type == "mps":
+            raise Unfusable("keeps a Python number that depends on its tensors", "keep it as a tensor")
+        dtype = EXACT[start.cls]
+        argument = recorder.leaf(Spec((), dtype), Kind.CARRY, Numbers(start.formula, dtype, is_start=True))
+        number = Varying(recorder, start.cls, None, argument.proxy)
+        self.carries[id(number)] = argument
+        return number
 
-    def read_attribute(self, owner: object, name: str) -> Any:
-        return MISSING
+    def _value_of(self, template: Any) -> Any:
+        """What one path gets. It has its own copy of whatever it may change in place."""
+        if type(template) is _UsedUp:
+            return self._recorder.writable(template.proxy)
+        if type(template) is not Branch:
+            return template
+        value = container(template.cls, template.keys, list(map(self._value_of, template.members)))
+        real = self.originals[id(template)][1]
+        if real is None:
+            return self._watcher.adopt(value)
+        if template.cls is not tuple or value:  # There is only one empty tuple.
+            self._log.own(value)
+            if template.cls not in (tuple, list) and hasattr(value, "__dict__"):
+                self._log.own(vars(value))
+            self.originals[id(value)] = value, real
+            if not any(type(member) is _UsedUp for member in template.members):
+                self._templates[id(value)] = template
+        return value
 
     def read_cell(self, cell: CellType) -> Any:
-        if id(cell) in self._lessons.places and id(cell) not in self.before:
-            self._enter(self._lessons.places[id(cell)])
-        return cell.cell_contents
+        name = self._names.get(id(cell))
+        value = (
+            MISSING
+            if self._watcher.owns(cell)
+            else self._contents(Place(VARIABLE, cell, None, name or "a variable"))
+        )
+        if value is not MISSING:
+            return value
+        if name in self._usage.outer and self._lessons.lifts and type(places.contents_of(cell)) is int:
+            if id(cell) not in self._lifted:
+                box = self._log.read(functools.partial(_boxed, places.contents_of), cell)
+                self._log.same(functools.partial(_class_of, places.contents_of), cell)
+                self._lifted[id(cell)] = number = self._recorder.given_number(box)
+                self._recorder.lifted.add(number.formula)
+            return self._lifted[id(cell)]
+        return super().read_cell(cell)
+
+    def read_global(self, namespace: dict[str, Any], name: str) -> Any:
+        return self._contents(Place(GLOBAL, namespace, name, name))
+
+    def read_attribute(self, owner: object, name: str) -> Any:
+        if self._watcher.owns(owner) or not type(owner).__dictoffset__:
+            return self._contents(_attribute(ATTRIBUTE, owner, name))
+        state = object.__getattribute__(owner, "__dict__")
+        if id(state) in self._lessons.copied:
+            raise Unfusable("changes the dict of an object's attributes", "set them as attributes")
+        if name == "_buffers" and isinstance(owner, torch.nn.Module):
+            self._namespaces[id(state.get(name))] = self._write_to_buffers, owner
+        is_buffer = (
+            isinstance(owner, torch.nn.Module) and name in state.get("_buffers", ()) and name not in state
+        )
+        return self._contents(_attribute(BUFFER if is_buffer else ATTRIBUTE, owner, name))
+
+    # Stores.
 
     def write_cell(self, cell: CellType, name: str, value: Any) -> None:
-        self._set(Variable(cell, name), value)
+        self._set(Place(VARIABLE, cell, None, name), value)
 
     def write_global(self, namespace: dict[str, Any], name: str, value: Any) -> None:
-        self._set(Item(namespace, name, name), value)
+        self._set(Place(GLOBAL, namespace, name, name), value, namespace)
 
     def write_attribute(self, owner: object, name: str, value: Any) -> None:
-        self._changes(owner)
-        is_slot = type(self._watcher.classes[type(owner)][name]).__name__ == "member_descriptor"
-        if is_slot or self._is_traced(owner):
+        if self._is_traced(owner):
             raise self.refusal_to_set(owner, name)
-        self._set(Item(object.__getattribute__(owner, "__dict__"), name, f"the attribute {name!r}"), value)
+        real = self.originals.get(id(owner), (None, owner))[1]
+        if id(real) not in self._lessons.records:
+            self._lessons.records.add(id(real))
+            if any(each is real for _, each in self.originals.values()):
+                raise Learnt
+        state = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
+        self._set(_attribute(ATTRIBUTE, owner, name), value, state)
 
     def write_buffer(self, module: torch.nn.Module, buffers: dict[str, Any], name: str, value: Any) -> None:
-        self._set(Item(buffers, name, f"the buffer {name!r}"), value)
+        self._set(_attribute(BUFFER, module, name), value, buffers)
 
-    def _changes(self, owner: object) -> None:
-        _, original = self.trees.originals.get(id(owner), (None, owner))
-        self.has_learnt |= id(original) not in self._lessons.whole
-        self._lessons.whole.add(id(original))
-        if original is not owner:
-            raise Learnt
+    def _write_to_buffers(self, module: torch.nn.Module, name: str, value: Any) -> None:
+        buffers = places.buffers_of(module)
+        if self._log.item(buffers, name) is MISSING:
+            raise self.refusal_to_set(module, name)
+        self.write_buffer(module, buffers, name, value)
 
-    def _set(self, place: Location, value: Any) -> None:
-        if place.key not in self._lessons.places:
-            if place.get() is value:
-                return
-            self._lessons.places[place.key], self.has_learnt = place, True
-        self.before.setdefault(place.key, (place, place.get()))
-        place.set(value)
+    def _set(self, place: Place, value: Any, namespace: Any = None) -> None:
+        lessons, address = self._lessons, place.address
+        if address not in lessons.places:
+            if address in self._seen and place.kind.get(place.owner, place.key) is value:
+                return  # As in `self.mask = self.mask.to(device)`.
+            lessons.places.add(address)
+            self.has_learnt |= address in self._seen
+        if namespace is not None and id(namespace) not in lessons.namespaces:
+            lessons.namespaces[id(namespace)] = namespace
+            dict.__setitem__(self._watcher.stand_ins, id(namespace), namespace)
+            self.has_learnt |= (id(place.owner), "__dict__") in self._seen or id(
+                namespace
+            ) in self._namespaces
+        self.stores[address] = place, value
+        if all(type(each.condition) is Varying for each in self._recorder.decisions):
+            self.early.add(address)
 
     def change(self, owner: Any, method: str, args: tuple[Any, ...]) -> Any:
-        cls, lessons = type(owner), self._lessons
-        has_key = cls in (dict, OrderedDict, defaultdict) and args and type(args[0]) in ATOMS
-        if has_key and method == "setdefault" and len(args) == 2 and args[0] in owner:
-            return owner[args[0]]
-        if has_key and method == "__setitem__":
-            self._changes(owner)
-            return self._set(Item(owner, args[0], f"the item {args[0]!r}"), args[1])
-        if cls not in (list, deque) or method not in {*_NEVER_WITH_KEYWORDS, "__iadd__", "__delitem__"}:
-            raise self.refusal_to_change(owner, method)
-        self._changes(owner)
-        has_places = any(type(place) is Item and place.owner is owner for place in lessons.places.values())
-        index = args[0] if method in ("insert", "__setitem__") and len(args) == 2 else None
-        if cls is list and not has_places:
-            if method in ("append", "extend", "__iadd__") and len(args) == 1:
-                self._stand_in(owner).grow(args if method == "append" else items_of(self._watcher, args[0]))
-                return owner if method == "__iadd__" else None
-            if method == "insert" and type(index) is int and index == 0:
-                if id(owner) not in lessons.at_front:
-                    lessons.at_front.add(id(owner))
-                    raise Learnt
-                self._stand_in(owner).grow(args[1:], at_front=True)
+        """The first change to a container only teaches how to stand for it."""
+        lessons, cls = self._lessons, type(owner)
+        has_key = bool(args) and type(args[0]) in ATOMS
+        if cls is set and has_key and method in ("add", "discard"):
+            if self._log.read(set.__contains__, owner, args[0]) == (method == "add"):
                 return None
-        if method == "__setitem__" and type(index) is Varying:
-            if cls is not list or has_places:
-                raise reads_what_it_writes()
-            positions = indexing.positions_in(len(owner), indexing.whole_numbers(index))
-            return self._stand_in(owner).fill(positions, args[1])
-        is_item = method == "__setitem__" and type(index) is int and -len(owner) <= index < len(owner)
-        if cls is list and is_item and id(owner) not in lessons.growing:
-            return self._set(Item(owner, index % len(owner), f"item {index} of a list"), args[1])  # type: ignore[operator]
-        lessons.growing.pop(id(owner), None)
-        lessons.places = {key: place for key, place in lessons.places.items() if place.owner is not owner}
-        lessons.places[id(owner)] = Contents(owner, f"the items of {with_article(owner)}")
-        raise Learnt
+        elif cls in COPIED[2:] and has_key and method == "setdefault":
+            if (value := self._log.item(owner, args[0])) is not MISSING:
+                return value
+        elif id(owner) in self._namespaces and has_key and method == "__setitem__":
+            write, module = self._namespaces[id(owner)]
+            return write(module, *args)
+        if cls not in COPIED or id(owner) in lessons.namespaces:
+            raise self.refusal_to_change(owner, method)
+        real = self.originals.get(id(owner), (None, owner))[1]
+        is_filled = method == "__setitem__" and type(args[0]) is Varying and not numbers.is_steady(args[0])
+        if cls is list and (is_filled or method in ("append", "extend", "__iadd__", "insert")):
+            lessons.tables[id(real)] = real
+            raise Learnt
+        raise lessons.copy(real)
 
-    def _stand_in(self, items: list[Any]) -> Growing:
-        if id(items) not in self._lessons.growing:
-            self._lessons.growing[id(items)], self.has_learnt = items, True
-            self._watcher.stand_ins[id(items)] = self._growing(items)
-        growing: Growing = self._watcher.stand_ins[id(items)]
-        return growing
+    # What a path leaves.
 
-    def settle(self) -> list[tuple[Growing, Location | None]]:
-        """Checks that the step leaves the state as the next expects it. Returns the lists that grow."""
-        grown: list[tuple[Growing, Location | None]] = [
-            (each, None) for each in self._watcher.stand_ins.values()
-        ]
-        for key, old in self.entering.items():
-            place, new = self.before[key][0], self.after[key]
-            if type(old) is not Growing:
-                self._match(key, place.name, old, new)
-            elif type(new) is Growing and new.facts is old.facts and id(old.items) not in self._lessons.whole:
-                grown.append((new, place))
-            else:
-                raise Unsteady(f"replaces {place.name}, which it also adds to")
-        for growing, _ in grown:
-            items = [*growing.added[::-1], *growing.newest]
-            for age, old in enumerate(growing.newest):
-                self._match((id(growing.items), "age", age), "the last item of a list", old, items[age])
-            if "counted" in growing.facts and growing.rate != len(growing.added):
-                self._lessons.rates[id(growing.items)], self.has_learnt = len(growing.added), True
-        for address in self._replaced:
-            self._lessons.changed.pop(address, None)
-        if any(id(items) in self._lessons.whole for items in self._watcher.sources):
-            raise reads_what_it_writes()
-        return grown
+    def template_of(self, value: Any, done: dict[int, Any], depth: int = 0) -> Any:
+        """Only what the step made is taken apart. A tensor that it changes in place is the real one."""
+        recorder, cls = self._recorder, type(value)
+        if issubclass(cls, Tensor):
+            for argument in recorder.in_place.values():
+                real = recorder.held[argument.operand[0]]
+                if value is real or value is recorder.stands_for(real):
+                    return real
+            return recorder.stands_for(value)
+        if id(value) in self._templates:
+            return self._templates[id(value)]
+        if depth and id(value) in self.originals and self._lessons.has_identity(self.originals[id(value)][1]):
+            return self.originals[id(value)][1]
+        is_own = self._watcher.owns(value) or issubclass(cls, tuple) or id(value) in self.originals
+        keys = keys_of(value) if is_own and depth <= _MOST_DEPTH else None
+        if keys is None:
+            return value
+        if id(value) not in done:
+            self._log.open(value) if issubclass(cls, tuple) else None
+            members = [self.template_of(member_at(value, key), done, depth + 1) for key in keys]
+            done[id(value)] = Branch(cls, keys, members)
+        return done[id(value)]
 
-    def _match(self, key: Hashable, name: str, entering: Any, leaving: Any) -> None:
-        for number, (old, new) in enumerate(self.trees.pairs(entering, leaving, name)):
-            new = self.known_as(new)
-            if type(old) is Proxy:
-                if not issubclass(type(new), Tensor) or id(new) in self._lessons.changed:
-                    raise changes_form(name, old, new)
-                if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
-                    raise changes_form(name, old, new)
-                if new is old:
-                    self._lessons.fixed.add((key, number))
-                    self.has_learnt = True
-                self.leaving[old.slot] = new
-            elif is_number(old) and is_number(new):
-                self._match_numbers((key, number), old, new)
-            elif old is not new and not (type(old) is type(new) and type(old) in ATOMS and old == new):
-                if id(old) in self._lessons.changed:
-                    if (key, number) in self._lessons.used_up:
-                        raise Unsteady(f"changes {name} in place and also replaces it", WITHOUT_CHANGE)
-                    self._lessons.used_up.add((key, number))
-                    self._replaced.append(id(old))
-                    self.has_learnt = True
-                    continue
-                raise changes_form(name, old, new)
+    def is_as_entered(self, branch: Branch) -> bool:
+        """Whether it stands for a container that an earlier step made."""
+        return id(branch) in self.originals
 
-    def _match_numbers(self, name: tuple[Hashable, int], old: Any, new: Any) -> None:
-        steps = self._recorder.steps
-        if type(old) is not Varying and type(new) is type(old) and repr(old) == repr(new):
-            return
-        olds, news = [list(x.at_each_step) if type(x) is Varying else [x] * steps for x in (old, new)]
-        if olds[1:] != news[:-1] or list(map(type, olds[1:])) != list(map(type, news[:-1])):
-            guess = following(olds[0], old, new, steps)
-            if len(set(map(type, guess))) > 1 or guess == olds:
-                raise Unsteady("changes the type of a number that it keeps")
-            self._lessons.counters[name], self.has_learnt = guess, True
 
-    def known_as(self, leaf: Any) -> Any:
-        """An outside tensor that is changed in place is itself. One of the step's making is its proxy."""
-        for tensor, _, own in self._recorder.in_place:
-            if leaf is own or leaf is tensor:
-                return tensor
-        return self._recorder.stands_for(leaf)
+class _UsedUp(NamedTuple):
+    """A carry that the step changes in place, and then replaces: `h += x`, and then `h = f(h)`."""
+
+    proxy: Proxy
+
+
+def carry_in(leaf: Any) -> Any:
+    return leaf.proxy if type(leaf) is _UsedUp else leaf
+
+
+def _attribute(kind: places.Kind, owner: Any, name: str) -> Place:
+    return Place(kind, owner, name, f"the attribute {name!r}")

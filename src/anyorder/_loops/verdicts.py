@@ -1,26 +1,33 @@
 """The refusals after which a loop goes on in a way of its own."""
 
-import re
+from __future__ import annotations
 
-from anyorder._lowering.refusal import Unfusable
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anyorder._lowering.refusal import Place, Unfusable
+from anyorder._tracing.purity import Position, place_of
 
 WITHOUT_CHANGE = "write h = h + x for h += x"
+HOLDS_A_LOOP = "holds a longer loop"
 
 
 class NotOverTime(Unfusable):
     """There is nothing to gain, and nothing to warn of."""
 
 
+class TooSmall(NotOverTime):
+    def __init__(self) -> None:
+        super().__init__("is too small to gain")
+
+
+class Leaves(NotOverTime):
+    """The step breaks or returns."""
+
+
 class Unsteady(Unfusable):
-    """This step differs from the later ones. Those from `settles` steps on may be alike."""
-
-    def __init__(self, reason: str, remedy: str | None = None, settles: int = 1) -> None:
-        super().__init__(reason, remedy)
-        self.settles = settles
-
-
-class EndsShort(Unfusable):
-    """Only the last step differs, since its slice is shorter."""
+    """This step differs from the next. The later ones may be alike."""
 
 
 class MayRaise(Unfusable):
@@ -34,12 +41,61 @@ class Learnt(Unfusable):
         super().__init__("changes too much to be followed", "keep its state in local variables")
 
 
-def remedy_for(refusal: Unfusable) -> str:
+class Why(NamedTuple):
+    """What a step does that the recorded one did not. It becomes a refusal if that goes on happening."""
+
+    reason: str
+    remedy: str | None = None
+    position: Position = None
+    kind: type[Unfusable] = Unsteady
+
+    def refusal(self) -> Unfusable:
+        return self.kind(self.reason, self.remedy, self.position and place_of(self.position))
+
+
+class Refusal(NamedTuple):
+    """One that can be kept: it holds no frame. Each obstacle is a reason, a remedy and a place."""
+
+    kind: type[Unfusable]
+    obstacles: tuple[tuple[str, str | None, Place | None], ...]
+    is_on_one_path: bool = False  # Other steps may take another branch before they come to it.
+
+    @staticmethod
+    def of(found: Sequence[Unfusable], places: Sequence[Any] = (), is_on_one_path: bool = False) -> Refusal:
+        pairs = zip(found, places or [each.place for each in found], strict=True)
+        obstacles = dict.fromkeys([(each.reason, each.remedy, place) for each, place in pairs])
+        return Refusal(type(found[-1]), tuple(obstacles), is_on_one_path)
+
+    def in_words(self, loop: Place) -> str:
+        """Completes "the step ..."."""
+        told = [
+            Unfusable(reason, _for_a_loop(remedy), place or loop) for reason, remedy, place in self.obstacles
+        ]
+        return "; and it ".join(map(str, told))
+
+
+def _for_a_loop(remedy: str | None) -> str:
     """Some refusals are shared with `scan`, and speak of its arguments, which a loop does not have."""
-    if refusal.remedy is None or re.search(r"\b(xs|ys|carry|part of y)\b", refusal.remedy):
+    if remedy is None or re.search(r"\b(xs|ys|carry|part of y|in y)\b", remedy):
         return "write that in another way, or do it before or after the loop"
-    return refusal.remedy
+    return remedy
 
 
-def reads_what_it_writes() -> Unfusable:
-    return Unfusable("writes to what it also reads", "keep the value that it reads in a variable of its own")
+def is_looked_at() -> Unfusable:
+    return Unfusable(
+        "keeps tensors that need a gradient in a list at whose single items other code can look",
+        "keep the list in a local variable, and stack it before it is sliced, returned or passed on",
+    )
+
+
+READS_WHAT_IT_WRITES = Why(
+    "writes to what it also reads, in a way that changes from step to step",
+    "keep the value that it reads in a variable of its own",
+)
+
+
+def shares_memory() -> Unfusable:
+    return Unfusable(
+        "writes to a tensor that it also reads as a whole, or through another view",
+        "read it only by the index, as in out[t - 1]",
+    )

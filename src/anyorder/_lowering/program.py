@@ -216,8 +216,11 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
     terms = Terms()
     needed: list[Application] = []
     try:
-        for entry in trace.tape:
+        for at, entry in enumerate(trace.tape):
+            if at in trace.paths:
+                terms.begin_path()
             terms.replay(entry)
+        terms.end_path()
         carries, outputs = [
             [part for slot in slots for part in parts_of(terms, terms[slot])]
             for slots in (trace.next_carries, trace.outputs)

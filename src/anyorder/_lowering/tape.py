@@ -110,6 +110,8 @@ class Trace(NamedTuple):
     batch: int | None
     next_carries: tuple[int, ...]
     outputs: tuple[int, ...]
+    # If the tape has several paths through the step: the entry at which each after the first begins.
+    paths: tuple[int, ...] = ()
 
 
 def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

@@ -11,12 +11,16 @@ import torch
 from anyorder import _torch
 from anyorder._ir.ops import Shape
 from anyorder._lowering.complex.parts import join, on_parts
-from anyorder._lowering.noise import is_draw
+from anyorder._lowering.noise import FILLS, is_draw
 from anyorder._lowering.operators import FLAG, KEEP, ONLY_IF, OWN
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 
 aten = torch.ops.aten
+_DRAWS_ON_ONE_SIDE = (
+    "draws other random numbers on each side of a branch that keeps changing",
+    "draw them before the branch",
+)
 
 
 class Obstacle(Unfusable):
@@ -89,6 +93,7 @@ class Terms:
         self.storage_dtypes: set[torch.dtype | None] = set()  # Those of the step's arguments, and autocast's.
         self._slots: list[_Tensor] = []
         self._entry, self._name = -1, ""
+        self._draws: list[Application] | None = None  # Those of the first path that this one has yet to make.
 
     def __getitem__(self, slot: int) -> Term:
         return self._read(self._slots[slot])
@@ -118,9 +123,30 @@ class Terms:
             tensors += self._carry_out(instruction, tensors)
         self._slots += [tensors[ref.number] for ref in entry.call.returned]
 
+    def begin_path(self) -> None:
+        """What follows is another way through the same step. Only one is taken, so all share their noise."""
+        self.end_path()
+        self._draws = [each for each in self.applications if is_draw(each.op)]
+
+    def end_path(self) -> None:
+        if self._draws:
+            raise Obstacle(self._draws[0].entry, *_DRAWS_ON_ONE_SIDE)
+
+    def _drawn_before(self, op: Any, arguments: dict[str, Any], specs: Sequence[Spec | Term]) -> list[Term]:
+        def plain(op: Any, given: dict[str, Any], results: Sequence[Spec | Term]) -> Any:
+            options = {name: value for name, value in given.items() if name != "x" or op not in FILLS}
+            return op, options, [(each.shape, each.dtype) for each in results]
+
+        first = self._draws.pop(0) if self._draws else None
+        if first is None or plain(op, arguments, specs) != plain(first.op, first.arguments, first.results):
+            raise Obstacle(self._entry, *_DRAWS_ON_ONE_SIDE)
+        return first.results
+
     def apply(self, op: Any, arguments: dict[str, Any], specs: Sequence[Spec | Term]) -> list[Term]:
         if (whole := on_parts(self, op, arguments, specs)) is not None:
             return [whole]
+        if self._draws is not None and is_draw(op):
+            return self._drawn_before(op, arguments, specs)
         application = Application(op, arguments, self._entry, self._name)
         mapped(list(arguments.values()), Term, application.operands.append)
         is_per_step = op in (OWN, ONLY_IF) or is_draw(op)

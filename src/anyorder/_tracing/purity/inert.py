@@ -61,7 +61,7 @@ _IDENTITIES = (type, FunctionType, BuiltinFunctionType, MethodType, BaseExceptio
 
 
 def require_inert(watcher: Watcher, function: Any, values: Iterable[Any], asked: frozenset[str]) -> None:
-    for value in values:
+    for value in map(watcher.seen, values) if watcher.stand_ins else values:
         watcher.log.examine([value])
         if type(value) not in LEAVES:
             culprit = first_active(watcher, value, asked)
@@ -77,7 +77,8 @@ def first_active(watcher: Watcher, value: Any, asked: frozenset[str]) -> Any:
     cls = type(value)
     parts: Any
     if id(value) in watcher.stand_ins:
-        iter(watcher.stand_ins[id(value)])  # It refuses.
+        watcher.seen(value)  # It may know a better reason.
+        return value
     if cls is tuple or cls is list or cls is torch.Size:
         parts = value
     elif cls is slice:

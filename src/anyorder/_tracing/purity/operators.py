@@ -185,6 +185,7 @@ def get_item(watcher: Watcher, container: Any, key: Any, /) -> Any:
 
 def pairs_of(watcher: Watcher, source: Any) -> list[tuple[Any, Any]]:
     """What `dict(source)` would be made of."""
+    source = watcher.seen(source)
     cls = type(source)
     if issubclass(cls, dict) and watcher.classes[cls]["__iter__"] is dict.__iter__:
         watcher.log.open(source)

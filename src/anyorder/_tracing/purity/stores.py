@@ -83,6 +83,10 @@ class OutsideStores:
     def write_cell(self, cell: CellType, name: str, value: Any) -> None:
         raise HasEffect(f"assigns to the nonlocal variable {name!r}", _CARRY_IT)
 
+    def read_global(self, namespace: dict[str, Any], name: str) -> Any:
+        """MISSING if the namespace itself is to be asked."""
+        return MISSING
+
     def write_global(self, namespace: dict[str, Any], name: str, value: Any) -> None:
         raise HasEffect(f"assigns to the global variable {name!r}", _CARRY_IT)
 

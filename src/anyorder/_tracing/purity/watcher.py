@@ -101,6 +101,10 @@ class Watcher(Ownership):
         """Makes the stores that were deferred."""
         self.stores.commit()
 
+    def seen(self, value: Any) -> Any:
+        """What native code is to get for a container that may have a stand-in."""
+        return value
+
     def is_same(self, left: Any, right: Any) -> bool:
         return left is right
 

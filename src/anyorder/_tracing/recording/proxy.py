@@ -20,6 +20,7 @@ class Answers:
     recorder: Recorder
     slot: int
     spec: Spec
+    is_standing_in = False  # For a real tensor, and not for the result of a recorded call.
     is_nested = is_sparse = is_quantized = False
     layout = torch.strided
 

@@ -55,7 +55,9 @@ class Recorder(TorchFunctionMode):
 
     def argument(self, leaf: Leaf) -> Proxy:
         """A proxy to pass to the step."""
-        return self.proxy(self._add_leaf(leaf), leaf.spec)
+        proxy = self.proxy(self._add_leaf(leaf), leaf.spec)
+        proxy.is_standing_in = True
+        return proxy
 
     def close(self) -> None:
         self.is_open, self.locate, self.log = False, type(None), NO_LOG
@@ -228,7 +230,7 @@ class Recorder(TorchFunctionMode):
     def take_over(self, tensor: Tensor) -> Proxy:
         self._outside.check_write(tensor)
         proxy: Proxy = self.record(Tensor.clone, (tensor,), {})
-        self._taken_over[id(tensor)] = proxy
+        self._taken_over[id(tensor)], proxy.is_standing_in = proxy, True
         self._outside.give_up(tensor)
         return proxy
 

@@ -140,6 +140,19 @@ def _made_alike(restate: Callable[[Tensor, Proxy], Tensor]) -> Callable[..., Any
     return respell
 
 
+def _reshaped_in_place(view: Callable[..., Any]) -> Callable[..., Any]:
+    """The proxy comes to stand for the view. That will not do for one that also stands for something else."""
+
+    def respell(x: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is not Proxy or x.is_standing_in:
+            return NotImplemented
+        result = view(x, *args, **kwargs)
+        x.slot, x.spec = result.slot, result.spec
+        return x
+
+    return respell
+
+
 # Each gives the call's result by other calls, which are recorded, or NotImplemented if it needs none.
 RESPELLINGS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _getitem,
@@ -149,6 +162,10 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split, Tensor.new), _reads_second),
     **dict.fromkeys((Tensor.to, Tensor.type_as), _made_alike(lambda x, like: x.to(like.device, like.dtype))),
     Tensor.type: _name_of_type,
+    **{
+        getattr(Tensor, f"{name}_"): _reshaped_in_place(getattr(Tensor, name))
+        for name in ("squeeze", "unsqueeze", "transpose", "t")
+    },
     Tensor.view_as: _made_alike(lambda x, like: x.view(like.shape)),
     Tensor.reshape_as: _made_alike(lambda x, like: x.reshape(like.shape)),
 }

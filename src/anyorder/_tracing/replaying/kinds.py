@@ -94,7 +94,9 @@ def is_stand_in(cls: type) -> bool:
     """Whether its instances exist only while a step is recorded, as a proxy does."""
     module = cls.__module__
     is_ours = type(module) is str and module.startswith(("anyorder._tracing", "anyorder._loops"))
-    return is_ours and not any("__call__" in vars(base) for base in cls.__mro__)
+    return is_ours and not any(
+        vars(base).keys() & {"__call__", "outlives_a_recording"} for base in cls.__mro__
+    )
 
 
 def are_same(value: Any, other: Any) -> bool:

@@ -22,6 +22,7 @@ _TOLERANCE = 1e-7  # Of a tensor's largest entry.
 _LOST_GRADIENT = re.compile(
     "modified by an inplace|modified inplace|backward through the graph a second time"
 )
+_STALE_VIEW = "is a view and its base"
 _file_numbers = itertools.count()
 
 
@@ -123,6 +124,8 @@ def _compare(found, expected):
     for position, ((topic, place, x), (expected_topic, expected_place, y)) in enumerate(pairs):
         if "error" in (topic, expected_topic):
             if topic == expected_topic and type(x) is type(y):
+                if _STALE_VIEW in str(y):  # Where autograd notices that is its own affair.
+                    return False
                 continue
             if topic != "error" and _LOST_GRADIENT.search(str(y)):
                 return False

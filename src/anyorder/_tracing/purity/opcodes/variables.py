@@ -171,7 +171,9 @@ def _global(instruction: Any, program: Program) -> tuple[str, bool]:
 def load_global(frame: Frame, argument: tuple[str, bool]) -> None:
     name, is_called = argument
     function, log = frame.function, frame.watcher.log
-    value = log.item(function.__globals__, name)
+    value = frame.watcher.stores.read_global(function.__globals__, name)
+    if value is MISSING:
+        value = log.item(function.__globals__, name)
     if value is MISSING:
         names = log.field(function, "__builtins__")
         if names is vars(builtins) and not log.knows(names):

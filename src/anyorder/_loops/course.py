@@ -1,0 +1,231 @@
+"""One call of a loop: which of its steps are launched, and which run as written."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from anyorder._bridge import explain
+from anyorder._bridge.checkpointing import outside_checkpoint
+from anyorder._bridge.choice import forced_backend
+from anyorder._bridge.faults import Fault, fault_in_words
+from anyorder._loops.iterables import Items
+from anyorder._loops.operands import Call
+from anyorder._loops.places import contents_of
+from anyorder._loops.plan import Plan, carry_out, launch
+from anyorder._loops.planning import Request, plan_for
+from anyorder._loops.rewriting import Site
+from anyorder._loops.stretches import Choices, Stretch, launchable, stretch_of
+from anyorder._loops.verdicts import Leaves, MayRaise, Refusal, TooSmall, Unsteady, is_looked_at
+from anyorder._lowering.program import CheckFailed
+from anyorder._lowering.refusal import Unfusable
+from anyorder._tracing.cache import Cache, require_same
+
+# A branch that changes within this many steps is better merged into the kernel than left at.
+_SHORT = 32
+_MOST_PATHS, _MOST_VARIANTS = 8, 4
+# What a launch, a look ahead and a recording cost, in small calls of PyTorch and in small steps.
+_LAUNCH_CALLS, _PROBE_CALLS, _RECORDING_STEPS = 60, 50, 150
+
+_plans: Cache[Plan] = Cache()
+_refusals: Cache[Refusal] = Cache()
+
+
+class Leg(NamedTuple):
+    """So many steps were launched, on these paths, and so many that follow are to run as written.
+
+    `refusal` tells why none was launched, unless that only prepares a launch.
+    """
+
+    launched: int
+    as_written: int
+    refusal: Refusal | None = None
+    paths: tuple[Choices, ...] = ()
+
+
+class _Found(NamedTuple):
+    plan: Plan
+    stretch: Stretch
+
+
+class Course:
+    def __init__(self, site: Site, scope: FunctionType, items: Items) -> None:
+        self._site, self._items = site, items
+        self.variables = dict(zip(scope.__code__.co_freevars, scope.__closure__ or (), strict=True))
+        code = site.twin(scope.__code__.co_freevars)
+        cells = tuple([self.variables[name] for name in code.co_freevars])
+        self._twin = FunctionType(code, scope.__globals__, closure=cells)
+        self._paths: tuple[Choices, ...] = ((),)
+        self._led = 0  # How many steps have just run as written, on the paths of the plan.
+        self._unshared: set[int] = set()
+        self._is_eager = forced_backend() is not None  # Then no loop is too small.
+
+    def leg(self, done: int, like: Leg | None = None) -> Leg:
+        """Launches what it can from this step on. `like` is what a checkpoint's first run did here."""
+        try:
+            return self._leg(done, like)
+        except Unfusable as refusal:
+            return Leg(0, 1, Refusal.of([refusal]))
+
+    def _leg(self, done: int, like: Leg | None) -> Leg:
+        led, self._led = self._led, 0
+        if not done and self._starts_as_none():  # This saves a recording.
+            raise Unsteady("starts with a state of None")
+        items, positions = self._items.left(done)
+        sources: list[Any] = []
+        lists = self._site.whole_lists(self.variables, self._twin.__globals__, self._unshared)
+        key = items.sources(sources), len(self._items), *[(name, *each[1:]) for name, each in lists.items()]
+        request = Request(self._site, self._twin, items, tuple(sources), positions, lists, self._paths)
+        with outside_checkpoint():
+            found = (
+                self._find(request._replace(paths=like.paths), key) if like else self._search(request, key)
+            )
+        if isinstance(found, Refusal):
+            return Leg(0, 1, found)
+        plan, stretch = found
+        alike, count = len(stretch.taken), launchable(plan, stretch.taken)
+        beyond = alike + (stretch.why is not None)
+        if like is not None and like.launched <= count:
+            count = like.launched
+        elif not self._gains(plan, count - max(plan.lead - led, 0)):
+            is_cut = stretch.why is not None and alike < _SHORT
+            refusal = self._blocked or Refusal.of([stretch.why.refusal() if is_cut else TooSmall()])  # type: ignore[union-attr]
+            return Leg(0, max(beyond, 1), refusal)
+        elif plan.lead > led:
+            self._led = plan.lead
+            return Leg(0, plan.lead)
+        self._site.expected = count
+        taken = stretch.taken[:count]
+        carry_out(plan, stretch.call, self._results(plan, stretch, taken), taken)
+        if len(plan.paths) > 1 and alike - count > _SHORT:  # A rare path came early, and others may now do.
+            self._paths = ((),)
+            return Leg(count, plan.tail, None, self._requested)
+        self._led = 0 if beyond > alike else alike - count
+        return Leg(count, beyond - count, None, self._requested)
+
+    def _starts_as_none(self) -> bool:
+        usage = self._site.usage
+        return any(
+            contents_of(self.variables[name]) is None for name in usage.carried & self.variables.keys()
+        )
+
+    def _gains(self, plan: Plan, count: int) -> bool:
+        cost = _LAUNCH_CALLS + _PROBE_CALLS * (plan.guards is not None)
+        return count > 0 and (self._is_eager or (count > 3 and count * plan.calls >= cost))
+
+    def _search(self, request: Request, key: Hashable) -> _Found | Refusal:
+        """Starts from the path that the next step takes, and adds those that cut a stretch short."""
+        self._blocked: Refusal | None = None
+        found = self._find(request, key)
+        if isinstance(found, Refusal) and request.paths != ((),):
+            self._paths = ((),)
+            return self._search(request._replace(paths=self._paths), key)
+        for _ in range(2 * _MOST_PATHS):
+            if isinstance(found, Refusal) or found.stretch.turn is None or not self._flips(found):
+                break
+            known = [tuple([test.truth for test in path.tests]) for path in found.plan.paths]
+            is_wrong = not found.stretch.taken and len(known) == 1
+            paths = tuple(sorted([*known[is_wrong:], found.stretch.turn]))
+            if len(paths) > _MOST_PATHS:
+                break
+            requested, wider = self._requested, self._find(request._replace(paths=paths), key)
+            if isinstance(wider, Refusal) or len(wider.stretch.taken) < len(found.stretch.taken):
+                self._requested = requested
+                if isinstance(wider, Refusal) and is_wrong:
+                    return wider._replace(is_on_one_path=True)
+                self._blocked = wider if isinstance(wider, Refusal) and wider.kind is not Leaves else None
+                break
+            found, self._paths = wider, paths if len(paths) > 1 else ((),)
+        return found
+
+    def _flips(self, found: _Found) -> bool:
+        """Whether the branch that ends the stretch is better merged. One that seldom changes is not."""
+        stretch = found.stretch
+        return len(stretch.taken) < _SHORT and (
+            not stretch.taken or stretch.turns is None or stretch.turns > 2
+        )
+
+    def _find(self, request: Request, key: Hashable) -> _Found | Refusal:
+        """Steps whose fixed numbers differ from those of a plan get a plan of their own."""
+        self._requested, key = request.paths, (key, request.paths)
+        for variant in range(_MOST_VARIANTS):
+            plan, values, is_new = self._recall(request, (key, variant))
+            if isinstance(plan, Refusal):
+                return plan
+            stretch = stretch_of(plan, values, request.positions, self._site.expected)
+            if stretch.taken or stretch.turn is not None or is_new:
+                break
+        return _Found(plan, stretch)
+
+    def _recall(self, request: Request, key: Hashable) -> tuple[Plan | Refusal, list[Any], bool]:
+        """Records only if no earlier recording read what this one would. Also tells whether it recorded."""
+        code, roots = self._twin.__code__, (self._twin, *request.sources)
+        if hit := _plans.find(code, key, *roots):
+            if Cache.checks_hits:
+                self._check_hit(request, *hit)
+            return *hit, False
+        place = key, min(request.positions.start, _SHORT), self._is_eager
+        if refused := _refusals.find(code, place, *roots):
+            return refused[0], [], False
+        is_logged = _plans.wants(code, key)
+        if (
+            not (is_logged or self._is_eager or explain.recorders.get())
+            and len(self._items) < _RECORDING_STEPS
+        ):
+            return Refusal.of([TooSmall()]), [], False
+        outcome, values, replay = plan_for(request, is_logged)
+        if isinstance(outcome, Plan):
+            _plans.add(code, key, replay, outcome)
+        else:
+            _refusals.add(code, place, replay, outcome)
+        return outcome, values, True
+
+    def _check_hit(self, request: Request, plan: Plan, values: list[Any]) -> None:
+        """For tests. A plan that serves no step may have been made for other numbers."""
+        if stretch_of(plan, values, request.positions, 0).taken:
+            paths = tuple([tuple([test.truth for test in path.tests]) for path in plan.paths])
+            fresh, found, _ = plan_for(request._replace(paths=paths), False)
+            if isinstance(fresh, Plan) and fresh.direction == plan.direction and len(found) == len(values):
+                tensors = [[x for x in each if isinstance(x, torch.Tensor)] for each in (values, found)]
+                require_same([plan.program.scan, *tensors[0]], [fresh.program.scan, *tensors[1]])
+
+    def _results(self, plan: Plan, stretch: Stretch, taken: Sequence[int]) -> list[torch.Tensor]:
+        call, steps = stretch.call, range(len(taken))
+        if stretch.probe is not None and stretch.probe[0] == len(taken) and not _has_gradients(plan, call):
+            return stretch.probe[1]
+        instead = {}
+        if len(plan.paths) > 1:  # What only the paths that no step takes would read gets no gradient.
+            read = frozenset().union(*[plan.paths[path].reads for path in set(taken)])
+            unread = frozenset().union(*[path.reads for path in plan.paths]) - read
+            given = {
+                slot: each.make(call, steps[:: plan.direction])
+                for slot, each in plan.operands
+                if slot in unread
+            }
+            instead = {slot: x.detach() if isinstance(x, torch.Tensor) else x for slot, x in given.items()}
+        with contextlib.ExitStack() as undoing:
+            if plan.program.draws:
+                undoing.callback(plan.generators(call))
+            try:
+                results = launch(plan, call, steps, instead)
+            except CheckFailed as failure:
+                raise MayRaise(f"finds that {failure}") from None
+            except Fault as fault:
+                raise Unfusable(fault_in_words(fault)) from None
+            if any(results[at].requires_grad for at in plan.open_outputs):
+                raise is_looked_at()
+            undoing.pop_all()
+        return results
+
+
+def _has_gradients(plan: Plan, call: Call) -> bool:
+    if call.values[-1].before_launch:
+        return True
+    may_hold_tensors = bool(plan.forms or plan.changes)
+    return torch.is_grad_enabled() and (
+        may_hold_tensors or any(getattr(x, "requires_grad", 0) for x in call.values)
+    )

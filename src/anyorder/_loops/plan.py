@@ -1,0 +1,133 @@
+"""A plan, which is data with no tensor in it, and the one function that launches any plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyorder._loops.formulas import Formulas
+from anyorder._loops.operands import Call, Held, Operand
+from anyorder._loops.results import Copy, Items, Launched, Ring, Slots, Store
+from anyorder._lowering.program import Program
+from anyorder._tracing.purity import Position
+
+
+class Test(NamedTuple):
+    """A branch: on the formula with this number, or on the guard in this place among the kernel's."""
+
+    number: int
+    is_guard: bool
+    truth: bool
+    position: Position
+
+
+class Path(NamedTuple):
+    """One way through the step.
+
+    `flow` has, for each thing that it sets, the carries whose tensors that may be. `stores` matter only if
+    the next step leaves the path half way. `reads` are the slots that its results depend on.
+    """
+
+    tests: tuple[Test, ...]
+    flow: Mapping[Hashable, frozenset[Hashable]]
+    stores: tuple[Store, ...]
+    reads: frozenset[int]
+
+
+class Form(NamedTuple):
+    """What the items of a list must be like at the positions of a formula, for some steps or all."""
+
+    at: int
+    is_backwards: bool
+    position: int
+    form: Any
+    steps: int | None
+
+
+@dataclass(eq=False)
+class Plan:
+    """How to run any number of like steps as one launch. `scan` needs only the first five fields.
+
+    A call gives it a list of `values`, the last of which knows what to ask of autograd.
+    """
+
+    program: Program
+    batch: int
+    device: torch.device
+    operands: Sequence[tuple[int, Operand]]  # Each with its slot. The carries come first, in order.
+    direction: int = 1  # Or -1, if the first step is the last row of each input and output.
+
+    # Which steps are alike.
+    formulas: Formulas = field(default_factory=Formulas)
+    paths: Sequence[Path] = ()
+    guards: int | None = None  # The result that has their truths.
+    forms: Sequence[Form] = ()
+    written: Sequence[int] = ()  # These values may share no memory with each other, nor with those `read`.
+    read: Sequence[int] = ()
+    reads_arrays: bool = False
+
+    # Which steps run as written: `lead` before a launch, and after it at least `tail`, and then until no
+    # tensor of the kernel's is left in any of the things that are `visible`.
+    lead: int = 0
+    tail: int = 1
+    visible: frozenset[Hashable] = frozenset()
+
+    # Where the results go.
+    stores: Sequence[Store] = ()
+    changes: Sequence[Copy | Slots | Ring] = ()
+    lists: Sequence[Items] = ()
+    open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
+
+    calls: int = 0  # Of PyTorch, in one step.
+    copied_bytes: int = 0  # Of the inputs that are made for each step.
+    carries: int = 0
+
+    def generators(self, call: Call) -> Callable[[], None]:
+        """A function that puts the generators that a launch draws from back as they are now."""
+        given = {slot: each.make(call, range(0)) for slot, each in self.operands if type(each) is Held}
+        return self.program.generators(given, self.device)
+
+
+def launch(
+    plan: Plan, call: Call, steps: range, instead: Mapping[int, Any] = {}, is_probe: bool = False
+) -> list[Tensor]:
+    """The final carries, and then the stacked outputs. `instead` has some operands, by slot.
+
+    It raises CheckFailed, and changes nothing, where the loop would raise.
+    """
+    count, steps, autograd = len(steps), steps[:: plan.direction], call.values[-1]
+    given = {slot: operand.make(call, steps) for slot, operand in plan.operands if slot not in instead}
+    given.update(instead)
+    if is_probe:
+        with torch.no_grad():
+            return plan.program.run(given, count, plan.batch, plan.device)
+    autograd.prepare(given)
+    results = plan.program.run(given, count, plan.batch, plan.device)
+    autograd.guard(results)
+    return results
+
+
+def carry_out(plan: Plan, call: Call, results: Sequence[Tensor], taken: Sequence[int]) -> None:
+    """Leaves all as the steps would. `taken` has the path of each."""
+    count = len(taken)
+    launched = Launched(call, results, range(count)[:: plan.direction], {})
+    for change in plan.changes:
+        change.carry_out(launched)
+    if plan.guards is not None:
+        last = {path: step for step, path in enumerate(taken)} if len(plan.paths) > 1 else {0: count - 1}
+        for path in sorted(last, key=last.__getitem__):
+            built: dict[int, Any] = {}
+            for store in plan.paths[path].stores:
+                store.carry_out(launched, last[path], built)
+    built = {}
+    for store in plan.stores:
+        store.carry_out(launched, count - 1, built)
+    records: list[dict[int, Any]] = []
+    for items in plan.lists:
+        items.carry_out(launched, records)
+    if plan.formulas.draws:
+        call.columns.draw(plan.formulas.draws, count)

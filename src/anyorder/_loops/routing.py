@@ -1,0 +1,488 @@
+"""Decides which of a settled step's values leave the kernel, and which steps must run as written."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from types import CellType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyorder._loops.aliases import memories
+from anyorder._loops.joins import Joins
+from anyorder._loops.numbers import Varying
+from anyorder._loops.operands import Blank, Held, Members, Numbers, Slices, Steps
+from anyorder._loops.paths import Ending, Paths, unlike
+from anyorder._loops.places import Place
+from anyorder._loops.plan import Form, Path, Plan, Test
+from anyorder._loops.recording import Argument, LoopRecorder
+from anyorder._loops.results import Copy, Items, Lengthened, Result, Ring, Slots, Store
+from anyorder._loops.settling import Final, Output, Settling
+from anyorder._loops.state import State
+from anyorder._loops.tables import ListTable, Tables, TensorTable
+from anyorder._loops.values import Branch, folded, leaves_of
+from anyorder._loops.verdicts import WITHOUT_CHANGE, NotOverTime, is_looked_at
+from anyorder._lowering.program import Looping, assemble
+from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.sources import links
+from anyorder._lowering.tape import Entry, Kind, Trace
+from anyorder._tracing.differentiating.state import AutogradState
+from anyorder._tracing.recording.proxy import Proxy
+
+_KEEP_A_CLONE = "keep a clone"
+
+
+class Routing:
+    """`joins` tells of the lists that are used only whole, each with its variable."""
+
+    def __init__(
+        self,
+        recorder: LoopRecorder,
+        state: State,
+        tables: Tables,
+        paths: Paths,
+        settling: Settling,
+        joins: dict[Hashable, tuple[Joins, CellType]],
+    ) -> None:
+        self._recorder, self._state, self._tables, self._paths = recorder, state, tables, paths
+        self._settling, self._joins, self._endings = settling, joins, paths.endings
+        self._spares: list[list[tuple[Place, Any]]] = [[] for _ in self._endings]
+        self._nexts: dict[Argument, int] = {}  # The slot of each carry's next value.
+        self._outputs: dict[int, int] = {}  # By slot, the place among the results.
+        self._guards: Tensor | None = None
+        self._calls = sum(isinstance(entry, Entry) for entry in recorder.tape) // len(self._endings)
+        self._roots: list[tuple[int, bool]] = []
+
+    def record(self, positions: range) -> None:
+        """Adds to the tape all that joins the paths."""
+        recorder, settling, endings = self._recorder, self._settling, self._endings
+        if len({ending.draws for ending in endings}) > 1:
+            raise unlike("draws from Python's random module")
+        self._roots = memories(tuple(recorder.tape)) if recorder.lessons.filled else []
+        settling.settle_tables(lambda tensor: self._roots[tensor.slot][1])
+        settling.find_lags(positions)
+        guards = [x.condition for ending in endings for x in ending.decisions if type(x.condition) is Proxy]
+        if guards:
+            self._guards = torch.stack(guards)
+            self._keep_spares()
+        for carry in self._carries():
+            self._nexts[carry] = recorder.slot_of(self._paths.tensor(carry.nexts or [carry.proxy]))
+
+    def _keep_spares(self) -> None:
+        """Rounding may turn a guard the other way in the step after a launch, before that sets these."""
+        early = set.intersection(*[ending.early for ending in self._endings])
+        for path, ending in enumerate(self._endings):
+            for address, (place, template) in self._unread(ending):
+                with contextlib.suppress(Unfusable):
+                    if address not in early:
+                        self._spares[path].append((place, self._settling.spare(path, template)))
+
+    def _unread(self, ending: Ending) -> list[tuple[Hashable, tuple[Place, Any]]]:
+        return [store for store in ending.stores.items() if store[0] not in self._state.entered]
+
+    def _carries(self) -> list[Argument]:
+        return [each for each in self._recorder.arguments if self._recorder.kind_of(each) is Kind.CARRY]
+
+    def plan(self, autograd: AutogradState, place: Hashable, positions: range) -> Plan:
+        recorder, settling, carries = self._recorder, self._settling, self._carries()
+        stores = [self._store(*store) for store in settling.stores]
+        spares = [tuple([self._store(*store) for store in each]) for each in self._spares]
+        changes, lists = self._changes(), self._lists()
+        guards = None if self._guards is None else self._result(self._guards)
+        sides = [x for carry in carries for x in carry.nexts] + [
+            x for _, output in self._kept() for x in output.sides
+        ]
+        for tensor in sides:  # Any that is new to the tape gets its slot.
+            recorder.slot_of(tensor)
+        self._roots = memories(tuple(recorder.tape))
+        self._check_changes()
+        changes = [x for x in changes if type(x) is not Copy or self._is_changed(recorder.held[x.at])]
+        self._check_is_worth_it(changes)
+        open_outputs = self._check_lists(autograd)
+        self._drop_unread_starts()
+
+        program, batch, direction = self._program(carries, place, positions)
+        others = [each for each in recorder.arguments if each not in self._nexts]
+        operands = [(each.proxy.slot, each.operand) for each in (*carries, *others)]
+        operands += [(slot, Held(recorder.hold(value))) for slot, value in recorder.given.items()]
+        plan = Plan(program, batch or 1, recorder.device, operands, direction, recorder.formulas)
+        plan.guards, plan.carries, plan.calls, plan.open_outputs = (
+            guards,
+            len(carries),
+            self._calls,
+            open_outputs,
+        )
+        plan.stores, plan.changes, plan.lists = stores, changes, lists
+        numbers = iter(range(len(recorder.tape)))
+        plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
+        self._note_inputs(plan, autograd)
+        self._note_ends(plan)
+        return plan
+
+    # Results.
+
+    def _result(self, tensor: Tensor) -> int:
+        return self._outputs.setdefault(self._recorder.slot_of(tensor), len(self._nexts) + len(self._outputs))
+
+    def _leaf(self, leaf: Any) -> Any:
+        if type(leaf) is Final:
+            return Result(list(self._nexts).index(leaf.carry), leaf.is_number)
+        if type(leaf) is Lengthened:
+            return leaf._replace(pieces=self._result(leaf.pieces.tensor))  # type: ignore[attr-defined]
+        return Result(self._result(leaf.tensor), leaf.is_number) if type(leaf) is Output else leaf
+
+    def _place(self, place: Place) -> Place:
+        return place._replace(owner=self._recorder.hold(place.owner))
+
+    def _store(self, place: Place, template: Any) -> Store:
+        return Store(self._place(place), folded(template, self._leaf, Branch, {}))
+
+    def _changes(self) -> list[Copy | Slots | Ring]:
+        order, hold = list(self._nexts), self._recorder.hold
+        found: list[Copy | Slots | Ring] = [
+            Copy(x.operand[0], order.index(x)) for x in self._recorder.in_place.values()
+        ]  # type: ignore[arg-type]
+        for table in self._tables.all():
+            if isinstance(table, TensorTable) and table in self._settling.written:
+                writes = [(at, self._result(x.tensor)) for at, x in self._settling.written[table].items()]
+                found.append(Slots(table.source, tuple(writes)))
+            elif (
+                isinstance(table, ListTable)
+                and table.ring
+                and any(x is not table.ring.proxy for x in table.ring.nexts)
+            ):
+                if table.key not in self._joins or self._joins[table.key][0].back:
+                    raise Unfusable(
+                        "fills a ring of tensors that other code can look at",
+                        "keep the ring in a local variable",
+                    )
+                found.append(Ring(hold(table.owner), order.index(table.ring)))
+        return found
+
+    def _lists(self) -> list[Items]:
+        found, hold = [], self._recorder.hold
+        done: dict[int, Any] = {}
+        uses = Counter(
+            self._recorder.slot_of(output.tensor)
+            for table, output in self._kept()
+            if table.key not in self._joins
+        )
+        for table, items in self._settling.written.items():
+            if isinstance(table, ListTable):
+                place, only = self._settling.rebound.get(table), next(iter(items.values()))
+                joins, cell = self._joins.get(table.key, (None, None))
+                slot = (
+                    self._recorder.slot_of(only.tensor)
+                    if type(only) is Output and not only.is_number
+                    else None
+                )
+                is_deferred = (
+                    joins
+                    and joins.is_plain
+                    and len(items) == 1
+                    and place is None
+                    and slot is not None
+                    and not uses[slot]
+                )
+                final = next((at for at, each in enumerate(self._nexts.values()) if each == slot), None)
+                writes = tuple([(at, folded(item, self._leaf, Branch, done)) for at, item in items.items()])
+                found.append(
+                    Items(
+                        hold(table.owner),
+                        table.is_backwards,
+                        table.added,
+                        writes,
+                        place and self._place(place),
+                        hold(cell) if is_deferred else None,
+                        final,
+                    )
+                )
+        return found
+
+    def _kept(self) -> list[tuple[ListTable, Output]]:
+        """The tensors that go into lists."""
+        return [
+            (table, leaf)
+            for table, items in self._settling.written.items()
+            if isinstance(table, ListTable)
+            for item in items.values()
+            for leaf in leaves_of(item)
+            if type(leaf) is Output and not leaf.is_number
+        ]
+
+    # What may share memory.
+
+    def _root(self, tensor: Tensor) -> int:
+        return self._roots[self._recorder.slot_of(tensor)][0]
+
+    def _is_changed(self, real: Tensor) -> bool:
+        return any(self._roots[x.slot][1] for x in self._recorder.in_place[id(real)].nexts)  # type: ignore[attr-defined]
+
+    def _carried(self) -> list[Tensor]:
+        return [x for carry in self._settling.in_state for x in carry.nexts]
+
+    def _outside(self) -> set[int]:
+        recorder = self._recorder
+        given = [
+            slot for slot, x in recorder.given.items() if not (isinstance(x, Tensor) and recorder.is_made(x))
+        ]
+        inputs = [
+            x.proxy.slot
+            for x in recorder.arguments
+            if x not in self._nexts and not isinstance(x.operand, Numbers)
+        ]
+        return {self._roots[slot][0] for slot in (*given, *inputs)}
+
+    def _check_changes(self) -> None:
+        """A kept view would show what later steps do to a tensor that they change in place."""
+        kept = Counter(
+            map(self._root, [*self._carried(), *[x for _, output in self._kept() for x in output.sides]])
+        )
+        owns = [x for carry in self._recorder.in_place.values() for x in carry.nexts]
+        owns += [
+            x
+            for e in self._endings
+            for table, items in e.items.items()
+            if isinstance(table, TensorTable)
+            for x in items.values()
+        ]
+        if any(self._root(x) in kept for x in owns):
+            raise Unfusable("keeps a view of a tensor that it changes in place", _KEEP_A_CLONE)
+        shared = self._outside() | {self._root(carry.proxy) for carry in self._nexts}
+        for carry in self._settling.used_up:
+            if any(kept[self._root(x)] > 1 or self._root(x) in shared for x in carry.nexts):
+                raise Unfusable(
+                    "changes in place a state that the step before also kept elsewhere", WITHOUT_CHANGE
+                )
+        for path, ending in enumerate(self._endings):
+            held = [x for key, (_, x) in ending.stores.items() if key in self._state.entered]
+            branches = Counter(
+                map(id, _branches([*held, *[x for items in ending.items.values() for x in items.values()]]))
+            )
+            if any(branches[id(sides[path])] > 1 for sides in self._settling.spent):
+                raise Unfusable(
+                    "changes a container that the step before also kept elsewhere", "change a copy"
+                )
+
+    def _check_is_worth_it(self, changes: Sequence[Any]) -> None:
+        """If all that a step with no state gives are views, copies would be slower, and not the same."""
+        recorder, outside = self._recorder, self._outside()
+        if any(0 in each.proxy.shape for each in recorder.arguments):
+            raise NotOverTime("has empty tensors")
+        has_state = any(not isinstance(carry.operand, Blank) for carry in self._nexts)
+        if not (has_state or changes) and all(self._roots[slot][0] in outside for slot in self._outputs):
+            raise NotOverTime("computes no tensor that a later step needs")
+        if not self._calls:
+            raise NotOverTime("computes no tensor")
+
+    def _check_lists(self, autograd: AutogradState) -> list[int]:
+        """Gives the results that go into lists at whose single items anyone may look."""
+        recorder, outside, kept = self._recorder, self._outside(), self._kept()
+        # A carry that a step gets is what the step before made.
+        before = {self._root(x.proxy): {self._root(each) for each in x.nexts} for x in self._nexts}
+        slots: dict[int, set[int]] = {}
+        for _, output in kept:
+            for root in _reached(map(self._root, output.sides), before):
+                slots.setdefault(root, set()).add(recorder.slot_of(output.tensor))
+        found = []
+        for table, output in kept:
+            roots, joins = _reached(map(self._root, output.sides), before), self._joins.get(table.key)
+            is_shared = bool(roots & outside) or (
+                joins is None
+                and any(len(slots[x]) > 1 or x in _reached(before.get(x, ()), before) for x in roots)
+            )
+            if is_shared and not (joins and joins[0].is_at_once):
+                raise Unfusable("keeps one tensor in two places, and one may be changed later", _KEEP_A_CLONE)
+            if joins is None:
+                if self._needs_gradient(output.tensor, autograd):
+                    raise is_looked_at()
+                found.append(self._result(output.tensor))
+        return found
+
+    def _behind(self, slots: Iterable[int]) -> frozenset[int]:
+        """The leaves to which autograd would link these, within one step."""
+        slots = tuple(slots)
+        return links(tuple(self._recorder.tape), slots, slots[0]).leaves if slots else frozenset()
+
+    def _needs_gradient(self, tensor: Tensor, autograd: AutogradState) -> bool:
+        recorder = self._recorder
+        if not (tensor.is_floating_point() or tensor.is_complex()) or recorder.gradients_since is None:
+            return False
+        nexts, found = {carry.proxy.slot: slot for carry, slot in self._nexts.items()}, frozenset[int]()
+        slots = {recorder.slot_of(tensor)}
+        while (behind := self._behind(sorted(slots))) != found:
+            found, slots = behind, slots | {nexts[slot] for slot in behind if slot in nexts}
+        real = recorder.given | recorder.starts
+        real |= {
+            x.proxy.slot: recorder.held[x.operand[0].at]
+            for x in recorder.arguments
+            if isinstance(x.operand[0], Slices)
+        }
+        has_own_leaves = any(
+            links(tuple(recorder.tape), tuple(slots), x).first_use is not None for x in autograd.requiring
+        )
+        return has_own_leaves or any(getattr(real.get(slot), "requires_grad", False) for slot in found)
+
+    def _drop_unread_starts(self) -> None:
+        """What the last call left where this one writes before it reads must not join this call's graph."""
+        read = {slot for entry in self._recorder.tape if isinstance(entry, Entry) for slot in entry.slots}
+        read |= {*self._nexts.values(), *self._outputs}
+        for carry in self._settling.in_state:
+            if carry.proxy.slot not in read:
+                carry.operand = Blank(carry.proxy.spec)
+
+    # The kernel.
+
+    def _program(
+        self, carries: Sequence[Argument], place: Hashable, positions: range
+    ) -> tuple[Any, int | None, int]:
+        recorder = self._recorder
+        moving = [x for x in recorder.arguments if recorder.kind_of(x) is not Kind.CONSTANT]
+        shapes = [
+            x.proxy.shape
+            for x in sorted(moving, key=self._nexts.__contains__)
+            if not isinstance(x.operand, Blank)
+        ]
+        batch, tape = _batch_of(shapes), list(recorder.tape)
+        for each in moving:
+            shape = each.proxy.shape
+            tape[each.entry] = tape[each.entry]._replace(axis=shape.index(batch) if batch in shape else None)  # type: ignore[call-arg]
+        direction = self._direction(positions)
+        starts = tuple([ending.start for ending in self._endings[1:]])
+        trace = Trace(tuple(tape), batch, tuple(self._nexts.values()), tuple(self._outputs), starts)
+        return assemble(trace, Looping(direction < 0), place), batch, direction
+
+    def _direction(self, positions: range) -> int:
+        """That of the first tensor from which steps are selected, which then needs no copy."""
+        recorder = self._recorder
+        steps = [x.operand for x in recorder.arguments if isinstance(x.operand, Steps)]
+        first = next((x.position for x in steps if isinstance(x.source, Slices)), None)
+        if first is None:
+            return 1
+        columns = recorder.formulas.columns(recorder.held, positions[:2], is_kept=False)
+        return -1 if columns.steps > 1 and columns.at(first, 1) < columns.at(first, 0) else 1
+
+    def _note_inputs(self, plan: Plan, autograd: AutogradState) -> None:
+        recorder, tables = self._recorder, self._tables
+        plan.forms = [
+            Form(
+                recorder.hold(table.owner), table.is_backwards, at, form, self._settling.lags.get((table, at))
+            )
+            for table in tables.lists.values()
+            for at, form in table.forms.items()
+        ]
+        written = [
+            recorder.held[x.at if type(x) is Copy else x.target.at]
+            for x in plan.changes
+            if type(x) is not Ring
+        ]  # type: ignore[union-attr]
+        plan.written = list(dict.fromkeys(map(recorder.hold, written)))
+        if written:
+            unchanged = [recorder.held[x.operand[0]] for x in recorder.in_place.values()]  # type: ignore[call-overload]
+            unchanged = [
+                x
+                for x in (*unchanged, *[t.owner for t in tables.tensors if t.is_filled])
+                if recorder.hold(x) not in plan.written
+            ]
+            read = [*recorder.tensors_read(), *recorder.selected, *unchanged]
+            plan.read, plan.reads_arrays = list(set(map(recorder.hold, read))), recorder.reads_arrays
+        for each in recorder.arguments:
+            source = each.operand[0] if isinstance(each.operand, Steps) else None
+            if isinstance(source, Members) or (isinstance(source, Slices) and (source.width or 1) > 1):
+                plan.copied_bytes += math.prod(each.proxy.shape) * each.proxy.dtype.itemsize
+            if (
+                isinstance(source, Members)
+                and recorder.starts[each.proxy.slot].requires_grad
+                and recorder.has_gradients
+            ):
+                if autograd.before_launch:
+                    raise Unfusable("takes a gradient by an item of a list", "take it by all items at once")
+                if len(self._endings) > 1:
+                    raise unlike("may use an item of a list")
+                # The last items may reach no result, and then have no gradient.
+                plan.tail = max(plan.tail, len(self._settling.in_state))
+
+    # The steps that run as written.
+
+    def _aliases(self, template: Any) -> frozenset[Hashable]:
+        """The carries whose tensors are in it, or share memory with those that are."""
+        roots = {self._root(leaf) for leaf in leaves_of(template) if type(leaf) is Proxy}
+        return frozenset([carry.proxy.slot for carry in self._nexts if self._root(carry.proxy) in roots])
+
+    def _path(self, at: int, numbers: Any, spares: tuple[Store, ...]) -> Path:
+        ending, recorder = self._endings[at], self._recorder
+        tests = [
+            Test(
+                condition.formula if type(condition) is Varying else next(numbers),
+                type(condition) is not Varying,
+                truth,
+                position,
+            )
+            for condition, truth, position in ending.decisions
+        ]
+        flow: dict[Hashable, frozenset[Hashable]] = {
+            carry.proxy.slot: self._aliases(carry.nexts[at]) for carry in self._nexts if carry.nexts
+        }
+        flow |= {(address,): self._aliases(template) for address, (_, template) in self._unread(ending)}
+        items = [
+            x for table, each in ending.items.items() if isinstance(table, ListTable) for x in each.values()
+        ]
+        flow["items"] = frozenset().union(*map(self._aliases, items))
+        results = [carry.nexts[at] for carry in self._nexts if carry.nexts]
+        results += [
+            x
+            for each in ending.items.values()
+            for item in each.values()
+            for x in leaves_of(item)
+            if type(x) is Proxy
+        ]
+        reads = self._behind(map(recorder.slot_of, results)) if len(self._endings) > 1 else frozenset()
+        return Path(tuple(tests), flow, spares, reads)
+
+    def _note_ends(self, plan: Plan) -> None:
+        recorder, settling = self._recorder, self._settling
+        hidden = {x.proxy.slot for x in self._nexts if x not in settling.in_state}
+        plan.visible = frozenset([name for path in plan.paths for name in path.flow if name not in hidden])
+        for each in (*recorder.in_place.values(), *[t.ring for t in self._tables.lists.values() if t.ring]):
+            for path in plan.paths:
+                path.flow[each.proxy.slot] = frozenset()  # type: ignore[index]
+        # The first items of a list may be what the loop began with, and others may hold those too.
+        left = frozenset().union(*[path.flow["items"] for path in plan.paths])
+        while left and plan.lead <= len(self._nexts):
+            left = frozenset().union(*[path.flow[name] for path in plan.paths for name in left])
+            plan.lead += 1
+        if left and len(plan.paths) == 1:
+            raise Unfusable("passes the same tensors round, and never replaces them", _KEEP_A_CLONE)
+        depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
+        if (recorder.in_place or settling.used_up) and recorder.has_gradients:
+            plan.tail = max(plan.tail, 2)  # If a change spoils what the step before saved, autograd raises.
+        for table in settling.written:
+            if isinstance(table, ListTable) and table.key in self._joins:
+                joins = self._joins[table.key][0]
+                ends = (joins.back, joins.front) if table.is_backwards else (joins.front, joins.back)
+                first, last = ends if table.added else (max(ends), max(ends))
+                plan.lead, plan.tail = max(plan.lead, first + depth), max(plan.tail, last)
+
+
+def _branches(templates: Iterable[Any]) -> Iterable[Branch]:
+    for template in templates:
+        if type(template) is Branch:
+            yield template
+            yield from _branches(template.members)
+
+
+def _reached(roots: Iterable[int], edges: dict[int, set[int]]) -> set[int]:
+    found = set(roots)
+    while more := set().union(*[edges.get(root, ()) for root in found]) - found:
+        found |= more
+    return found
+
+
+def _batch_of(shapes: Sequence[torch.Size]) -> int | None:
+    """A guess, which decides only the speed: the size that most axes at the front have."""
+    sizes = [shape[0] for shape in shapes if shape]
+    return max(sizes, key=lambda size: sum([size in shape for shape in shapes]), default=None)
