@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 from support import hiding
 
 from anyorder import _torch
@@ -40,7 +41,8 @@ def together():
 
 
 def test_this_version_has_every_name():
-    assert [path for path in NEEDED + OPTIONAL if _torch.optional(path, ...) is ...] == []
+    paths = NEEDED + OPTIONAL * (torch.__version__ >= "2.12")  # Some optional ones are that new.
+    assert [path for path in paths if _torch.optional(path, ...) is ...] == []
 
 
 def test_without_the_needed_names_all_runs_as_written(together):
