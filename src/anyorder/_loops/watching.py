@@ -23,6 +23,7 @@ from anyorder._loops.state import COPIED, Namespace, State
 from anyorder._loops.tables import NOT_STEPS, ListView, Tables, position_in
 from anyorder._loops.verdicts import HOLDS_A_LOOP, NotOverTime
 from anyorder._lowering.refusal import Unfusable
+from anyorder._torch import parameters_of
 from anyorder._tracing.purity import Watcher
 from anyorder._tracing.purity.calls import program_of
 from anyorder._tracing.purity.frames import interpret
@@ -296,7 +297,7 @@ def _picking_layers(rule: Rule) -> Rule:
 
 
 def _parameters_in(parameters: torch.nn.ParameterList) -> list[Any]:
-    own = parameters._parameters
+    own = parameters_of(parameters)
     return list(own.values()) if list(own) == list(map(str, range(len(parameters)))) else list(parameters)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyorder._torch.names import needed, optional
+from anyorder._torch.names import missing, needed, optional
 from anyorder._torch.transforms import transforms_active
 
 count_dispatch_modes: Callable[[], int] = needed("torch._C._len_torch_dispatch_stack", int)
@@ -21,16 +21,16 @@ _DispatchMode: Any = needed("torch.utils._python_dispatch.TorchDispatchMode", ob
 _TRACERS = needed("torch._C._TorchDispatchModeKey.FAKE"), needed("torch._C._TorchDispatchModeKey.PROXY")
 _dispatch_mode_at = needed("torch._C._get_dispatch_mode", lambda _: None)
 _dispatch_modes = optional("torch.utils._python_dispatch._get_current_dispatch_mode_stack", tuple)
-_count_early_modes = needed("torch._ops._len_torch_dispatch_stack_pre_dispatch")
+_count_early_modes = needed("torch._ops._len_torch_dispatch_stack_pre_dispatch", int)
 _without_dispatch_modes = needed("torch.utils._python_dispatch._disable_current_modes")
 
 _count_function_modes = needed("torch._C._len_torch_function_stack", int)
 _function_mode_at = needed("torch._C._get_function_stack_at")
 _pop_function_mode = needed("torch._C._pop_torch_function_stack")
 _push_function_mode = needed("torch._C._push_on_torch_function_stack")
-_with_functions = needed("torch._C._EnableTorchFunction")
+_with_functions = needed("torch._C._EnableTorchFunction", contextlib.nullcontext)
 
-_force_keys = needed("torch._C._ForceDispatchKeyGuard")
+_force_keys = needed("torch._C._ForceDispatchKeyGuard", None)
 _KeySet = needed("torch._C.DispatchKeySet")
 _BACKEND_SELECT = needed("torch._C.DispatchKey.BackendSelect")
 _IN_PLACE_OR_VIEW = needed("torch._C.DispatchKey.ADInplaceOrView")
@@ -64,7 +64,7 @@ def undisturbed() -> Iterator[None]:
         _with_functions(),
         _without_dispatch_modes() if _has_dispatch_modes() else contextlib.nullcontext(),
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext(),
-        _force_keys(*_keys_of_a_new_thread()),
+        contextlib.nullcontext() if missing else _force_keys(*_keys_of_a_new_thread()),
         without_autocast(),
     ):
         yield
