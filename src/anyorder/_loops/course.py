@@ -31,8 +31,9 @@ _MOST_PATHS, _MOST_VARIANTS = 8, 4
 # What a launch, a look ahead and a recording cost, in small calls of PyTorch and in small steps.
 _LAUNCH_CALLS, _PROBE_CALLS, _RECORDING_STEPS = 60, 50, 150
 
-_plans: Cache[Plan] = Cache()
-_refusals: Cache[Refusal] = Cache()
+# A key has the number of steps.
+_plans: Cache[Plan] = Cache(most_keys=256)
+_refusals: Cache[Refusal] = Cache(most_keys=256)
 
 
 class Leg(NamedTuple):
@@ -60,6 +61,7 @@ class Course:
         cells = tuple([self.variables[name] for name in code.co_freevars])
         self._twin = FunctionType(code, scope.__globals__, closure=cells)
         self._paths: tuple[Choices, ...] = ((),)
+        self._requested = self._paths  # What the plan that was last found was asked for by.
         self._led = 0  # How many steps have just run as written, on the paths of the plan.
         self._unshared: set[int] = set()
         self._is_eager = forced_backend() is not None  # Then no loop is too small.
@@ -159,6 +161,7 @@ class Course:
             stretch = stretch_of(plan, values, request.positions, self._site.expected)
             if stretch.taken or stretch.turn is not None or is_new:
                 break
+        assert isinstance(plan, Plan)
         return _Found(plan, stretch)
 
     def _recall(self, request: Request, key: Hashable) -> tuple[Plan | Refusal, list[Any], bool]:
@@ -211,7 +214,7 @@ class Course:
             if plan.program.draws:
                 undoing.callback(plan.generators(call))
             try:
-                results = launch(plan, call, steps, instead)
+                results = launch(plan, call, len(steps), instead)
             except CheckFailed as failure:
                 raise MayRaise(f"finds that {failure}") from None
             except Fault as fault:

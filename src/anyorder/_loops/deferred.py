@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-JOINS = {torch.stack: True, torch.cat: False, torch.concat: False, torch.concatenate: False}
+_IS_STACK = {
+    id(each): each is torch.stack for each in (torch.stack, torch.cat, torch.concat, torch.concatenate)
+}
 
 
 class Column(NamedTuple):
@@ -143,7 +145,7 @@ class Deferred:
         for item in list(items):
             self.append(item)
 
-    def __iadd__(self, items: Iterable[Any]) -> Deferred:
+    def __iadd__(self, items: Iterable[Any]) -> Any:
         self.extend(items)
         return self
 
@@ -188,8 +190,8 @@ def join(function: Callable[..., Any], parts: Any, /, *args: Any, **kwargs: Any)
         if function is sum and not args and not kwargs:
             stacked = parts.joined(0, is_stack=True)
             result = stacked.sum(0) if stacked is not None and stacked.is_floating_point() else None
-        elif is_plain and type(function) is type(len) and function in JOINS:
-            result = parts.joined(axes[0], JOINS[function])
+        elif is_plain and id(function) in _IS_STACK:
+            result = parts.joined(axes[0], _IS_STACK[id(function)])
         if result is not None:
             return result
     return function(_real(parts), *args, **kwargs)

@@ -80,7 +80,9 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
         return _steps_again(site, items, scope, first_run) if first_run else items.after(0)
     if steps < 2:
         _note(site, "it has fewer than two steps")
-    elif _thread.outer_steps is not None and is_unrolled(steps, _thread.outer_steps):
+    elif _thread.outer_steps is not None and is_unrolled(
+        FEW_STEPS + 1 if site.is_while else steps, _thread.outer_steps
+    ):
         pass  # It belongs to that step.
     elif steps < _FEWEST_STEPS and forced_backend() is None and not explain.recorders.get():
         pass

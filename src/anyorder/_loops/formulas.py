@@ -113,7 +113,7 @@ class Columns:
 
     def __getitem__(self, number: int) -> Sequence[Any]:
         found = self._found[number]
-        return [found] * self.steps if self._all[number].is_steady else found[: self.steps]  # type: ignore[no-any-return]
+        return [found] * self.steps if self._all[number].is_steady else found[: self.steps]
 
     def at(self, number: int, step: int) -> Any:
         return self._found[number] if self._all[number].is_steady else self._found[number][step]
@@ -154,7 +154,7 @@ class Columns:
         return True
 
     def _each_step(self, at: int) -> Iterable[Any]:
-        return itertools.repeat(self._found[at]) if self._all[at].is_steady else self._found[at]  # type: ignore[no-any-return]
+        return itertools.repeat(self._found[at]) if self._all[at].is_steady else self._found[at]
 
     def _keep(self, at: int, column: Sequence[Any], formulas: Formulas) -> None:
         cls, is_steady = self._all[at][3:]
@@ -257,3 +257,6 @@ def evenly(positions: Sequence[int]) -> Sequence[int]:
     step = positions[1] - positions[0] if len(positions) > 1 else 1
     spaced = range(positions[0], positions[0] + step * len(positions), step)
     return spaced if list(spaced) == list(positions) else positions
+
+
+NO_COLUMNS = Columns(Formulas(), (), range(0))

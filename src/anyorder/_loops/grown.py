@@ -24,7 +24,7 @@ class Growth:
     def __init__(self, recorder: LoopRecorder, start: Tensor, axis: int, name: str) -> None:
         self.recorder, self.start, self.axis, self.name = recorder, start, axis, name
         self.ends: dict[int, Argument] = {}
-        self.length = recorder.counter(Varying(recorder, int, formula_of(recorder, start.shape[axis])))
+        self.length: Any = recorder.counter(Varying(recorder, int, formula_of(recorder, start.shape[axis])))
 
     def end(self, count: int) -> Tensor:
         if count > self.start.shape[self.axis]:

@@ -135,14 +135,14 @@ class _Follower:
             yield start
         node: Any = start
         while node is not self._function:
-            parent = self._parents[node]
+            parent: Any = self._parents[node]
             block = next((b for _, b in ast.iter_fields(parent) if isinstance(b, list) and node in b), [node])
-            is_set = yield from _until_set(block[block.index(node) + 1 :], name)  # type: ignore[misc]
+            is_set = yield from _until_set(block[block.index(node) + 1 :], name)
             if is_set and not any(isinstance(each, (ast.Try, ast.With)) for each in self._above(node)):
                 return
             if isinstance(parent, (ast.For, ast.While)):
                 yield from [parent.test] if isinstance(parent, ast.While) else []
-                yield from _until_set(parent.body, name)  # type: ignore[misc]
+                yield from _until_set(parent.body, name)
                 yield from parent.orelse
             elif hasattr(parent, "finalbody"):
                 yield from (*parent.handlers, *parent.orelse, *parent.finalbody)

@@ -29,7 +29,7 @@ class Dependence(NamedTuple):
     writes: tuple[int, ...]
     width: int
 
-    def __call__(self, columns: Columns) -> int:
+    def steps_of(self, columns: Columns) -> int:
         """For how many steps that holds."""
         reads, writes = [(columns[at], lag) for at, lag in self.reads], [columns[at] for at in self.writes]
         if not reads and len(writes) == 1 and self.width == 1:

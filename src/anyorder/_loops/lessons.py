@@ -32,7 +32,7 @@ class Lessons:
     traced: set[Name] = field(default_factory=set)  # Numbers that depend on tensors.
     grown: dict[Name, int] = field(default_factory=dict)  # The axis along which `cat` lengthens a tensor.
     read_whole_at: Position = None  # Where it last used all of a list that seemed to grow.
-    lifts: bool = True  # Whether an outer loop's index is a formula, so that one plan serves all its turns.
+    lifts: bool = True  # Whether an index that no step changes is a formula, so that one plan serves for any.
 
     def has_identity(self, value: Any) -> bool:
         """Whether the step changes it, so that no copy of it will do."""

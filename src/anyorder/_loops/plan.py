@@ -50,7 +50,7 @@ class Form(NamedTuple):
 
 @dataclass(eq=False)
 class Plan:
-    """How to run any number of like steps as one launch. `scan` needs only the first five fields.
+    """How to run any number of like steps as one launch. `scan` needs only the first four fields.
 
     A call gives it a list of `values`, the last of which knows what to ask of autograd.
     """
@@ -93,16 +93,19 @@ class Plan:
 
 
 def launch(
-    plan: Plan, call: Call, steps: range, instead: Mapping[int, Any] = {}, is_probe: bool = False
+    plan: Plan, call: Call, count: int, ready: Mapping[int, Any], probe_from: int | None = None
 ) -> list[Tensor]:
-    """The final carries, and then the stacked outputs. `instead` has some operands, by slot.
+    """Runs that many steps. It gives the final carries, and then the stacked outputs.
 
-    It raises CheckFailed, and changes nothing, where the loop would raise.
+    Some operands are `ready`, by slot. A probe starts at any step, and takes no gradients. Where the loop would
+    raise, this raises CheckFailed, and changes nothing.
     """
-    count, steps, autograd = len(steps), steps[:: plan.direction], call.values[-1]
-    given = {slot: operand.make(call, steps) for slot, operand in plan.operands if slot not in instead}
-    given.update(instead)
-    if is_probe:
+    first, autograd = probe_from or 0, call.values[-1]
+    # A compiler may have left the number of steps free, and then no operand depends on them.
+    steps = range(first, first + count)[:: plan.direction] if plan.paths else range(0)
+    given = {slot: operand.make(call, steps) for slot, operand in plan.operands if slot not in ready}
+    given.update(ready)
+    if probe_from is not None:
         with torch.no_grad():
             return plan.program.run(given, count, plan.batch, plan.device)
     autograd.prepare(given)

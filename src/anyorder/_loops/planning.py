@@ -174,10 +174,7 @@ class _Trial:
                 for key, (place, value) in state.stores.items()
             },
             state.early,
-            {
-                key: recorder.stands_for(recorder.held[each.operand[0]])
-                for key, each in recorder.in_place.items()
-            },
+            {key: recorder.stands_for(recorder.start_of(each)) for key, each in recorder.in_place.items()},
             {
                 table: {at: state.template_of(x, done, 1) for at, x in table.items.items()}
                 for table in tables.all()

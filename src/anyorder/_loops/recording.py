@@ -147,6 +147,9 @@ class LoopRecorder(Recorder):
             self.held.append(value)
         return int(self._known["held", id(value)])
 
+    def start_of(self, carry: Argument) -> Any:
+        return self.starts[carry.proxy.slot]
+
     def is_made(self, tensor: Tensor) -> bool:
         return self._outside.is_made(tensor)
 
@@ -225,7 +228,7 @@ class LoopRecorder(Recorder):
             return number.tensor.to(dtype)  # type: ignore[no-any-return]
         if type(number) is not tuple and type(number) is not Varying:
             return torch.tensor(number, dtype=dtype, device=self.device)
-        each = tuple([formula_of(self, x) for x in number]) if type(number) is tuple else number.formula
+        each = number.formula if type(number) is Varying else tuple([formula_of(self, x) for x in number])
         if (each, dtype) not in self._known:
             spec = Spec((len(number),) if type(number) is tuple else (), dtype)
             self._known[each, dtype] = self.leaf(spec, Kind.SEQUENCE, Numbers(each, dtype)).proxy

@@ -214,7 +214,8 @@ class _Rewriter(ast.NodeTransformer):
         loop.iter = _ask("drive", head, ast.Constant(number), iterable, _scope(names, head))
         return loop
 
-    visit_While = visit_For
+    def visit_While(self, loop: ast.While) -> ast.For | list[ast.stmt]:
+        return self.visit_For(loop)
 
     def _passed_over(
         self, loop: ast.For | ast.While, head: ast.expr, reason: str, remedy: str

@@ -67,7 +67,7 @@ class Routing:
         settling.find_lags(positions)
         guards = [x.condition for ending in endings for x in ending.decisions if type(x.condition) is Proxy]
         if guards:
-            self._guards = torch.stack(guards)
+            self._guards = torch.stack([*guards])
             self._keep_spares()
         for carry in self._carries():
             self._nexts[carry] = recorder.slot_of(self._paths.tensor(carry.nexts or [carry.proxy]))
@@ -144,8 +144,8 @@ class Routing:
     def _changes(self) -> list[Copy | Slots | Ring]:
         order, hold = list(self._nexts), self._recorder.hold
         found: list[Copy | Slots | Ring] = [
-            Copy(x.operand[0], order.index(x)) for x in self._recorder.in_place.values()
-        ]  # type: ignore[arg-type]
+            Copy(hold(self._recorder.start_of(x)), order.index(x)) for x in self._recorder.in_place.values()
+        ]
         for table in self._tables.all():
             if isinstance(table, TensorTable) and table in self._settling.written:
                 writes = [(at, self._result(x.tensor)) for at, x in self._settling.written[table].items()]
@@ -376,13 +376,13 @@ class Routing:
             for at, form in table.forms.items()
         ]
         written = [
-            recorder.held[x.at if type(x) is Copy else x.target.at]
+            recorder.held[x.target.at if isinstance(x, Slots) else x.at]
             for x in plan.changes
             if type(x) is not Ring
-        ]  # type: ignore[union-attr]
+        ]
         plan.written = list(dict.fromkeys(map(recorder.hold, written)))
         if written:
-            unchanged = [recorder.held[x.operand[0]] for x in recorder.in_place.values()]  # type: ignore[call-overload]
+            unchanged = [recorder.start_of(x) for x in recorder.in_place.values()]
             unchanged = [
                 x
                 for x in (*unchanged, *[t.owner for t in tables.tensors if t.is_filled])

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -15,14 +15,16 @@ from anyorder._bridge.checkpointing import as_first_run
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import UNKNOWN_TORCH, Fault, fault_in_words
 from anyorder._bridge.onnx_export import reporting_fixed_sizes
+from anyorder._loops.formulas import NO_COLUMNS
 from anyorder._loops.loop import Loop, Origin, directly, origin_of
+from anyorder._loops.operands import Call, Held
 from anyorder._loops.plain import PlainLoop, Results, run_plainly
+from anyorder._loops.plan import Plan, launch
 from anyorder._lowering.program import (
     LIVE,
     CheckFailed,
     Looping,
     Obstacles,
-    Program,
     assemble,
     obstacles_in,
 )
@@ -30,7 +32,6 @@ from anyorder._lowering.refusal import HasEffect, KeepsChanging, Place, Unfusabl
 from anyorder._lowering.tape import ANY_BATCH, Kind, Leaf, Spec, Trace
 from anyorder._lowering.terms import Obstacle
 from anyorder._tracing.cache import Cache, require_same
-from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.host import Host
 from anyorder._tracing.log import Log
 from anyorder._tracing.purity import place_of
@@ -44,11 +45,10 @@ _REAL = {Tensor, torch.nn.Parameter}
 
 class _Fused(NamedTuple):
     trace: Trace
-    program: Program
+    plan: Plan
     structure: Structure
-    given: dict[int, Any]  # What the step closes over, by slot. A cache keeps only the slots.
-    autograd: AutogradState | None
-    commit: Callable[[], None] | None  # Makes the stores that the step deferred.
+    # What the step closes over, what makes the stores that it deferred, and what the plan asks of autograd.
+    values: Sequence[Any] = ()
 
 
 class _Refused(NamedTuple):
@@ -111,21 +111,18 @@ def joined(first: Results, rest: Results, reverse: bool) -> Results:
 def _finish(loop: Loop, found: _Fused | _Refused) -> Results:
     if isinstance(found, _Refused):
         return run_plainly(loop, after_first=functools.partial(report_plain_loop, found.reason))
-    given = dict(enumerate([*loop.carries, *loop.inputs])) | found.given
-    assert found.autograd is not None
+    given = dict(enumerate([*loop.carries, *loop.inputs]))
     if loop.live is not None:
         given[LIVE] = loop.live if loop.batch is not None else loop.live[:, None]
     try:
-        found.autograd.prepare(given)
-        results = found.program.run(given, loop.steps, loop.batch or 1, loop.device)
+        results = launch(found.plan, Call(found.values, NO_COLUMNS, loop.device), loop.steps, given)
     except CheckFailed as failure:
         reason = f"in the fused step, {failure}"
     except Fault as fault:
         return _finish(loop, _Refused(f"the step {fault_in_words(fault)}", False))
     else:
-        found.autograd.guard(results)
-        if loop.steps and found.commit:
-            found.commit()
+        if loop.steps and (commit := found.values[-2]):
+            commit()
         return results[: len(loop.carries)], results[len(loop.carries) :], found.structure
     # The step is pure, so running it again repeats no effect. It then raises just what it would have.
     plain = run_plainly(loop)
@@ -160,7 +157,7 @@ def _recall(loop: Loop, origin: Origin, place: Place | None) -> _Fused | _Refuse
     if hit is not None:
         kept, values = hit
         if isinstance(kept, _Fused):
-            kept = _Fused(*kept[:3], dict(zip(kept.given, values, strict=False)), *values[-2:])
+            kept = _Fused(*kept[:3], values)
         if Cache.checks_hits:
             require_same(_evidence(kept), _evidence(_attempt(loop, True, place, None)[0]))
         return kept
@@ -168,9 +165,7 @@ def _recall(loop: Loop, origin: Origin, place: Place | None) -> _Fused | _Refuse
         loop, True, place, None, origin.roots if _proofs.wants(code, key) else ()
     )
     if isinstance(found, _Fused):
-        _proofs.add(
-            code, key, log.replay(registers), _Fused(*found[:3], dict.fromkeys(found.given), None, None)
-        )
+        _proofs.add(code, key, log.replay(registers), _Fused(*found[:3]))
     else:  # A step that counts its calls reads another number each time, and is refused all the same.
         is_hopeless = found in _lasting and _proofs.misses(code, key) > 0 and not Cache.checks_hits
         _proofs.add(code, key, log.replay((), loosely=is_hopeless), found)
@@ -180,7 +175,7 @@ def _recall(loop: Loop, origin: Origin, place: Place | None) -> _Fused | _Refuse
 def _evidence(found: _Fused | _Refused) -> list[Any]:
     if isinstance(found, _Refused):
         return [type(found)]
-    return [found.trace, found.structure, *found.given, *found.given.values()]
+    return [found.trace, found.structure, *found.plan.operands, *found.values[:-2]]
 
 
 def _prove_for_any_batch(loop: Loop, is_watched: bool, place: Place | None) -> _Fused | _Refused:
@@ -235,8 +230,12 @@ def _attempt(
         trace = Trace(tuple(recorder.tape), batch, *slots)
         program, given = assemble(trace, looping, place), recorder.given
         registers = list(map(log.register_of, given.values()))
-        registers += host.autograd.register_in(log), host.watcher.stores.register_in(log)
-        return _Fused(trace, program, structure, given, host.autograd, host.watcher.commit), log, registers
+        registers += host.watcher.stores.register_in(log), host.autograd.register_in(log)
+        plan = Plan(
+            program, loop.batch or 1, loop.device, [(slot, Held(at)) for at, slot in enumerate(given)]
+        )
+        values = [*given.values(), host.watcher.commit, host.autograd]
+        return _Fused(trace, plan, structure, values), log, registers
     except Obstacles as obstacles:
         refusals = obstacles.found
         if isinstance(refusals[-1], KeepsChanging):

@@ -15,7 +15,7 @@ from anyorder._loops.grown import Grown
 from anyorder._loops.lags import Dependence, Lag, first_lags
 from anyorder._loops.lessons import Name
 from anyorder._loops.numbers import EXACT, Varying, class_of, formula_of, is_number
-from anyorder._loops.operands import Blank, Earlier, Members
+from anyorder._loops.operands import Blank, Earlier, Steps
 from anyorder._loops.paths import Paths, unlike
 from anyorder._loops.places import CONTENTS, Place
 from anyorder._loops.recording import Argument, LoopRecorder
@@ -107,6 +107,8 @@ class Settling:
     def _matched(self, name: Name, place: Place, old: Any, news: Sequence[Any]) -> Any:
         lessons, is_stand_in = self._lessons, type(old) in (Proxy, Varying, Branch)
         if all(new is old for new in news) and (name != (place.address,) or place.kind is not CONTENTS):
+            if type(old) is Varying and numbers.is_steady(old):
+                return Number(old.formula)
             if is_stand_in:
                 self._learn(lessons.fixed, name)
             return self.leaf(old) if not is_stand_in else None
@@ -184,7 +186,7 @@ class Settling:
         recorder.formulas.nexts[growth.length.formula] = longer.formula
         while waiting := [count for count, carry in growth.ends.items() if not carry.nexts]:
             growth.ends[waiting[0]].nexts = [new.last(waiting[0]) for new in news]
-        return Lengthened(recorder.hold(growth.start), pieces, growth.axis, news[0].at_front)  # type: ignore[arg-type]
+        return Lengthened(recorder.hold(growth.start), pieces, growth.axis, news[0].at_front)
 
     def leaf(self, value: Any) -> Any:
         """For one that is the same object at every step."""
@@ -306,9 +308,9 @@ class Settling:
             lags = [lag if lag and lag[0] <= _MOST_LAG else None for lag in lags]
             width = (table.source.width or 1) if isinstance(table, TensorTable) else 1
             dependence = Dependence(tuple(zip(reads, lags, strict=True)), tuple(writes), width)
-            if dependence(columns) < min(columns.steps, _MOST_LAG // 4):
+            if dependence.steps_of(columns) < min(columns.steps, _MOST_LAG // 4):
                 raise self._as_one_carry(table)
-            recorder.formulas.limits.append((dependence, READS_WHAT_IT_WRITES))
+            recorder.formulas.limits.append((dependence.steps_of, READS_WHAT_IT_WRITES))
             chains: dict[Hashable, Any] = {}
             for at, lag in sorted(
                 [pair for pair in zip(reads, lags, strict=True) if pair[1]], key=operator.itemgetter(1)
@@ -334,8 +336,8 @@ class Settling:
                 "start the list with one of that form",
             )
         for path, argument in table.reads[at]:
-            output, source, spec = item, argument.operand[0], argument.proxy.spec
-            assert isinstance(source, Members) or isinstance(table, TensorTable)
+            assert isinstance(argument.operand, (Steps, Earlier))
+            output, source, spec = item, argument.operand.source, argument.proxy.spec
             for key in path:
                 output = output.members[key]
             nexts = output.sides
@@ -343,11 +345,11 @@ class Settling:
                 if (write, path, age) not in chains:
                     chains[write, path, age] = recorder.leaf(
                         spec, Kind.CARRY, Earlier(source, at, steps - age)
-                    )  # type: ignore[arg-type]
+                    )
                     chains[write, path, age].nexts = nexts
                 nexts = [chains[write, path, age].proxy] * count
             recorder.tape[argument.entry] = Leaf(spec, Kind.CARRY)
-            argument.operand, argument.nexts = Earlier(source, at, 0), nexts  # type: ignore[arg-type]
+            argument.operand, argument.nexts = Earlier(source, at, 0), nexts
             chains[write, path, steps] = argument
 
 

@@ -173,8 +173,9 @@ class State(OutsideStores):
         """A template, with a stand-in for each tensor and number that may change."""
         lessons, recorder, log = self._lessons, self._recorder, self._log
         if type(read(*args)) in NUMBERS and name not in lessons.fixed:
-            log.same(functools.partial(_class_of, read), *args)
-            return self._number(name, recorder.given_number(log.read(functools.partial(_boxed, read), *args)))
+            return self._number(name, self._given(read, *args))
+        if type(read(*args)) is int and lessons.lifts:  # Another path, or an outer loop, may count it.
+            return self._lift(read, *args)
         value = log.read(read, *args)
         if name in lessons.fixed or id(value) in lessons.changed or id(value) in lessons.filled:
             return value
@@ -190,6 +191,16 @@ class State(OutsideStores):
         branch = Branch(type(value), keys, self._members(name, value, depth))
         self.originals[id(branch)] = branch, value if name not in lessons.used_up else None
         return branch
+
+    def _given(self, read: Callable[..., Any], *args: Any) -> Varying:
+        """A number that may be another at the next call."""
+        self._log.same(functools.partial(_class_of, read), *args)
+        return self._recorder.given_number(self._log.read(functools.partial(_boxed, read), *args))
+
+    def _lift(self, read: Callable[..., Any], *args: Any) -> Varying:
+        number = self._given(read, *args)
+        self._recorder.lifted.add(number.formula)
+        return number
 
     def _number(self, name: Name, start: Varying) -> Varying:
         recorder = self._recorder
@@ -233,10 +244,7 @@ class State(OutsideStores):
             return value
         if name in self._usage.outer and self._lessons.lifts and type(places.contents_of(cell)) is int:
             if id(cell) not in self._lifted:
-                box = self._log.read(functools.partial(_boxed, places.contents_of), cell)
-                self._log.same(functools.partial(_class_of, places.contents_of), cell)
-                self._lifted[id(cell)] = number = self._recorder.given_number(box)
-                self._recorder.lifted.add(number.formula)
+                self._lifted[id(cell)] = self._lift(places.contents_of, cell)
             return self._lifted[id(cell)]
         return super().read_cell(cell)
 
@@ -330,7 +338,7 @@ class State(OutsideStores):
         recorder, cls = self._recorder, type(value)
         if issubclass(cls, Tensor):
             for argument in recorder.in_place.values():
-                real = recorder.held[argument.operand[0]]
+                real = recorder.start_of(argument)
                 if value is real or value is recorder.stands_for(real):
                     return real
             return recorder.stands_for(value)

@@ -130,7 +130,7 @@ def _probed(plan: Plan, stretch: Stretch, expected: int) -> Stretch:
         while len(taken) < most:
             steps = range(len(taken), min(len(taken) + size, most))
             try:
-                results = launch(plan, call, steps, carries, is_probe=True)
+                results = launch(plan, call, len(steps), carries, probe_from=steps.start)
             except CheckFailed:  # It may have come after the step that stops, and then counts for nothing.
                 if len(steps) == 1:
                     return stretch._replace(taken=taken, why=_FAILED_CHECK, turn=None)

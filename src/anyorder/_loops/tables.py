@@ -26,7 +26,7 @@ AT_ITS_END = "read only its last items, as in outputs[-1]"
 READS_ALL = "reads the whole of a list that grows at each step"
 
 
-def position_in(recorder: LoopRecorder, index: Any, size: Any, width: int = 1) -> Varying:
+def position_in(recorder: LoopRecorder, index: Any, size: Any, width: int = 1) -> Any:
     """Counted from the front."""
     why = Why("selects beyond the end", None, recorder.locate(), MayRaise)
     position = computed(within, index, size, width, failure=why)
@@ -48,7 +48,7 @@ class Table:
     def _one_for(self, position: Varying) -> int:
         """Positions that are equal at the recorded step must stay so, and those that differ too."""
         for known in self._positions:
-            if known.formula == position.formula or pinned(known == position, *READS_WHAT_IT_WRITES[:2]):
+            if known.formula == position.formula or pinned(known == position, READS_WHAT_IT_WRITES.reason):
                 return int(known.formula)
         self._positions.append(position)
         return int(position.formula)
@@ -125,6 +125,7 @@ class ListTable(Table):
         self.added = 0
         self.ring: Argument | None = None
         self.stack: Any = None  # What the ring holds now.
+        self._size: Any
         self._size = self._first_size = recorder.given_number(read(_boxed_length, items))
         self.stand_ins: dict[int, Any] = {}
         if self.is_filled and key not in recorder.lessons.rings:
@@ -296,7 +297,7 @@ class ListView:
     __len__ = __eq__ = __ne__ = __contains__ = __repr__ = __mul__ = __rmul__ = __iter__
 
     def _joined(self, items: Any, at_front: bool) -> ListView:
-        if type(items) is not self.__class__ or self.added != self.table.added:
+        if self.added != self.table.added or self.__class__ is not type(items):
             self.__iter__()
         for item in items[::-1] if at_front else items:
             self.table.append(item, at_front)

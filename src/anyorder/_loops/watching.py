@@ -68,7 +68,7 @@ class LoopWatcher(Watcher):
             args = self.indexing.with_known_indices(args)
         if self.recorder.lessons.grown and (grown := _grown_among([*args, *kwargs.values()])) is not None:
             is_join = function in CATS and args and _grown_among([args[0][0], args[0][-1]]) is grown
-            return super().result_of(grown.joined if is_join else grown.refuse, args, kwargs)
+            return super().result_of(grown.joined, args, kwargs) if is_join else grown.refuse()
         if name in _READING and args and any(map(self.host.is_traced, args[:2])):
             self.log.examine([*args, *kwargs.values()])
             return super().result_of(_READING[name], (self.recorder, *args), kwargs)
@@ -327,4 +327,4 @@ for _cls in (list, tuple, range, np.ndarray):
 methods |= {
     key: _redirected(rule) for key, rule in methods.items() if key[0] in COPIED and key[1] != "__new__"
 }
-methods[random.Random.__base__, "random"] = _draw
+methods[random.Random.__mro__[1], "random"] = _draw

@@ -39,7 +39,8 @@ class Cache(Generic[T]):
     checks_hits: ClassVar[bool] = False
     _all: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
-    def __init__(self) -> None:
+    def __init__(self, most_keys: int = MOST_KEYS) -> None:
+        self._most_keys = most_keys
         # By address, since a code object is slow to hash.
         self._codes: dict[int, tuple[weakref.ref[CodeType], dict[Hashable, _Shelf[T]]]] = {}
         self._lock = threading.Lock()
@@ -84,7 +85,7 @@ class Cache(Generic[T]):
                 held = weakref.ref(code, functools.partial(self._codes.pop, id(code))), {}
             shelf = held[1].get(key) or _Shelf()
             _put_last(self._codes, id(code), held, MOST_CODES)
-            _put_last(held[1], key, shelf, MOST_KEYS)
+            _put_last(held[1], key, shelf, self._most_keys)
             if replay is not None:
                 shelf.entries = _with_first((replay, kept), shelf.entries)
 
