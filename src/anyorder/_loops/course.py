@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from types import FunctionType
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from anyorder._bridge import explain
 from anyorder._bridge.checkpointing import outside_checkpoint
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.faults import Fault, fault_in_words
+from anyorder._loops.formulas import NUMBERS
 from anyorder._loops.iterables import Items
 from anyorder._loops.operands import Call
 from anyorder._loops.places import contents_of
@@ -24,6 +25,7 @@ from anyorder._loops.verdicts import Leaves, MayRaise, Refusal, TooSmall, Unstea
 from anyorder._lowering.program import CheckFailed
 from anyorder._lowering.refusal import Unfusable
 from anyorder._tracing.cache import Cache, require_same
+from anyorder._tracing.purity.classes import MISSING
 
 # A branch that changes within this many steps is better merged into the kernel than left at.
 _SHORT = 32
@@ -48,6 +50,9 @@ class Leg(NamedTuple):
     paths: tuple[Choices, ...] = ()
 
 
+_STARTING = Leg(0, 1, Refusal.of([Unsteady("starts with a state that is not yet a tensor")]))
+
+
 class _Found(NamedTuple):
     plan: Plan
     stretch: Stretch
@@ -63,6 +68,7 @@ class Course:
         self._paths: tuple[Choices, ...] = ((),)
         self._requested = self._paths  # What the plan that was last found was asked for by.
         self._led = 0  # How many steps have just run as written, on the paths of the plan.
+        self._opening: set[tuple[str, type]] = set()  # The class in each variable before the first step.
         self._unshared: set[int] = set()
         self._is_eager = forced_backend() is not None  # Then no loop is too small.
 
@@ -75,8 +81,17 @@ class Course:
 
     def _leg(self, done: int, like: Leg | None) -> Leg:
         led, self._led = self._led, 0
-        if not done and self._starts_as_none():  # This saves a recording.
-            raise Unsteady("starts with a state of None")
+        if done == 1 and self._opening:  # What the first step made tensors of is taken to be no state yet.
+            self._site.placeholders |= {
+                (name, cls)
+                for name, cls in self._opening
+                if cls in NUMBERS and type(self._contents(name)) is torch.Tensor
+            }
+        if not done and like is None:
+            self._opening = {(name, type(self._contents(name))) for name in self._site.usage.carried}
+            if any(cls is NoneType for _, cls in self._opening) or self._opening & self._site.placeholders:
+                self._opening = set()
+                return _STARTING
         items, positions = self._items.left(done)
         sources: list[Any] = []
         lists = self._site.whole_lists(self.variables, self._twin.__globals__, self._unshared)
@@ -109,11 +124,8 @@ class Course:
         self._led = 0 if beyond > alike else alike - count
         return Leg(count, beyond - count, None, self._requested)
 
-    def _starts_as_none(self) -> bool:
-        usage = self._site.usage
-        return any(
-            contents_of(self.variables[name]) is None for name in usage.carried & self.variables.keys()
-        )
+    def _contents(self, name: str) -> Any:
+        return contents_of(self.variables[name]) if name in self.variables else MISSING
 
     def _gains(self, plan: Plan, count: int) -> bool:
         cost = _LAUNCH_CALLS + _PROBE_CALLS * (plan.guards is not None)

@@ -100,6 +100,9 @@ class Deferred:
         return found
 
     def splice(self, start: int, stop: int, part: Any) -> None:
+        if start == len(self):
+            self.parts.append(part)
+            return
         parts = [*self._between(0, start), part, *self._between(stop, len(self))]
         self.parts = [each for each in parts if _length(each)]
 

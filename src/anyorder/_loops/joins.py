@@ -47,6 +47,7 @@ class Joins:
     back: int = 0
     is_flipped: bool = False
     is_at_once: bool = True  # Nothing that could change a tensor comes between the loop and the last use.
+    is_batch_first: bool = False  # It is joined along axis 1, which the kernel may as well write it for.
     is_plain: bool = True  # All its uses are those that a deferred list serves.
     callees: list[list[str]] = field(default_factory=list)  # Dotted names, which must mean what they seem to.
 
@@ -215,6 +216,8 @@ class _Follower:
             self._through(callee, call, depth)
         else:
             self._expect((name in JOINING and depth == 0) or (name == "len" and depth > _ITEM))
+            axes = [*call.args[1:], *[keyword.value for keyword in call.keywords]]
+            self.joins.is_batch_first |= [getattr(axis, "value", None) for axis in axes] == [1]
             self.joins.callees.append(_dotted(callee))
 
     def _method(self, call: Any, name: str, depth: int) -> None:

@@ -97,8 +97,8 @@ def launch(
 ) -> list[Tensor]:
     """Runs that many steps. It gives the final carries, and then the stacked outputs.
 
-    Some operands are `ready`, by slot. A probe starts at any step, and takes no gradients. Where the loop would
-    raise, this raises CheckFailed, and changes nothing.
+    Some operands are `ready`, by slot. A probe starts at any step, and takes no gradients. Where the loop
+    would raise, this raises CheckFailed, and changes nothing.
     """
     first, autograd = probe_from or 0, call.values[-1]
     # A compiler may have left the number of steps free, and then no operand depends on them.

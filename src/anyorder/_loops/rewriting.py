@@ -56,6 +56,9 @@ class Site:
             0,
             (0, False),
         )  # The calls to leave it alone for, and their steps and grad mode.
+        self.placeholders: set[tuple[str, type]] = (
+            set()
+        )  # Variables whose first number gives way to a tensor.
         self._twin: CodeType | None = None
         self._joins: dict[tuple[str, int], Joins | None] = {}
 

@@ -23,7 +23,7 @@ from anyorder._loops.recording import Argument, LoopRecorder
 from anyorder._loops.results import Copy, Items, Lengthened, Result, Ring, Slots, Store
 from anyorder._loops.settling import Final, Output, Settling
 from anyorder._loops.state import State
-from anyorder._loops.tables import ListTable, Tables, TensorTable
+from anyorder._loops.tables import ListTable, Table, Tables, TensorTable
 from anyorder._loops.values import Branch, folded, leaves_of
 from anyorder._loops.verdicts import WITHOUT_CHANGE, NotOverTime, is_looked_at
 from anyorder._lowering.program import Looping, assemble
@@ -354,7 +354,20 @@ class Routing:
         direction = self._direction(positions)
         starts = tuple([ending.start for ending in self._endings[1:]])
         trace = Trace(tuple(tape), batch, tuple(self._nexts.values()), tuple(self._outputs), starts)
-        return assemble(trace, Looping(direction < 0), place), batch, direction
+        return (
+            assemble(
+                trace,
+                Looping(direction < 0, rows_first=any(map(self._is_batch_first, self._settling.written))),
+                place,
+            ),
+            batch,
+            direction,
+        )
+
+    def _is_batch_first(self, table: Table) -> bool:
+        if isinstance(table, ListTable):
+            return table.key in self._joins and self._joins[table.key][0].is_batch_first
+        return isinstance(table, TensorTable) and table.source.axis == 1
 
     def _direction(self, positions: range) -> int:
         """That of the first tensor from which steps are selected, which then needs no copy."""
