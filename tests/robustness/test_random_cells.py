@@ -75,4 +75,5 @@ def test_cells_are_drawn_from_every_rule_and_every_op_of_the_ir():
     ops = {node.op for program in programs for node in program.scan.nodes}
     assert set(Op) - ops <= {Op.OUTER, Op.PUT, Op.GUARD, Op.OVERWRITE}
     # The comparison is made by torch.func, which cannot run a step that calls autograd.grad.
-    assert unused <= {"inner_gradient", *giving_no_ops()}
+    # No torch function gives `only_if`, which has tests of its own.
+    assert unused <= {"inner_gradient", "only_if", *giving_no_ops()}

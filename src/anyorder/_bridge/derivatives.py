@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from anyorder._bridge.faults import never_fails
+from anyorder._bridge.faults import Fault, never_fails
 from anyorder._ir.limits import LAST_UNLIMITED_ORDER, MOST_DERIVED_OPS
 from anyorder._ir.ops import DType
 from anyorder._ir.scan import Scan
@@ -20,7 +20,7 @@ def _remember(transform: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":
     return functools.lru_cache(maxsize=512)(never_fails(transform))
 
 
-with_saved, vjp, jvp = _remember(saving.with_saved), _remember(_vjp), _remember(_jvp)
+with_saved, vjp, _checked_jvp = _remember(saving.with_saved), _remember(_vjp), _remember(_jvp)
 tracking_absence = _remember(hazards.tracking_absence)
 with_carry_witnesses = _remember(presence.with_carry_witnesses)
 without_idle_witnesses = _remember(presence.without_idle_witnesses)
@@ -36,6 +36,15 @@ def branching(
 ) -> branches.Branching:
     """Nearly all numbers of steps give the same links, and so share the costly part."""
     return _branching(scan, _links_of(scan, steps, wanted), wanted, exposed)
+
+
+def jvp(scan: Scan, seeded: tuple[bool, ...]) -> Derivative:
+    try:
+        return _checked_jvp(scan, seeded)
+    except Fault as fault:
+        if isinstance(fault.__cause__, NotImplementedError):  # A backward of the user's own, and no bug.
+            raise fault.__cause__ from None
+        raise
 
 
 def check_size(scan: Scan, order: int) -> None:
