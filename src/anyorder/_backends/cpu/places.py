@@ -75,6 +75,7 @@ class Chunk:
         self._roles += [result.role for result in scan.results]
         tensors = range(len(self._roles))
         self._steps = [(frame.stride(tensor, "step"), frame.stride(tensor, "row")) for tensor in tensors]
+        self.steps_ahead = frame.size("steps_ahead")
         self._last_start = frame.size("batch") - task.program.bundle
         self._first_start = self.in_batch(0)
         self._tensors = [

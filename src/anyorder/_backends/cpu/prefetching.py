@@ -23,18 +23,25 @@ def emit_prefetches(chunk: Chunk, stage: Stage, time: Register, row: Register) -
     in_loop = [each for each in program.stages if each.phase is Phase.LOOP and each.row_work]
     distances: dict[Phase, Operand] = {
         Phase.BEFORE: frame.size("block_steps"),
-        Phase.LOOP: frame.size("steps_ahead"),
+        Phase.LOOP: chunk.steps_ahead,
         Phase.AFTER: 0,
     }
-    for tensor, (user, size) in _first_uses(program).items():
-        if size <= _MOST_BYTES and stage is (user if user.phase is Phase.LOOP else in_loop[0]):
-            start = chunk.in_tensor(tensor, time + distances[user.phase], row)
+    due = [
+        (tensor, distances[user.phase], size)
+        for tensor, (user, size) in first_uses(program).items()
+        if size <= _MOST_BYTES and stage is (user if user.phase is Phase.LOOP else in_loop[0])
+    ]
+    if not due:
+        return
+    with function.when(chunk.steps_ahead > 0):
+        for tensor, distance, size in due:
+            start = chunk.in_tensor(tensor, time + distance, row)
             for first, count in function.runs(size, _MOST_UNROLLED_LINES * CACHE_LINE):
                 for offset in range(0, count, CACHE_LINE):
                     prefetch(start + first + offset, locality=2)
 
 
-def _first_uses(program: Program) -> dict[int, tuple[Stage, int]]:
+def first_uses(program: Program) -> dict[int, tuple[Stage, int]]:
     """For each sequence, the stage that first touches it, and its bytes for one row."""
     scan = program.scan
     ports = [(port.role, index) for index, port in enumerate(scan.inputs[: program.operands])]

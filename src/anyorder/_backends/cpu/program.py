@@ -267,6 +267,7 @@ class Program:
         Buffer | None
     )  # Which rows of a bundle count in totals. It is the scan's last input, and has no tensor.
     row_cost: int = 0  # Of all the row work, for one row at one step. Every new plan asks for it.
+    streamed_bytes: int = 0  # Of all the sequences, for one row at one step.
 
     @property
     def is_tiny(self) -> bool:

@@ -47,7 +47,7 @@ class Split(NamedTuple):
     weight_tasks: int  # They split the packing of matrices and the adding up of totals.
     chunk_rows: int
     block_steps: int
-    steps_ahead: int  # How far ahead sequences are prefetched.
+    steps_ahead: int  # How far ahead sequences are prefetched, or 0 if they are not.
     task_bytes: int  # The workspace of one row task.
     group_bytes: int  # The workspace of one group task: the packed matrices, then its row tasks'.
     is_cancelled: int = 0  # Set while the kernel runs, which then skips its remaining blocks of time.
@@ -87,7 +87,8 @@ def split_launch(program: Program, target: Target, extent: Extent, threads: int)
     chunk_rows = _even_part(-(-rows // row_tasks), 1 if program.is_tiny else most_rows)
     block_steps = _even_part(steps, block_rows // chunk_rows)
 
-    steps_ahead = -(-_MEMORY_LATENCY // max(1, chunk_rows * program.row_cost))
+    is_cached = steps * rows * program.streamed_bytes < _TYPICAL_L2_BYTES * row_tasks
+    steps_ahead = 0 if is_cached else -(-_MEMORY_LATENCY // max(1, chunk_rows * program.row_cost))
 
     # A carry is written one step ahead. Loops may read one vector past the end of the workspace.
     task_bytes = chunk_rows * ((block_steps + 1) * sizes[Space.BLOCK] + sizes[Space.STEP]) + 2 * CACHE_LINE

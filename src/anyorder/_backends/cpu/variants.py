@@ -11,6 +11,7 @@ from anyorder._backends.cpu.driver import kernel_module
 from anyorder._backends.cpu.interrupts import off_main_thread
 from anyorder._backends.cpu.limits import check_limits
 from anyorder._backends.cpu.lowering import lower
+from anyorder._backends.cpu.prefetching import first_uses
 from anyorder._backends.cpu.program import Space
 from anyorder._backends.cpu.runtime import load_runtime
 from anyorder._backends.cpu.split import (
@@ -59,6 +60,7 @@ class Variant:
     def __init__(self, scan: Scan, target: Target, bundle: int = 1, parts: Parts | None = None) -> None:
         self.program = program = lower(schedule(scan), target, bundle, parts.wholes if parts else ())
         program.row_cost = cost_of_row_work(program, target)
+        program.streamed_bytes = sum(size for _, size in first_uses(program).values())
         self.parts, self.target = parts, target
         self._code: MachineCode | None = None
         self.matrices = {matrix.operand for matrix in program.matrices}
