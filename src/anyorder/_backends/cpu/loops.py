@@ -9,6 +9,7 @@ from anyorder._backends.cpu import arithmetic
 from anyorder._backends.cpu.arithmetic import INSTRUCTIONS, across_lanes, first_lanes, identity, lanes_for
 from anyorder._backends.cpu.arrays import Array
 from anyorder._backends.cpu.elementary import FUNCTIONS
+from anyorder._backends.cpu.folded_sweeps import FoldedSweep
 from anyorder._backends.cpu.llvm import Function, Operand, Register, Variable
 from anyorder._backends.cpu.program import Loop, Space, View
 from anyorder._backends.cpu.sweeps import Sweep
@@ -16,7 +17,8 @@ from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile, round_up
 from anyorder._ir.ops import DType, Node
 
-_FUNCTION_COST = 12
+# These were fitted to timings of narrow steps, both row by row and in bundles.
+_FUNCTION_COST, _MASKED_STORE_COST, _COST_OF_A_LOOP = 12, 8, 16
 _LEAST_TURNED = 512  # Elements. Fewer would not repay compiling a transposition.
 
 
@@ -34,10 +36,13 @@ def _lanes_of(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
 def loop_cost(loop: Loop, nodes: Sequence[Node], target: Target) -> int:
     """A rough count of instructions."""
     lanes = _lanes_of(loop, nodes, target)
-    *outer_axes, inner = _ordered_axes(loop, lanes)
+    *outer_axes, inner = axes = _ordered_axes(loop, lanes)
     functions = sum(nodes[index].op in FUNCTIONS for index in loop.computes)
     one_pass = _cost_of_pass(loop, inner, lanes) + _FUNCTION_COST * functions * -(-inner.size // lanes)
-    return math.prod(axis.size for axis in outer_axes) * (one_pass + 2) + len(loop.views)
+    if (tail := inner.size % lanes) & (tail - 1):
+        one_pass += _MASKED_STORE_COST * len(loop.stores)
+    passes = math.prod(axis.size for axis in outer_axes) // _folded(axes, lanes)
+    return passes * (one_pass + 2) + len(loop.views) + _COST_OF_A_LOOP
 
 
 def _cost_of_pass(loop: Loop, axis: _Axis, lanes: int) -> int:
@@ -56,6 +61,8 @@ def _ordered_axes(loop: Loop, lanes: int) -> list[_Axis]:
             if axes and axes[-1].strides == tuple(stride * size for stride in axis.strides):
                 axis = axis._replace(size=axes.pop().size * size)
             axes.append(axis)
+    if _folded(axes, lanes) > 1:
+        return axes
     inner = min(
         reversed(axes),
         key=lambda axis: _cost_of_pass(loop, axis, lanes) / axis.size,
@@ -66,6 +73,15 @@ def _ordered_axes(loop: Loop, lanes: int) -> list[_Axis]:
         return [*outer, inner]
     # With summed axes outermost, neighbouring passes do not wait for each other.
     return [*sorted(outer, key=lambda axis: 0 not in axis.strides[len(loop.loads) :]), inner]
+
+
+def _folded(axes: list[_Axis], lanes: int) -> int:
+    """How many lines of the last axis one vector can hold."""
+    if len(axes) < 2 or (width := axes[-1].size) != lanes_for(width):
+        return 1
+    down, across = axes[-2:]
+    is_plain = set(zip(down.strides, across.strides, strict=True)) <= {(width, 1), (0, 1), (1, 0), (0, 0)}
+    return math.gcd(lanes // width, down.size) if is_plain and width < lanes else 1
 
 
 def _crossing(
@@ -115,11 +131,12 @@ class LoopEmitter:
                 size = round_up(buffer.size, min(vector.lanes, lanes_for(buffer.size)))  # Into its padding.
                 arithmetic.fill(address(store.target), vector, size, identity(store.combine, vector))
         pointers = list(map(address, views))
-        *outer_axes, inner = _ordered_axes(self.loop, self.lanes)
+        *outer_axes, inner = axes = _ordered_axes(self.loop, self.lanes)
+        folded = _folded(axes, self.lanes)
         rows, turned = None, list[int]()  # The outer axis that is worked together with the inner one.
         if not self.loop.prefetches:
             rows, turned = _crossing(self.loop, outer_axes, inner, self.lanes, self.target)
-        if self.loop.is_sweep and not turned:
+        if (self.loop.is_sweep or folded > 1) and not turned:
             rows = outer_axes[-1] if outer_axes else _Axis(1, (1,) * len(views))
         with contextlib.ExitStack() as nest:
             for axis in outer_axes:
@@ -138,7 +155,13 @@ class LoopEmitter:
                         pointers, views, rows.strides, inner.strides, strict=True
                     )
                 ]
-                Sweep(self.function, self.target, self.nodes, self.loop, self.lanes, planes).emit()
+                setting = self.function, self.target, self.nodes, self.loop
+                if folded > 1:
+                    is_slow = any(self.nodes[index].op in FUNCTIONS for index in self.loop.computes)
+                    is_doubled = is_slow and self.target.registers > 16 and rows.size % (2 * folded) == 0
+                    FoldedSweep(*setting, folded << is_doubled, planes).emit(self.lanes)
+                else:
+                    Sweep(*setting, self.lanes, planes).emit()
 
     def _in_squares(self, cross: _Axis, inner: _Axis, pointers: list[Register], turned: list[int]) -> None:
         function, views, lanes = self.function, self.loop.views, self.lanes

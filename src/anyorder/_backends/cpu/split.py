@@ -19,6 +19,7 @@ from anyorder._transforms.schedule import Phase
 # The cost of handing work to other threads and waiting for them.
 WORTH_A_THREAD = 12_000
 _MEMORY_LATENCY = 3_000
+_COST_OF_A_CALL, _COST_OF_A_LINE = 100, 24  # Of a product, beyond its arithmetic.
 _ABOUT_A_SECOND = 4 * 10**9
 _TYPICAL_L2_BYTES = 1 << 20
 # A block of time stays in the L2 cache beside the weights...
@@ -114,11 +115,11 @@ def cost_of_row_work(program: Program, target: Target) -> int:
     cost = 12 * held // CACHE_LINE if held > _BLOCK_BYTES else 0
     for work in (work for stage in program.stages for work in stage.row_work):
         if isinstance(work, Loop):
-            cost += (1 if work.is_sweep else 2) * loop_cost(work, nodes, target)
+            cost += loop_cost(work, nodes, target)
         elif isinstance(work, Routine):
             cost += routine_cost(nodes[work.node], work, target)
         elif isinstance(work, Transfer):
-            cost += 4 + work.staged.buffer.size // 2
+            cost += work.staged.buffer.size
     return cost
 
 
@@ -141,6 +142,8 @@ def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, featu
             # Fetching a matrix takes as long as two rows of arithmetic, or four from beyond the L2 cache.
             fetch = 2 if depth * width * tile.itemsize // tasks < _TYPICAL_L2_BYTES else 4
             cost += calls * (max(call_rows, fetch) * one_row // tasks + WORTH_A_THREAD // 2 * (tasks > 1))
+            lines = call_rows * math.prod(first.shape[:-1])
+            cost += calls * (_COST_OF_A_CALL + _COST_OF_A_LINE * lines // tasks)
     return cost
 
 

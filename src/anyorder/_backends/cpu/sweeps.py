@@ -1,5 +1,6 @@
 """Emits a `Loop` over a large matrix, a strip of columns at a time, with its sums in registers."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from anyorder._backends.cpu import arithmetic
@@ -33,6 +34,7 @@ class Sweep:
         planes: list[Array],
     ) -> None:
         self.function, self.target, self.nodes, self.loop = function, target, nodes, loop
+        self._combined = functools.partial(combined, nodes, loop)
         self.height, self.width = planes[0].shape
         self.lanes = min(lanes, lanes_for(self.width))
         self.loads = dict(zip(loop.loads, planes, strict=False))
@@ -131,18 +133,6 @@ class Sweep:
                     along[number] = self._combined(store, along[number], values) if at else value
         return along
 
-    def _combined(self, store: Store, total: Register, values: dict[int, Register]) -> Register:
-        """A sum of products is a matrix product, and so may round once for each term."""
-        node = self.nodes[store.node]
-        if (
-            store.combine is Op.ADD
-            and node.op is Op.MUL
-            and node.dtype.is_float
-            and store.node not in self.loads
-        ):
-            return values[node.args[0]].multiply_add(values[node.args[1]], total)
-        return _combine(store)(total, arithmetic.to_memory(values[store.node]))
-
     def _finish_rows(self, waiting: dict[int, Register], top: Register, count: int) -> None:
         for number, slots in waiting.items():
             store = self.loop.stores[number]
@@ -163,6 +153,16 @@ class Sweep:
     def _nothing(self, store: Store) -> Register:
         type = store.target.buffer.scalar.times(self.lanes)
         return self.function.const(identity(store.combine or Op.ADD, type), type)
+
+
+def combined(
+    nodes: Sequence[Node], loop: Loop, store: Store, total: Register, values: dict[int, Register]
+) -> Register:
+    """A sum of products is a matrix product, and so may round once for each term."""
+    node = nodes[store.node]
+    if store.combine is Op.ADD and node.op is Op.MUL and node.dtype.is_float and store.node not in loop.loads:
+        return values[node.args[0]].multiply_add(values[node.args[1]], total)
+    return _combine(store)(total, arithmetic.to_memory(values[store.node]))
 
 
 def _is_flat(array: Array) -> bool:

@@ -39,7 +39,7 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 # A bundle of a larger value would not stay in the L1 cache.
 _LARGEST_BUNDLED_VALUE = 512
 # Costs are rough, so another variant must promise this much to be worth compiling.
-_LEAST_GAIN = 1.3
+_LEAST_GAIN = 1.15
 _LEAST_COST = 20_000  # A shorter launch spends longer in Python than in its kernel.
 # A tiny body waits on memory, where many rows that lie apart would push one another out of the cache.
 _ROWS_APART = 4

@@ -106,7 +106,7 @@ def _erf_near_zero(x: Register) -> Register:
 
 def _scaled(target: Target, x: Register, n: Register, twice_biased: Register) -> Register:
     """x · 2ⁿ. The power may be out of range though the result is not, so it is applied in two halves."""
-    if target.has_avx512 and x.type.bits * x.type.lanes == 512:
+    if target.has_avx512 and x.type.bits * x.type.lanes >= 512:
         return _scalef(x, n)
     half = twice_biased.binary("lshr", 1)
     return x * power_of_two(half) * power_of_two(twice_biased - half)
@@ -119,7 +119,11 @@ def _exp_of_remainder(x: Register, n: Register) -> Register:
 
 def _scalef(x: Register, n: Register) -> Register:
     """x · 2ⁿ in one AVX-512 instruction, which takes a quarter off the time of exp on a Zen 5."""
-    function = x.function
+    function, lanes = x.function, x.type.lanes
+    if x.type.bits * lanes > 512:
+        halves = range(lanes // 2), range(lanes // 2, lanes)
+        low, high = (_scalef(x.shuffle(x, half), n.shuffle(n, half)) for half in halves)
+        return low.shuffle(high, range(lanes))
     every_lane, current_rounding = function.const(-1, Type(f"i{x.type.lanes}")), function.const(4, INT32)
     name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.type.bits == 32 else 'pd'}.512"
     return function.call(name, [x, n, x, every_lane, current_rounding], x.type)
