@@ -1,8 +1,8 @@
 """Chooses what a scan saves for its backward.
 
-A backward cannot recompute carries, since it runs the other way, and should not repeat matrix products.
-Everything else is cheap. So we save the fewest numbers that separate those two from the values that the
-backward reads: a minimum cut. For an LSTM that is the state and the four gates.
+A backward cannot recompute carries, since it runs the other way, and should not repeat matrix products
+of many terms. So we save the fewest numbers that separate those two from the values that the backward reads:
+a minimum cut, in which repeating a small product has a price too. For an LSTM that is the state and the gates.
 """
 
 import dataclasses
@@ -20,11 +20,12 @@ from anyorder._transforms.derivation import Origin
 from anyorder._transforms.vjp import backward_body
 
 _START, _END = -1, -2
-# A backward of its own need not be linear, so all of a CUSTOM's cotangent must meet in one copy of it.
-_NEVER_REPEATED = ON_MATRICES | {Op.MATMUL, Op.CUSTOM}
 _ITEM_BYTES = {DType.BOOL: 1, DType.INT64: 8, DType.FLOAT32: 4, DType.FLOAT64: 8}
 _DWARFING = 4
 _LARGE_PRODUCT, _FEW_TERMS = 4096, 32
+# Multiply-adds that take as long as a number's trip to the last cache and back, and as the bias and activation
+# that are repeated along with a product.
+_WORK_FOR_A_NUMBER, _WORK_AFTER_A_PRODUCT = 16, 5
 _WORK_FOR_A_BYTE = 16  # Multiply-adds that take as long as a byte's trip to fresh memory and back.
 
 
@@ -47,7 +48,9 @@ def with_saved(
     at_hand -= {index for index in changeable if work.given[index][1].origin is Origin.OPERAND}
 
     def recomputed_from(index: int) -> tuple[int, ...]:
-        return () if index in at_hand or not _is_repeatable(scan, index) else scan.nodes[index].args
+        return (
+            () if index in at_hand or _cost_of_repeating(scan, index) == math.inf else scan.nodes[index].args
+        )
 
     # Node i is the edge from vertex 2i to vertex 2i + 1, and cutting that edge saves the node.
     capacity: dict[int, dict[int, float]] = defaultdict(dict)
@@ -55,8 +58,7 @@ def with_saved(
     for index in candidates:
         node = scan.nodes[index]
         capacity[2 * index][2 * index + 1] = _cost_of_saving(node)
-        if node.op is Op.INPUT or not _is_repeatable(scan, index):
-            capacity[_START][2 * index] = math.inf
+        capacity[_START][2 * index] = _cost_of_repeating(scan, index)
         for arg in recomputed_from(index):
             capacity[2 * arg + 1][2 * index] = math.inf
     for index in read:
@@ -66,12 +68,24 @@ def with_saved(
     return _saving(scan, [i for i in candidates if 2 * i + 1 in beyond and 2 * i not in beyond])
 
 
-def _is_repeatable(scan: Scan, index: int) -> bool:
-    """A large product of few terms, as of a few channels at each position, is cheaper made than saved."""
+def _cost_of_repeating(scan: Scan, index: int) -> float:
+    """In numbers that could be saved in the same time. It is infinite where saving is always better."""
     node = scan.nodes[index]
-    if node.op is Op.MATMUL and math.prod(node.shape) >= _LARGE_PRODUCT:
-        return scan.nodes[node.args[0]].shape[-1] <= min(_FEW_TERMS, node.shape[-1] // _DWARFING)
-    return node.op not in _NEVER_REPEATED
+    if node.op is not Op.MATMUL and node.op not in ON_MATRICES:
+        # A backward of its own need not be linear, so all of a CUSTOM's cotangent must meet in one copy.
+        return math.inf if node.op in (Op.INPUT, Op.CUSTOM) else 0
+    size, terms = math.prod(node.shape), scan.nodes[node.args[0]].shape[-1]
+    # A few channels at each of many positions would be saved far from the cache.
+    if (
+        node.op is Op.MATMUL
+        and size >= _LARGE_PRODUCT
+        and terms <= min(_FEW_TERMS, node.shape[-1] // _DWARFING)
+    ):
+        return 0
+    if node.op not in (Op.MATMUL, Op.BMM):
+        terms = 2 * terms if node.op in (Op.SOLVE, Op.CHOLESKY) else terms**3
+    work = terms + _WORK_AFTER_A_PRODUCT
+    return size * work / _WORK_FOR_A_NUMBER if work < _WORK_FOR_A_NUMBER else math.inf
 
 
 class Footprint(NamedTuple):
