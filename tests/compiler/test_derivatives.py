@@ -14,7 +14,9 @@ from support.bodies import (
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
 import anyorder
-from anyorder._ir.ops import Op
+from anyorder._ir.graph import Graph
+from anyorder._ir.ops import DType, Op
+from anyorder._ir.scan import Role
 from anyorder._ir.signatures import SIGNATURES
 from anyorder._transforms import rules
 from anyorder._transforms.saving import with_saved
@@ -194,6 +196,15 @@ def test_a_gated_cell_saves_its_state_and_activations_only():
     assert sorted(scan.nodes[node].op.value for _, (node,) in saved) == ["input"] * 2 + ["sigmoid"] * 3 + [
         "tanh"
     ]
+
+
+@pytest.mark.parametrize(("width", "saved"), [(3, [(3,)]), (24, [(24,), (64,)])])
+def test_a_product_of_few_terms_is_repeated_and_not_saved(width, saved):
+    graph = Graph()
+    up, down = [graph.input(Role.INVARIANT, shape, DType.FLOAT32) for shape in ((width, 64), (64, width))]
+    h = graph.input(Role.CARRY, (width,), DType.FLOAT32)
+    scan = graph.finish([(Role.CARRY, h + h.matmul(up).apply(Op.TANH).matmul(down))])
+    assert [scan.nodes[result.node].shape for result in with_saved(scan, 1, (True,) * 3).results[1:]] == saved
 
 
 def test_only_the_recurrent_product_is_in_the_loop():

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from support.guarded import guard_pages
-from support.machine import cpu_settings
+from support.machine import cpu_settings, other_variants
 
 import anyorder
 from anyorder._backends.cpu import variants
+from anyorder._backends.cpu.folded_sweeps import FoldedSweep
 from anyorder._backends.cpu.program import Loop, Routine, Space
+from anyorder._backends.cpu.target import host
 
 
 def delta_rule(S, k, v):
@@ -83,10 +85,35 @@ def programs(monkeypatch):
 def test_sweeps_match_the_loop(step, dtype, bits, keys, values, order, programs):
     with cpu_settings(bits, 1, None), anyorder.backend("cpu"), guard_pages("end"):
         found = derivatives(anyorder.scan, step, dtype, keys, values, order)
-    for got, want in zip(found, derivatives(loop, step, torch.float64, keys, values, order), strict=True):
-        slack = (1e-4 if dtype is torch.float32 else 1e-10) * (1 + want.abs().max().item())
-        torch.testing.assert_close(got.double(), want, rtol=0, atol=slack)
+    assert_close(found, derivatives(loop, step, torch.float64, keys, values, order))
     assert all(sweeps(program) for program in programs) and len(programs) > order
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype", "bits", "keys", "values"),
+    [
+        (heads_share_a_vector, torch.float32, 512, 22, 8),
+        (heads_share_a_vector, torch.float64, 512, 40, 2),
+        (every_reduction, torch.float32, 512, 44, 4),
+        (every_reduction, torch.float32, 128, 6, 2),
+        (delta_rule, torch.float32, 256, 6, 4),
+    ],
+)
+def test_short_lines_share_a_vector(step, dtype, bits, keys, values, monkeypatch):
+    if bits > host().vector_bits:
+        pytest.skip("this processor's vectors are narrower")
+    folded, emit = [], FoldedSweep.emit
+    monkeypatch.setattr(FoldedSweep, "emit", lambda self, *args: folded.append(emit(self, *args)))
+    with cpu_settings(bits, 1, None), other_variants(False), anyorder.backend("cpu"), guard_pages("end"):
+        found = derivatives(anyorder.scan, step, dtype, keys, values, 1)
+    assert_close(found, derivatives(loop, step, torch.float64, keys, values, 1))
+    assert len(folded) >= 2
+
+
+def assert_close(found, expected):
+    for got, want in zip(found, expected, strict=True):
+        slack = (1e-4 if got.dtype is torch.float32 else 1e-10) * (1 + want.abs().max().item())
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=slack)
 
 
 def sweeps(program):
