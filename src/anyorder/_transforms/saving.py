@@ -2,7 +2,8 @@
 
 A backward cannot recompute carries, since it runs the other way, and should not repeat matrix products
 of many terms. So we save the fewest numbers that separate those two from the values that the backward reads:
-a minimum cut, in which repeating a small product has a price too. For an LSTM that is the state and the gates.
+a minimum cut, in which repeating a small product has a price too. For an LSTM that is the state and the
+four gates.
 """
 
 import dataclasses
@@ -23,8 +24,8 @@ _START, _END = -1, -2
 _ITEM_BYTES = {DType.BOOL: 1, DType.INT64: 8, DType.FLOAT32: 4, DType.FLOAT64: 8}
 _DWARFING = 4
 _LARGE_PRODUCT, _FEW_TERMS = 4096, 32
-# Multiply-adds that take as long as a number's trip to the last cache and back, and as the bias and activation
-# that are repeated along with a product.
+# Multiply-adds that take as long as a number's trip to the last cache and back, and as the bias and
+# activation that are repeated along with a product.
 _WORK_FOR_A_NUMBER, _WORK_AFTER_A_PRODUCT = 16, 5
 _WORK_FOR_A_BYTE = 16  # Multiply-adds that take as long as a byte's trip to fresh memory and back.
 
