@@ -62,10 +62,10 @@ def loop(xs, h):
 def program(anyorder):
     """Uses each way in, against its oracle, at the second order."""
     torch.manual_seed(0)
-    xs, h = torch.randn(9, 2, 3, dtype=torch.float64, requires_grad=True), torch.zeros(2, 3).double()
+    xs, h = torch.randn(64, 2, 3, dtype=torch.float64, requires_grad=True), torch.zeros(2, 3).double()
     layer, stock = anyorder.nn.LSTM(3, 4).double(), torch.nn.LSTM(3, 4).double()
     layer.load_state_dict(stock.state_dict())
-    live = (torch.arange(9)[:, None] < torch.tensor([9, 4]))[..., None]
+    live = (torch.arange(64)[:, None] < torch.tensor([64, 4]))[..., None]
 
     def step(h, x):
         return (torch.tanh(h * 0.5 + x),) * 2
@@ -77,7 +77,7 @@ def program(anyorder):
     pairs = {
         "layer": (lambda: layer(xs)[0], stock(xs)[0]),
         "cumprod": (lambda: anyorder.cumprod(xs, 0), xs.cumprod(0)),
-        "scan": (lambda: anyorder.scan(step, h, xs, lengths=[9, 4])[1], loop(xs, h) * live),
+        "scan": (lambda: anyorder.scan(step, h, xs, lengths=[64, 4])[1], loop(xs, h) * live),
         "fuse": (lambda: anyorder.fuse(loop)(xs, h), loop(xs, h)),
     }
     backends = {}

@@ -67,7 +67,7 @@ def programs(kind):
     """Ours, the oracle, and their arguments."""
     width = next(WIDTHS)
     if kind != "layer":
-        args = randn(9, 2, width), randn(2, width), randn(width)
+        args = randn(64, 2, width), randn(2, width), randn(width)
         return anyorder.fuse(loop) if kind == "fuse" else scanned, loop, args
     ours, theirs = anyorder.nn.GRU(width, 3).double(), torch.nn.GRU(width, 3).double()
     ours.load_state_dict(theirs.state_dict())
