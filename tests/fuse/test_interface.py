@@ -359,7 +359,8 @@ def test_explain_lists_each_loop_once_and_groups_launches():
     assert len(account.launches) == 9
     assert str(account).count("order 0") == 2
     assert "(6 times)" in str(account)
-    assert str(account).count(f"{__file__}:{line} in smooth, run by Model: fused") == 1
+    assert str(account).count(f"{__file__}:{line} in smooth, run by Model\n") == 1
+    assert str(loops["smooth"]) == f"{__file__}:{line} in smooth, run by Model: fused"
 
 
 @pytest.mark.parametrize(("target", "got"), [(Model, "the class Model"), (3, "int")])
