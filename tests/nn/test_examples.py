@@ -9,7 +9,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("name", "result"), [("maml", "meta-gradient: "), ("hessian_eigenvalue", "Hessian: ")]
+    ("name", "result"),
+    [("maml", "meta-gradient: "), ("hessian_eigenvalue", "Hessian: "), ("ode_hessian", "times faster")],
 )
 def test_example(name, result, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
