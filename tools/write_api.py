@@ -15,7 +15,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 INTRODUCTION = """# API
 
 Every public name of `anyorder` and `anyorder.nn`, from the docstrings (`python tools/write_api.py` writes
-this page). T is the number of steps, and B of batch rows.
+this page). T is the number of steps, and B the batch size. A *row* is one sample of the batch.
 [Integrations](integrations.md) has `anyorder.tensorflow`.
 """
 
@@ -34,7 +34,8 @@ def signature(name, function):
     return textwrap.fill(text, 100, subsequent_indent="    ")
 
 
-def entry(qualified_name, member):
+def entry(qualified_name, member, owners):
+    """`owners` has the first class to show each `forward`, so that its text is not repeated."""
     name = qualified_name.rpartition(".")[2]
     parts = [inspect.cleandoc(member.__doc__)]
     if inspect.isfunction(member):
@@ -43,8 +44,9 @@ def entry(qualified_name, member):
         if is_ours(member.__init__):
             parts.insert(0, signature(name, member.__init__))
         parts.append(signature("forward", member.forward))
-        if member.forward.__doc__:
-            parts.append(inspect.cleandoc(member.forward.__doc__))
+        if text := member.forward.__doc__:
+            owner = owners.setdefault(text, name)
+            parts.append(inspect.cleandoc(text) if owner == name else f"As `{owner}.forward`.")
     body = "\n\n".join(parts)
     return f"## {qualified_name}\n\n```text\n{body}\n```\n"
 
@@ -53,7 +55,8 @@ def page():
     members = [
         (f"{m.__name__}.{name}", getattr(m, name)) for m in (anyorder, anyorder.nn) for name in m.__all__
     ]
-    entries = [entry(name, member) for name, member in members if not inspect.ismodule(member)]
+    owners = {}
+    entries = [entry(name, member, owners) for name, member in members if not inspect.ismodule(member)]
     return "\n".join([INTRODUCTION, *entries])
 
 

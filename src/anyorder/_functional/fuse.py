@@ -16,16 +16,17 @@ T = TypeVar("T")
 
 
 def fuse(target: T) -> T:
-    """Makes each `for` loop over time in a function, a method or a module one kernel, at every order.
+    """Compiles the `for` and `while` loops over time in a function, a method or a module, at every order.
 
-    The loops in the functions and modules that it calls are fused too. Arguments, results, gradients and
-    Python state are those of the code as written. A loop that cannot be proved equal runs as written, with
-    one `FallbackWarning` that gives the line and a remedy. `explain` lists what became of each loop.
+    Loops in the code that it calls are fused too. Results, gradients, random numbers and Python state are
+    those of the code as written, up to rounding. A loop that cannot be fused runs as written, with one
+    `FallbackWarning` that gives the line and a remedy. One that is too small to gain does so with no warning.
+    `explain` lists what became of each loop.
 
     Args:
         target: A function, a method or another callable, for which a wrapper with the same attributes is
             returned, or a module, which is changed in place and returned. The module keeps its class and
-            its `state_dict`. Copies and pickles of either are fused too.
+            its `state_dict`, and `revert` undoes the change. Copies and pickles of either are fused too.
     """
     if isinstance(target, torch.jit.ScriptModule):
         raise TypeError("target: expected a module that runs as Python, got a TorchScript one")
