@@ -25,7 +25,7 @@ def only_in_full(*cases):
 
 
 def forget_kernels():
-    derived = (derivatives.with_saved, derivatives.vjp, derivatives.jvp, chained._chain_of)
+    derived = (derivatives.with_saved, derivatives.vjp, derivatives._checked_jvp, chained._chain_of)
     for cache in (choose, cpu._compile, *derived):
         cache.cache_clear()
     warm.known.clear()
