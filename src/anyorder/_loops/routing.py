@@ -34,6 +34,7 @@ from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
 
 _KEEP_A_CLONE = "keep a clone"
+_NODES_A_CALL = 6  # One call, such as that of a GRU cell, may do the work of several small ones.
 
 
 class Routing:
@@ -113,7 +114,7 @@ class Routing:
         plan.guards, plan.carries, plan.calls, plan.open_outputs = (
             guards,
             len(carries),
-            self._calls,
+            max(self._calls, len(program.scan.nodes) // _NODES_A_CALL),
             open_outputs,
         )
         plan.stores, plan.changes, plan.lists = stores, changes, lists
