@@ -35,5 +35,19 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_to_their_headings(page):
+    links = re.findall(r"\]\(([\w./-]+\.md)?#([\w-]+)\)", page.read_text())
+    assert [
+        (to, anchor) for to, anchor in links if anchor not in anchors_of(page.parent / (to or page.name))
+    ] == []
+
+
 def test_the_api_page_is_current():
     subprocess.run([sys.executable, ROOT / "tools" / "write_api.py", "--check"], check=True)
