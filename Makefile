@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TF_VENV ?= $(VENV)-tensorflow
+CENSUS_VENV ?= $(VENV)-census
 VERSIONS_ROOT ?= $(VENV)-versions
 ARM_ROOT ?= $(VENV)-arm
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -12,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Random programs seldom repeat, and would push the user's own kernels out of the cache on disk.
 fuzz fuzz-programs fuzz-loops op-database: export ANYORDER_CACHE = 0
 
-.PHONY: demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench gpu-check
+.PHONY: demo test test-full fuzz fuzz-programs fuzz-loops op-database lint bench census gpu-check
 .PHONY: test-installed test-versions test-arm test-tensorflow bench-tensorflow
 
 demo: $(VENV)/has-demo
@@ -51,6 +52,10 @@ lint: $(VENV)/has-test
 bench: $(VENV)/has-bench
 	$(BIN)/python -m anyorder.bench $(ARGS)
 
+# Loops from public packages, with and without `fuse`. ARGS="--chart docs/census.png" redraws the manual's chart.
+census: $(CENSUS_VENV)/has-census
+	$(CENSUS_VENV)/bin/python -m anyorder.bench.census $(ARGS)
+
 # Unlike the others, this uses the Python that it finds, as on a stock PyTorch GPU image.
 gpu-check:
 	PYTHON=$(PYTHON) bash tests/gpu_check.sh $(ARGS)
@@ -84,12 +89,22 @@ test-tensorflow: $(TF_VENV)/has-tensorflow
 bench-tensorflow: $(TF_VENV)/has-tensorflow
 	$(TF_VENV)/bin/python -m anyorder.bench --sections tensorflow $(ARGS)
 
-# TensorFlow pins protobuf and more, so it has its own environment, which borrows torch from the main one.
+# TensorFlow and the census pin many packages, so each has its own environment, which borrows torch from the main one.
 PURELIB := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+define borrowing
+	$(BIN)/python -m venv $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(@D)/bin/python $(PURELIB))/main.pth"
+	$(@D)/bin/pip $(INSTALL) -c constraints.txt -e ".[$(1)]"
+endef
+
 $(TF_VENV)/has-tensorflow: $(VENV)/has-test
-	$(BIN)/python -m venv $(TF_VENV)
-	echo "import site; site.addsitedir('$$($(BIN)/python $(PURELIB))')" > "$$($(TF_VENV)/bin/python $(PURELIB))/main.pth"
-	$(TF_VENV)/bin/pip $(INSTALL) -c constraints.txt -e ".[tensorflow]"
+	$(call borrowing,tensorflow)
+	touch $@
+
+# These four ask for torchvision, torchaudio, FLANN or NumPy 1, which their loops do not need.
+$(CENSUS_VENV)/has-census: $(VENV)/has-test
+	$(call borrowing,census)
+	$(@D)/bin/pip $(INSTALL) --no-deps dnc pfhedge speechbrain spikingjelly
 	touch $@
 
 $(BIN)/python:

@@ -1,0 +1,1 @@
+"""How much `fuse` gains on loops from public packages, and on the idioms of public reports."""
