@@ -124,7 +124,7 @@ def _heat(small: bool) -> Case:
     def solve(u: Tensor, diffusivity: Tensor, grid: Tensor, asked: Tensor) -> Tensor:
         inside, reports = np.arange(1, len(u) - 1), u.new_empty(len(asked), len(u))
         reports[0], reported = u, 1
-        for start, end in zip(grid[:-1], grid[1:], strict=True):
+        for start, end in zip(grid[:-1], grid[1:], strict=True):  # noqa: RUF007
             rate = torch.zeros_like(u)
             rate[inside] = diffusivity * (u[inside - 1] - 2 * u[inside] + u[inside + 1])
             following = u + (end - start) * rate

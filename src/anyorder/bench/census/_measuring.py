@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -60,7 +61,8 @@ def _in_float64() -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        yield
+        with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):  # Several packages call it.
+            yield
     finally:
         torch.set_default_dtype(before)
 
@@ -68,12 +70,13 @@ def _in_float64() -> Iterator[None]:
 def _errors(make: Maker) -> list[float]:
     with _in_float64():
         expected = built(make, small=True).derivatives()
-        with anyorder.backend("cpu"):  # No loop is then too small to fuse.
-            try:
+        try:
+            with anyorder.backend("cpu"):  # No loop is then too small to fuse.
                 found = _fused(built(make, small=True)).derivatives()
-            except anyorder.FallbackError:
-                found = None
-        found = found or _fused(built(make, small=True)).derivatives()
+        except RuntimeError as error:
+            if "is forced" not in str(error):
+                raise
+            found = _fused(built(make, small=True)).derivatives()  # Some of it runs as written.
     errors = []
     for ours, theirs in zip(found, expected, strict=True):
         a, b = (torch.cat([x.flatten().double() for x in each]) for each in (ours, theirs))
