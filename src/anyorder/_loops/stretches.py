@@ -61,7 +61,7 @@ def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: in
         if len(taken) < horizon:
             break
     call = Call(values, columns, plan.device)
-    for form in plan.forms:
+    for form in plan.forms if taken else ():
         items = items_at(
             values[form.at], columns[form.position][: len(taken)][: form.steps], form.is_backwards
         )

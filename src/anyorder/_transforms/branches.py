@@ -9,12 +9,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from anyorder._ir.ops import Op
-from anyorder._ir.scan import Scan
+from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import LINEAR
-from anyorder._transforms.analysis import differentiable_reads, downstream, upstream
+from anyorder._transforms.analysis import closure, differentiable_reads, downstream, upstream
 from anyorder._transforms.dependence import inputs_of_results
 from anyorder._transforms.derivation import positions
 from anyorder._transforms.keeping import Keep, behind_derivatives, with_keeps
+
+_MOST_TOLD_APART = 8  # A longer delay line would cost a node for each of its places.
 
 Links = tuple[frozenset[int], ...]  # For each result, the inputs that need a gradient and lead to it.
 
@@ -49,12 +51,30 @@ def links_of(scan: Scan, steps: int, wanted: tuple[bool, ...]) -> Links:
     return tuple(links)
 
 
+def _saved_behind(scan: Scan, result: int, saving: set[int]) -> set[tuple[int, int]]:
+    """The nodes whose tensors a result's graph holds, each with how many steps before the last it ran.
+
+    The even and the odd steps of `h, before = f(before), h` have separate graphs.
+    """
+    ends = scan.results[result].terms
+    if len(scan.carries) > _MOST_TOLD_APART:
+        return {(at, 0) for at in saving & upstream(scan, ends, differentiable_reads)}
+    found: set[tuple[int, int]] = set()
+    wanted = set(ends)
+    for age in range(2 * len(scan.carries) + 1):
+        reached = closure(wanted, lambda at: differentiable_reads(scan.nodes[at]))
+        found |= {(at, age) for at in saving.intersection(reached) - scan.carries.keys()}
+        wanted = {scan.next_value(at) for at in reached if at in scan.carries}
+        wanted.update(() if scan.results[result].role is Role.CARRY else ends)
+    return found
+
+
 def branching(scan: Scan, links: Links, varying: tuple[bool, ...], exposed: frozenset[int]) -> Branching:
     """`exposed` are the inputs that a needless visit could harm. With no graph at all there is no branch."""
     linked, graphs = frozenset().union(*links), [at for at, inputs in enumerate(links) if inputs]
     wanted = tuple([at in linked for at in range(len(scan.inputs))])
     saving = {at for at in downstream(scan, linked, differentiable_reads) if scan.nodes[at].op not in LINEAR}
-    behind = {at: saving & upstream(scan, scan.results[at].terms, differentiable_reads) for at in graphs}
+    behind = {at: _saved_behind(scan, at, saving) for at in graphs}
     behind |= {witness: behind[value] for value, witness in scan.result_witnesses if value in behind}
     overlaps = {a: frozenset([b for b in graphs if behind[a] & behind[b]]) for a in graphs}
     members: dict[tuple[frozenset[int], frozenset[int]], list[int]] = defaultdict(list)

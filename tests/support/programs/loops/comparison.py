@@ -10,6 +10,7 @@ import tempfile
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from support.programs.loops.callers import write
@@ -154,6 +155,15 @@ def verdict_on(path, backend="eager"):
         except Disagreement as by_rounding:
             if by_rounding.position <= disagreement.position:
                 return "ill-conditioned"
+        # A checkpoint does not notice that a saved tensor was changed, and gives a wrong gradient.
+        with mock.patch("torch.utils.checkpoint.checkpoint", lambda call, *args, **_: call(*args)):
+            errors = [
+                x for topic, _, x in _execute(code, lambda target: target, _Run()).seen if topic == "error"
+            ]
+        if "checkpoint(" in Path(path).read_text() and any(
+            "modified by an inplace" in str(x) for x in errors
+        ):
+            return "only autograd gave up"
         raise
     if not is_whole:
         return "only autograd gave up"
