@@ -8,7 +8,7 @@ import torch
 from support.bodies import gated
 
 import anyorder
-from anyorder._backends.triton.toolchain import toolchain_for
+from anyorder._backends.triton.toolchain import _private_stream_beside, toolchain_for
 
 
 @pytest.fixture
@@ -25,6 +25,13 @@ def recorded(device, small_chip, monkeypatch):
     monkeypatch.setattr(kind, "record", watched)
     monkeypatch.setattr("anyorder._backends.triton.kernel.check_against_eager", lambda *args: None)
     return references
+
+
+def test_nobody_else_is_given_the_stream_that_records(device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    side = _private_stream_beside(torch.cuda.current_stream())
+    assert side.cuda_stream not in {torch.cuda.Stream().cuda_stream for _ in range(100)}
 
 
 def test_changing_batch_sizes_share_a_few_graphs(recorded):

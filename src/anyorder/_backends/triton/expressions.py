@@ -59,6 +59,13 @@ _FOR_ONE_DTYPE = {
     (Op.FMOD, DType.INT64): "{0} % " + _SAFE_DIVISOR,
 }
 
+# `tl.dot` only drops the 13 bits that TF32 lacks, so every factor would shrink, and a state with it at each
+# step. PyTorch's products round to the nearest. The carry could turn a NaN into a zero.
+NEAREST_TF32 = (
+    "tl.where({0} != {0}, float('nan'), "
+    "(({0}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True))"
+)
+
 # The op that combines two terms of each reduction.
 COMBINED_BY = {Op.SUM: Op.ADD, Op.MAX: Op.MAXIMUM}
 

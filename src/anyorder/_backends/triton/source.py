@@ -15,6 +15,7 @@ from anyorder._backends.kernel import TORCH_DTYPES
 from anyorder._backends.triton.expressions import (
     COMBINED_BY,
     COMBINERS,
+    NEAREST_TF32,
     POINTER_TYPES,
     TYPES,
     constant_source,
@@ -226,11 +227,13 @@ class _Printer:
         pointers, in_width = self._place(matrix, Role.INVARIANT, columns)
         offsets, in_depth = self._offsets(rows, across=False)
         block = self._let(f"tl.load({pointers} + {offsets}, mask={in_width} & {in_depth}, other=0.0)")
+        vector, mode = self._padded(Op.SUM, node.dtype, vector, len(rows)), "ieee"
+        if self._tf32 and node.dtype is DType.FLOAT32:
+            vector, block, mode = self._apply(NEAREST_TF32, vector), self._apply(NEAREST_TF32, block), "tf32"
         area = self._tiling.width(len(rows)) * self._tiling.width(len(columns))
         self._matrices[block] = area * TORCH_DTYPES[node.dtype].itemsize
-        mode = "tf32" if self._tf32 and node.dtype is DType.FLOAT32 else "ieee"
         dot = f"tl.dot({{0}}, {block}, input_precision='{mode}', out_dtype={TYPES[node.dtype]})"
-        return self._apply(dot, self._padded(Op.SUM, node.dtype, vector, len(rows)))
+        return self._apply(dot, vector)
 
     def _along_line(self, tile: Tile, reads: Sequence[Read]) -> str:
         nodes = self._scan.nodes

@@ -3,6 +3,7 @@
 This is the only file that imports Triton, and the only one with code that needs a GPU to run.
 """
 
+import ctypes
 import functools
 import itertools
 import linecache
@@ -39,6 +40,7 @@ _exclusive = threading.RLock()
 _serial_numbers = itertools.count()
 # A thread has 1,020 bytes of registers. ptxas spills a few by choice, and `sin` keeps a table on the stack.
 _MAX_STACK_BYTES = 256
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: recording on it does not involve the default stream.
 
 
 class Toolchain(Protocol):
@@ -66,6 +68,15 @@ class _Pool:
 
     def replay(self, graph: torch.cuda.CUDAGraph) -> None:
         graph.replay()
+
+
+@functools.cache
+def _private_stream_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """`torch.cuda.Stream()` hands out 32 streams in turn, so others would come to work on it too."""
+    handle = ctypes.c_void_p()
+    if status := ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        raise Unsupported(f"CUDA could not make a stream (error {status})")
+    return torch.cuda.ExternalStream(handle.value, stream.device)
 
 
 class Gpu:
@@ -119,7 +130,7 @@ class Gpu:
         work()  # Kernels are loaded on first use, which cannot be recorded.
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         with _exclusive:
-            pool = self._pools.get(current) or _Pool(torch.cuda.Stream(), graph)
+            pool = self._pools.get(current) or _Pool(_private_stream_beside(current), graph)
             side, first = pool.side, pool.first
             side.wait_stream(current)
             with torch.cuda.stream(side):
