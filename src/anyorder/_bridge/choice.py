@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +14,10 @@ from anyorder._backends.kernel import Extent, Kernel, Prepared, Unsupported
 from anyorder._backends.warning import warn_once
 from anyorder._bridge.explain import Launch, record
 from anyorder._bridge.faults import fault_in_words, never_fails
+from anyorder._bridge.settings import setting_for_backward_too
 from anyorder._ir.limits import MOST_COMPILED_OPS
 from anyorder._ir.scan import Scan
 from anyorder._transforms.schedule import schedule
-
-T = TypeVar("T")
 
 NATIVE = "native"
 BACKENDS = ("eager", "cpu", "triton", NATIVE)
@@ -40,16 +38,7 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"name must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-    return setting(_forced, name)
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+    return setting_for_backward_too(_forced, name)
 
 
 chosen_backend = _forced.get

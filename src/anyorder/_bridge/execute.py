@@ -12,8 +12,9 @@ from torch import Tensor, get_num_threads
 from anyorder._backends.kernel import TORCH_DTYPES, Extent, Prepared
 from anyorder._bridge import derivatives
 from anyorder._bridge.capture import as_operator
-from anyorder._bridge.choice import Choice, backend, choose, report_fallback, setting
+from anyorder._bridge.choice import Choice, backend, choose, report_fallback
 from anyorder._bridge.explain import Launch, Recorder, record, recorders
+from anyorder._bridge.settings import setting
 from anyorder._bridge.vetting import Operands, Spans, check_storage, spans_of, vet
 from anyorder._bridge.warm import keep, recall
 from anyorder._ir.ops import DType

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from anyorder._bridge.settings import setting_for_backward_too
+
 T = TypeVar("T")
 
 _RAN_ON = {
@@ -189,9 +191,9 @@ def explain(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Explanation[T
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
     recorder = Recorder()
-    token = recorders.set((*recorders.get(), recorder))
     try:
-        return Explanation(fn(*args, **kwargs), tuple(recorder.launches), tuple(recorder.loops.values()))
+        with setting_for_backward_too(recorders, (*recorders.get(), recorder)):
+            result = fn(*args, **kwargs)
     finally:
         recorder.is_open = False
-        recorders.reset(token)
+    return Explanation(result, tuple(recorder.launches), tuple(recorder.loops.values()))

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
-from anyorder._bridge.choice import NATIVE, setting
+from anyorder._bridge.choice import NATIVE
 from anyorder._bridge.explain import Launch, record, recorders
+from anyorder._bridge.settings import setting
 
 Stage = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 

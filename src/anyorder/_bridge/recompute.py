@@ -20,8 +20,8 @@ from anyorder import _torch
 from anyorder._bridge import derivatives
 from anyorder._bridge.branching import with_own_copies
 from anyorder._bridge.chained import run_without_saving
-from anyorder._bridge.choice import setting
 from anyorder._bridge.execute import Call
+from anyorder._bridge.settings import setting
 from anyorder._bridge.vetting import HALF, Operands
 from anyorder._ir.scan import Role
 from anyorder._transforms import saving

@@ -16,6 +16,7 @@ from anyorder._loops import carried_numbers as numbers
 from anyorder._loops.loop import Axes, Invoke, Loop, Origin, directly, resetting
 from anyorder._loops.running import with_rows_found
 from anyorder._lowering.devices import on_device
+from anyorder._lowering.ports import number_on
 from anyorder._torch import is_recording
 from anyorder._tracing.host import Host
 from anyorder._tracing.trees import Structure, describe, flatten
@@ -128,7 +129,7 @@ class Stepping:
             return new.as_subclass(Tensor) if type(new) is numbers.Number else new
         if not isinstance(new, Tensor):
             dtype = numbers.exact_dtype(new) if self.precision else _dtype_beside(new, [old])
-            new = torch.tensor(new, dtype=dtype, device=old.device)
+            new = number_on(old.device, new, dtype)
         elif self.precision is not None and numbers.exact_of(new) is not None:
             new = numbers.exact_of(new)
         new = new.as_subclass(Tensor) if type(new) is numbers.Number else new
@@ -233,7 +234,7 @@ def _as_tensors(
 
     def as_tensor(number: Any) -> Tensor:
         dtype = numbers.exact_dtype(number) if precision else _dtype_beside(number, tensors)
-        return torch.tensor(number, dtype=dtype, device=device)
+        return number_on(device, number, dtype)
 
     return [x if isinstance(x, Tensor) else as_tensor(x) for x in starts], precision
 

@@ -1,7 +1,7 @@
 """A launch has no views, so what a loop changes in place must share memory with nothing else that it uses."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,21 +16,24 @@ def overlap(written: Sequence[Tensor], read: Sequence[Tensor]) -> bool:
     extents = list(map(_extent, written))
     others = set(map(_extent, read))
     return any(
-        start < end and begin < stop
-        for at, (start, stop) in enumerate(extents)
-        for begin, end in (*others, *extents[:at])
+        space == other and start < end and begin < stop
+        for at, (space, start, stop) in enumerate(extents)
+        for other, begin, end in (*others, *extents[:at])
     )
 
 
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses from its first element to its last. One that has no memory is known by its own."""
+def _extent(tensor: Tensor) -> tuple[Hashable, int, int]:
+    """A space of addresses, and those in it from the tensor's first element to its last."""
     tensor = torch.func.debug_unwrap(tensor)
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
-        return 0, 0
-    if tensor.is_meta:
-        return id(tensor.untyped_storage()), id(tensor.untyped_storage()) + 1
+        return None, 0, 0
     last = sum([(size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+    if tensor.is_cpu or tensor.is_cuda:  # Here two storages may cover the same memory, as by `from_dlpack`.
+        space, start = None, tensor.data_ptr()
+    else:  # On MPS `data_ptr` is a buffer's handle plus an offset, and on `meta` only the offset.
+        storage = tensor.untyped_storage()
+        space, start = storage.data_ptr() or id(storage), int(tensor.storage_offset()) * tensor.itemsize
+    return space, start, start + (last + 1) * tensor.itemsize
 
 
 @functools.lru_cache(maxsize=256)

@@ -95,7 +95,8 @@ class Indexing:
             dtype = tensor.dtype
             if not (dtype.is_floating_point or dtype.is_complex):
                 dtype = torch.result_type(tensor, class_of(value)(1))
-            return self._recorder.tensor_of(value, dtype)
+            number = self._recorder.tensor_of(value, dtype)
+            return number.cpu() if tensor.is_cpu and not number.is_cpu else number
 
         return function(*map(operand, args), **{name: operand(value) for name, value in kwargs.items()})
 
@@ -113,9 +114,8 @@ class Indexing:
         device = device or torch.get_default_device()
         with _torch.without_functions():
             sample = torch.tensor(like, dtype=dtype, device=device)
-            shape, dtype = sample.shape, sample.dtype
-        self._recorder.spec_of(sample)  # It checks the device.
-        return self._recorder.tensor_of(data, dtype).reshape((*[1] * axes, *shape)).clone()
+            shape, dtype, device = sample.shape, sample.dtype, sample.device
+        return self._recorder.tensor_of(data, dtype).reshape((*[1] * axes, *shape)).to(device, copy=True)
 
     def full(self, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
         if holds_varying([size]):

@@ -30,6 +30,7 @@ _SAFE_FACTOR = 1 << 31  # Python's integers do not overflow.
 class Clock(Protocol):
     """The recording that a number belongs to."""
 
+    device: torch.device
     formulas: Formulas
     firsts: dict[int, Any]  # Each formula's value at the step that is recorded.
     locate: Callable[[], Position]
@@ -139,10 +140,10 @@ def computed(function: Callable[..., Any], *operands: Any, failure: Why | None =
 
 def read_from(clock: Clock, tensor: Tensor) -> Varying:
     """What `item()` gives."""
-    if tensor.numel() != 1 or tensor.is_complex() or tensor.device.type == "mps":
+    if tensor.numel() != 1 or tensor.is_complex():
         raise ReadsValues
     cls = float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
-    return Varying(clock, cls, None, tensor.detach().reshape(()).to(EXACT[cls], copy=True))
+    return Varying(clock, cls, None, tensor.detach().reshape(()).to(clock.device, EXACT[cls], copy=True))
 
 
 def check(condition: Tensor) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from anyorder import _torch
 from anyorder._loops.formulas import NUMBERS, Columns, evenly
 from anyorder._loops.verdicts import MayRaise
+from anyorder._lowering.devices import keep_for_graphs
 from anyorder._lowering.tape import Spec
 
 
@@ -30,22 +32,35 @@ class Call(NamedTuple):
             derived[formula, steps] = evenly(during(self.columns[formula], steps))
         return derived[formula, steps]  # type: ignore[no-any-return]
 
+    def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """A tensor of the columns' numbers, which nobody may change. It is copied from the host only once."""
+        if _torch.is_recording():
+            return make().to(self.device)
+        derived, key = self.columns.derived, (key, self.device)
+        if key not in derived:
+            with _torch.undisturbed():
+                derived[key] = make().to(self.device)
+        keep_for_graphs(derived[key], self.device)
+        return derived[key]  # type: ignore[no-any-return]
+
+    def as_index(self, positions: Sequence[int]) -> Tensor:
+        return self.constant(("index", *positions), lambda: torch.tensor(positions, device="cpu"))
+
+    def along(self, tensor: Tensor, positions: Sequence[int]) -> Tensor:
+        """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
+        if not isinstance(positions, range):
+            return tensor.index_select(0, self.as_index(positions))
+        if positions.step < 0:
+            return self.along(tensor, positions[::-1]).flip(0)
+        if positions == range(len(tensor)):
+            return tensor
+        return tensor[positions.start : positions.stop : positions.step]
+
 
 def during(column: Sequence[Any], steps: range) -> Sequence[Any]:
     if steps.step > 0:
         return column[steps.start : steps.stop]
     return column[steps.stop + 1 : steps.start + 1][::-1]
-
-
-def along(tensor: Tensor, positions: Sequence[int]) -> Tensor:
-    """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
-    if not isinstance(positions, range):
-        return tensor.index_select(0, torch.tensor(positions, device=tensor.device))
-    if positions.step < 0:
-        return along(tensor, positions[::-1]).flip(0)
-    if positions == range(len(tensor)):
-        return tensor
-    return tensor[positions.start : positions.stop : positions.step]
 
 
 class Held(NamedTuple):
@@ -75,10 +90,10 @@ class Numbers(NamedTuple):
     is_start: bool = False
 
     def make(self, call: Call, steps: range) -> Tensor:
-        steps, derived = range(1) if self.is_start else steps, call.columns.derived
-        if (self, steps) not in derived:
-            derived[self, steps] = self._array(call.columns, steps)
-        numbers = torch.from_numpy(derived[self, steps]).to(self.dtype, copy=True).to(call.device)
+        steps = range(1) if self.is_start else steps
+        numbers = call.constant(
+            (self, steps), lambda: torch.from_numpy(self._array(call.columns, steps)).to(self.dtype)
+        ).clone()
         return numbers[0] if self.is_start else numbers
 
     def _array(self, columns: Columns, steps: range) -> Any:
@@ -117,7 +132,7 @@ class Slices(NamedTuple):
         return windows.movedim(axis, 0).movedim(-1, axis + 1)
 
     def take(self, call: Call, positions: Sequence[int]) -> Tensor:
-        return along(self.view(call), positions)
+        return call.along(self.view(call), positions)
 
     def one(self, call: Call, position: int) -> Tensor:
         return self.view(call)[position]

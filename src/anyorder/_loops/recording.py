@@ -13,19 +13,22 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
-from anyorder._bridge.choice import backend, setting
+from anyorder._bridge.choice import backend
 from anyorder._bridge.explain import recorders
+from anyorder._bridge.settings import setting
 from anyorder._loops import numbers
 from anyorder._loops.formulas import NUMBERS, Formulas, Origin
 from anyorder._loops.lessons import Lessons
 from anyorder._loops.numbers import Varying, computed, formula_of, new_number
 from anyorder._loops.operands import Call, Held, Numbers, Operand
 from anyorder._loops.verdicts import HOLDS_A_LOOP, Learnt, MayRaise, NotOverTime, Why
+from anyorder._lowering.ports import number_on
 from anyorder._lowering.program import CheckFailed, Looping, assemble
 from anyorder._lowering.refusal import ReadsValues, Unfusable
 from anyorder._lowering.tape import Entry, Kind, Leaf, Spec, Trace, mapped
 from anyorder._tracing.purity import Position
 from anyorder._tracing.recording.outside import Outside
+from anyorder._tracing.recording.placing import check_dtypes, samples_as_the_cpu_does
 from anyorder._tracing.recording.proxy import Proxy
 from anyorder._tracing.recording.recorder import Recorder, check_plain_class
 
@@ -168,6 +171,8 @@ class LoopRecorder(Recorder):
     def spec_of(self, tensor: Tensor) -> Spec:
         check_plain_class(tensor)
         with _torch.without_torch_function():
+            if tensor.device != self.device:
+                raise Unfusable(f"keeps a tensor on {tensor.device} beside a state on {self.device}")
             return self._freezer.spec_of(tensor)
 
     def note_selected(self, tensor: Tensor) -> None:
@@ -184,8 +189,6 @@ class LoopRecorder(Recorder):
         return leaf.kind
 
     def carry(self, start: Tensor, is_copied: bool = False) -> Argument:
-        if start.device != self.device:
-            raise Unfusable(f"keeps a tensor on {start.device} beside a state on {self.device}")
         argument = self.leaf(self.spec_of(start), Kind.CARRY, Held(self.hold(start), is_copied))
         self.starts[argument.proxy.slot] = start
         return argument
@@ -222,12 +225,13 @@ class LoopRecorder(Recorder):
 
     def tensor_of(self, number: Any, dtype: torch.dtype) -> Tensor:
         """With no axes, or with one for a tuple of numbers."""
+        check_dtypes({dtype}, self.device)
         if type(number) is tuple and any(map(numbers.is_traced, number)):
             return torch.stack([self.tensor_of(each, dtype) for each in number])
         if numbers.is_traced(number):
             return number.tensor.to(dtype)  # type: ignore[no-any-return]
         if type(number) is not tuple and type(number) is not Varying:
-            return torch.tensor(number, dtype=dtype, device=self.device)
+            return number_on(self.device, number, dtype)
         each = number.formula if type(number) is Varying else tuple([formula_of(self, x) for x in number])
         if (each, dtype) not in self._known:
             spec = Spec((len(number),) if type(number) is tuple else (), dtype)
@@ -273,7 +277,7 @@ class LoopRecorder(Recorder):
         if sum(type(each.condition) is Proxy for each in self.decisions) >= _MOST_GUARDS:
             raise NotOverTime(HOLDS_A_LOOP)
         with _torch.without_functions():
-            flag = self.record(Tensor.to, (tensor, torch.bool), {"copy": True})
+            flag = self.record(Tensor.to, (tensor, self.device, torch.bool), {"copy": True})
             return self.record(Tensor.reshape, (flag, ()), {})  # type: ignore[no-any-return]
 
     def _first_value(self, proxy: Proxy) -> Any:
@@ -297,6 +301,10 @@ class LoopRecorder(Recorder):
         result = super().record(function, args, kwargs)
         entry = self.tape[-1]
         assert isinstance(entry, Entry)
+        if self.device.type != "cpu" and samples_as_the_cpu_does(entry.call):
+            raise Unfusable(f"uses {entry.call.name}, whose samples on {self.device} a kernel would change")
+        if entry.call.autocast and entry.call.name == "lerp" and _mixes_dtypes(args):  # `scan` allows it.
+            raise MayRaise("gives lerp tensors of two dtypes")
         for slot in sorted({entry.slots[position] for position in entry.call.written}):
             self.indices.pop(slot, None)
             argument = next((each for each in self.arguments if each.proxy.slot == slot), None)
@@ -318,6 +326,10 @@ class LoopRecorder(Recorder):
             ) and name not in _GIVE_VALUES
             mapped(args[is_view or asks_form :], Tensor, found.append)  # An index or a fill value is read.
         return [x for x in found if not self.is_made(x)]
+
+
+def _mixes_dtypes(args: Sequence[Any]) -> bool:
+    return len({x.dtype for x in args if isinstance(x, Tensor) and x.ndim}) > 1
 
 
 def boxed(value: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anyorder import _torch
 from anyorder._loops.deferred import Column, Deferred
-from anyorder._loops.operands import Call, Slices, along
+from anyorder._loops.operands import Call, Slices
 from anyorder._loops.places import Place
 from anyorder._loops.values import container, folded, leaves_of
 
@@ -130,7 +130,7 @@ class Slots(NamedTuple):
         positions = call.positions(self.writes[0][0], steps)
         if len(self.writes) == 1 and isinstance(positions, range):
             stacked, is_falling = launched.results[self.writes[0][1]], positions.step < 0
-            target = along(self.target.view(call), positions[::-1] if is_falling else positions)
+            target = call.along(self.target.view(call), positions[::-1] if is_falling else positions)
             target.copy_(stacked.flip(0) if is_falling else stacked)
             return
         derived = call.columns.derived
@@ -138,8 +138,8 @@ class Slots(NamedTuple):
             derived[self, steps] = _last_writes([call.columns[at][: len(steps)] for at, _ in self.writes])
         for (_, result), (places, chosen) in zip(self.writes, derived[self, steps], strict=True):
             if places:
-                rows = along(launched.results[result], [launched.steps[step] for step in chosen])
-                self.target.view(call)[torch.tensor(places, device=call.device)] = rows
+                rows = call.along(launched.results[result], [launched.steps[step] for step in chosen])
+                self.target.view(call)[call.as_index(places)] = rows
 
 
 class Items(NamedTuple):

@@ -354,6 +354,7 @@ class Routing:
             tape[each.entry] = tape[each.entry]._replace(axis=shape.index(batch) if batch in shape else None)  # type: ignore[call-arg]
         direction = self._direction(positions)
         starts = tuple([ending.start for ending in self._endings[1:]])
+        recorder.check_on_device([*self._nexts.values(), *self._outputs])
         trace = Trace(tuple(tape), batch, tuple(self._nexts.values()), tuple(self._outputs), starts)
         return (
             assemble(

@@ -226,6 +226,7 @@ def _attempt(
         if not leaving and not outputs:
             raise Unfusable("returns no tensor")
         slots = [tuple(map(recorder.slot_of, tensors)) for tensors in (leaving, outputs)]
+        recorder.check_on_device(slots[0] + slots[1])
         looping = Looping(loop.reverse, padded=loop.live is not None)
         trace = Trace(tuple(recorder.tape), batch, *slots)
         program, given = assemble(trace, looping, place), recorder.given

@@ -206,7 +206,7 @@ class State(OutsideStores):
         recorder = self._recorder
         if name not in self._lessons.traced:
             return recorder.counter(start)
-        if start.cls not in EXACT or recorder.device.type == "mps":
+        if start.cls not in EXACT or (start.cls is float and recorder.device.type == "mps"):
             raise Unfusable("keeps a Python number that depends on its tensors", "keep it as a tensor")
         dtype = EXACT[start.cls]
         argument = recorder.leaf(Spec((), dtype), Kind.CARRY, Numbers(start.formula, dtype, is_start=True))

@@ -18,6 +18,7 @@ from torch import Tensor
 from anyorder import _torch
 from anyorder._bridge.faults import Fault
 from anyorder._lowering import decompositions, rules  # noqa: F401  They fill the tables.
+from anyorder._lowering.autocasting import under_autocast
 from anyorder._lowering.complex.formulas import formula_for
 from anyorder._lowering.decompositions.borrowed import reads_memory
 from anyorder._lowering.noise import FILLS, is_draw
@@ -27,6 +28,7 @@ from anyorder._lowering.table import BORROWED, CHECKED, DECOMPOSITIONS, RULES, e
 from anyorder._lowering.tape import (
     ANY_BATCH,
     GENERATOR,
+    Autocast,
     Call,
     Decomposed,
     Effect,
@@ -58,7 +60,6 @@ _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.ali
 # These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
 _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _MOST_REAL_ELEMENTS = 1 << 26  # Of a call's tensors, broadcast together.
-_AS_IT_IS = contextlib.nullcontext()
 _BRANCH_ONLY_TO_RAISE = {"gaussian_nll_loss"}
 _IN_WORDS = {
     "__getitem__": "indexing",
@@ -149,7 +150,6 @@ def _on_stand_ins(call: Call) -> Iterator[None]:
         _torch.undisturbed(),
         _torch.fake_tensors() if is_huge else contextlib.nullcontext(),
         torch.set_grad_enabled(not call.is_detached),
-        torch.autocast("cpu", call.autocast, enabled=call.autocast is not None, cache_enabled=False),
         _torch.below_autograd(),  # Composite ops then arrive whole.
     ):
         yield
@@ -166,9 +166,10 @@ def _shapes_in(frozen: Any) -> Iterator[tuple[int, ...]]:
 
 
 class _Tracer(_torch.QuickDispatchMode):
-    def __init__(self, name: str, autocast: torch.dtype | None) -> None:
+    def __init__(self, name: str, autocast: Autocast | None) -> None:
         super().__init__()
         self._name, self._autocast = name, autocast
+        self._is_cast = autocast is not None  # Whether autocast would see the op that comes next.
         self._instructions: list[Instruction] = []
         self._tensors: list[Any] = []  # By their `Ref`. Holding them also keeps their ids apart.
         self._refs: dict[int, Ref] = {}
@@ -233,7 +234,7 @@ class _Tracer(_torch.QuickDispatchMode):
             tuple([_spec(self._tensors[ref.number]) for ref in returned]),
             None if isinstance(result, Tensor) else build,
             frozenset([ref.number for ref in self._written if ref.number < self._arguments]),
-            call.autocast,
+            call.autocast and call.autocast.dtype,
         )
 
     def __torch_dispatch__(
@@ -242,6 +243,22 @@ class _Tracer(_torch.QuickDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # Fake tensors ask for their device in this way.
             return op(*args, **kwargs)
+        for given in (*args, *kwargs.values()):  # The step's own device has been given as the stand-ins'.
+            if isinstance(given, torch.device) and given.type != "cpu":
+                raise Unfusable(f"moves a tensor to {given}", "move it before or after the loop")
+        if self._autocast is None or not self._is_cast:
+            return self._trace(op, args, kwargs)
+        # Autocast stops at an op that it lists. It passes a composite by, and then meets its parts.
+        is_listed = _torch.is_listed_by_autocast(op, self._autocast.kind)
+        self._is_cast = not is_listed and _torch.is_composite(op) and not _torch.schema_of(op).is_mutable
+        try:
+            if is_listed:
+                return under_autocast(self._autocast, self._trace, op, args, kwargs)
+            return self._trace(op, args, kwargs)
+        finally:
+            self._is_cast = True
+
+    def _trace(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.namespace not in (
             "aten",
             "anyorder",
@@ -286,10 +303,8 @@ class _Tracer(_torch.QuickDispatchMode):
 
     def _through(self, op: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self._open.append(op)
-        # The dispatcher has switched autocast off by now. In the plain loop it reaches a composite's parts.
-        is_cast = self._autocast is not None and all(map(_torch.lets_autocast_in, self._open))
         try:
-            with self, torch.autocast("cpu", self._autocast, cache_enabled=False) if is_cast else _AS_IT_IS:
+            with self:
                 result = function(*args, **kwargs)
         finally:
             self._open.pop()

@@ -48,6 +48,13 @@ def number_operand(number: Any, dtype: torch.dtype, device: torch.device) -> Ten
     return torch.full((), number, dtype=dtype, device=device)
 
 
+def number_on(device: torch.device | None, number: Any, dtype: torch.dtype | None) -> Tensor:
+    """On an accelerator, `torch.tensor` would wait for a copy from the host."""
+    if device is None or device.type == "cpu":
+        return torch.tensor(number, dtype=dtype, device=device)
+    return number_operand(number, dtype or torch.result_type(number, number), device)
+
+
 class Outlet(NamedTuple):
     """A carry or an output, as the step returned it."""
 

@@ -24,6 +24,7 @@ from anyorder._lowering.axes import MixesRows, Placement
 from anyorder._lowering.blocks import launch_in_blocks
 from anyorder._lowering.complex.in_place import in_pairs
 from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
+from anyorder._lowering.devices import is_capturing, keep_for_graphs
 from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.gathering import Gathering, write_gathering
 from anyorder._lowering.needs import Needs, needs_of
@@ -128,7 +129,9 @@ class Program:
         gathering = self._gatherings.get((device, is_recording))
         if gathering is None:
             gathering = write_gathering(self.ports, self.scan.inputs, self.draws, self.rows, device)
-            self._gatherings[device, is_recording] = gathering
+            if not is_capturing(device):  # Its constants would be blank until the graph is replayed.
+                self._gatherings[device, is_recording] = gathering
+        keep_for_graphs(self, device)
         batch = 1 if self.is_one_row else batch
         put_back = self.generators(given, device) if self.draws and self.checks else None
         if self.draws:
@@ -176,7 +179,7 @@ class Program:
 
     def _check(self, failures: Tensor) -> None:
         # While a graph is recorded the values are not known yet, so the graph checks them.
-        if _torch.is_recording() or (failures.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if _torch.is_recording() or is_capturing(failures.device):
             _torch.assert_in_graph((failures == 0).all(), f"anyorder: in a step, {self.checks}")
         elif not failures.is_meta and _torch.any_in_any_sample(failures):
             raise CheckFailed(self.checks)

@@ -47,6 +47,11 @@ class Literal(NamedTuple):
     parts: tuple[Any, ...]
 
 
+class Autocast(NamedTuple):
+    kind: str  # Of the device, whose lists of ops apply.
+    dtype: torch.dtype
+
+
 class Call(NamedTuple):
     """One call of a torch function, with a `Spec` for each tensor, and the modes that it ran in."""
 
@@ -55,7 +60,7 @@ class Call(NamedTuple):
     keywords: tuple[str, ...]
     values: tuple[Any, ...]
     is_detached: bool  # The step has switched gradients off.
-    autocast: torch.dtype | None
+    autocast: Autocast | None
     default_dtype: torch.dtype
 
 

@@ -12,7 +12,7 @@ from anyorder._torch.names import missing, needed, optional
 from anyorder._torch.transforms import transforms_active
 
 count_dispatch_modes: Callable[[], int] = needed("torch._C._len_torch_dispatch_stack", int)
-is_any_autocast_enabled: Callable[[], bool] = optional("torch._C._is_any_autocast_enabled", lambda: True)
+_is_any_autocast_enabled: Callable[[], bool] = optional("torch._C._is_any_autocast_enabled", lambda: True)
 below_autograd = needed("torch._C._AutoDispatchBelowAutograd", torch.no_grad)
 without_functions = without_torch_function = needed("torch._C.DisableTorchFunction", contextlib.nullcontext)
 without_autocast = needed("torch._C._DisableAutocast", contextlib.nullcontext)
@@ -41,6 +41,16 @@ _UNDEFINED = needed("torch._C.DispatchKey.Undefined")
 def _keys_of_a_new_thread() -> tuple[object, object]:
     """Those that are included, and those that are excluded."""
     return _KeySet(_BACKEND_SELECT).add(_IN_PLACE_OR_VIEW), _KeySet(_UNDEFINED)
+
+
+def _is_any_autocast_enabled_with_mps() -> bool:
+    return _is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+# PyTorch's own answer leaves MPS out.
+is_any_autocast_enabled = (
+    _is_any_autocast_enabled_with_mps if torch.backends.mps.is_built() else _is_any_autocast_enabled
+)
 
 
 def is_recording() -> bool:

@@ -15,7 +15,13 @@ assert_in_graph: Callable[[Tensor, str], None] = needed("torch._assert_async", l
 is_all_true = needed("torch._is_all_true")
 weight_norm = needed("torch._weight_norm")
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = needed("torch._decomp.decomposition_table", {})
-_AUTOCAST = needed("torch._C.DispatchKey.AutocastCPU")
+_AUTOCAST_KEYS = {
+    kind: needed(f"torch._C.DispatchKey.Autocast{kind.upper()}")
+    for kind in ("cpu", "cuda", "mps", "xpu", "hpu")
+}
+_AUTOCAST_OF_A_PLUGIN = needed("torch._C.DispatchKey.AutocastPrivateUse1")
+# A tensor of a subclass that has a shape, a dtype and a device, but no memory.
+make_shell = needed("torch.Tensor._make_wrapper_subclass")
 
 TO_COPY = needed("torch.ops.aten._to_copy")
 IS_ALL_TRUE = needed("torch.ops.aten._is_all_true")
@@ -61,9 +67,14 @@ def decomposition_of(op: Any, from_table: bool) -> Callable[..., Any] | None:
     return _DECOMPOSITIONS.get(op) if from_table else None
 
 
-def lets_autocast_in(op: Any) -> bool:
-    """Whether autocast passes the op by, and then meets the ops that it is made of."""
-    return _is_composite(op) and not op.has_kernel_for_dispatch_key(_AUTOCAST)
+def is_listed_by_autocast(op: Any, kind: str) -> bool:
+    """Whether autocast, on this kind of device, has a rule for the op."""
+    return bool(op.has_kernel_for_dispatch_key(_AUTOCAST_KEYS.get(kind, _AUTOCAST_OF_A_PLUGIN)))
+
+
+def is_composite(op: Any) -> bool:
+    """Whether PyTorch runs the op by calling others, which autocast then sees."""
+    return _is_composite(op)
 
 
 def draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

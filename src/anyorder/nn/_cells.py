@@ -16,6 +16,8 @@ from anyorder.nn._checks import check_device, check_dtype, check_is_tensor, chec
 from anyorder.nn._equations import Step, Tensors, gru_step, lstm_step, rnn_step
 from anyorder.nn._repeats import may_repeat, remember
 
+_MODES: dict[Step, str] = {rnn_step: "RNN", gru_step: "GRU", lstm_step: "LSTM"}
+
 
 class RNNCell(OpacusAware, nn.RNNCell):
     """`torch.nn.RNNCell` as one fused kernel, at every order of derivative."""
@@ -103,7 +105,7 @@ def _advance(
     shapes = ((hidden_size,),) * len(names)
     opacus = cell._active_opacus()
     apply: Callable[..., Tensors] = apply_equations if opacus is None else opacus.apply_equations
-    dtype = stock_dtype(x if state is None else state[-1], mixes_in_state=step is not rnn_step)
+    dtype = stock_dtype(x if state is None else state[-1], _MODES[step])
     if exporting_to_onnx() or not (input_size and hidden_size):
         apply = apply_plainly
     repeats: list[Repeat] = []

@@ -54,7 +54,8 @@ def _comparison(relation: Callable[[Value, Value], Value]) -> Callable[..., Valu
     def restate(site: Site, x: Operand, other: Operand | float) -> Value:
         common, dtype = common_dtype(site), as_operands(site)
         if not isinstance(other, Operand) and common.itemsize < 8:  # A code such as 0.1 is found in half too.
-            other = torch.tensor(other, dtype=torch.float64 if dtype.is_float else None).to(common).item()
+            wide = torch.float64 if dtype.is_float else None
+            other = torch.tensor(other, dtype=wide, device="cpu").to(common).item()
         return relation(site.value_of(x, dtype), site.value_of(other, dtype))
 
     return restate

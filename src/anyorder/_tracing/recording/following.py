@@ -114,7 +114,7 @@ class Follower(TorchFunctionMode):
             return None
         terms, found = Terms(), Placements(self._batch)
         try:
-            call, operands = self._freezer.call(function, args, kwargs, False)
+            call, operands = self._freezer.call(function, args, kwargs, False, False)
             decomposed = decompose(call)
             for slot, operand in enumerate(operands):
                 terms.replay(Leaf(Spec(tuple(operand.shape), operand.dtype), Kind.SEQUENCE), is_own=True)

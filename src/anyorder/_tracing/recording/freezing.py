@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Call, Literal, Spec
+from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Autocast, Call, Literal, Spec
 from anyorder._torch import example_of, is_any_autocast_enabled, is_compiling, is_recording
 from anyorder._tracing.purity.looks import TAKE_ANY_NUMBER
 from anyorder._tracing.recording.proxy import Proxy
@@ -32,6 +32,21 @@ def _float(text: str) -> float:
     return float(text)
 
 
+def _autocast(kind: str) -> Autocast | None:
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return Autocast(kind, torch.get_autocast_dtype(kind)) if is_on else None
+
+
+def device_named(argument: Any) -> torch.device | None:
+    is_name = isinstance(argument, str) and argument.partition(":")[0] in _DEVICES
+    if not (is_name or isinstance(argument, torch.device)):
+        return None
+    device = torch.device(argument)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
 class Freezer:
     """`free_batch` is the symbolic size that the step sees wherever the tape has `ANY_BATCH`."""
 
@@ -40,21 +55,18 @@ class Freezer:
         self._is_on_cpu, self._has_plain_sizes = device == _CPU, not (is_recording() or is_compiling())
 
     def call(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_detached: bool
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_detached: bool, is_on_host: bool
     ) -> tuple[Call, list[Any]]:
         """Also returns the tensors, and the numbers that are given at launch, in the order of their specs."""
         operands: list[Any] = []
         frees_numbers = function in TAKE_ANY_NUMBER and not self._static_numbers
         frozen = self._freeze(args, operands, frees_numbers)
         values = self._freeze(tuple(kwargs.values()), operands, False) if kwargs else ()
-        autocast = self._autocast() if is_any_autocast_enabled() else None
+        autocast = (
+            _autocast("cpu" if is_on_host else self._device.type) if is_any_autocast_enabled() else None
+        )
         parts = (function, frozen, tuple(kwargs), values, is_detached, autocast, torch.get_default_dtype())
         return tuple.__new__(Call, parts), operands  # Thrice as quick as `Call(...)`.
-
-    def _autocast(self) -> torch.dtype | None:
-        kind = self._device.type
-        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        return torch.get_autocast_dtype(kind) if is_on else None
 
     def spec_of(self, tensor: Tensor) -> Spec:
         if not (self._is_on_cpu and tensor.is_cpu):
@@ -126,9 +138,9 @@ class Freezer:
             return Literal(slice, self._freeze((item.start, item.stop, item.step), operands, False))
         if isinstance(item, (range, np.ndarray)):
             return self._freeze_other(np.asarray(item).tolist(), operands, False)
-        if isinstance(item, torch.device) or (isinstance(item, str) and item.partition(":")[0] in _DEVICES):
-            device = torch.device(item)
-            if device.type != self._device.type or device.index not in (None, self._device.index):
+        if device := device_named(item):
+            is_ours = device.type == self._device.type and device.index in (None, self._device.index)
+            if not is_ours and device.type != "cpu":
                 raise Unfusable(f"moves a tensor to {device}", "move it before or after the loop")
             return _CPU  # Where stand-ins are.
         if type(item) is str or item in (bool, int, float):

@@ -13,6 +13,8 @@ from anyorder._lowering.tape import Spec
 if TYPE_CHECKING:
     from anyorder._tracing.recording.recorder import Recorder
 
+_CPU = torch.device("cpu")
+
 
 class Answers:
     """Questions about shape and type, which need not go through the recorder."""
@@ -38,7 +40,7 @@ class Answers:
 
     @property
     def device(self) -> torch.device:
-        return self.recorder.device
+        return _CPU if self.slot in self.recorder.on_host else self.recorder.device
 
     @property
     def is_cuda(self) -> bool:

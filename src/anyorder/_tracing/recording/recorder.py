@@ -1,7 +1,7 @@
 """Sees every torch call of one run of a step, and writes the tape."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from anyorder._lowering.tape import ANY_BATCH, GENERATOR, Decomposed, Entry, Kin
 from anyorder._tracing.log import NO_LOG
 from anyorder._tracing.recording.freezing import Freezer
 from anyorder._tracing.recording.outside import Draws, Outside, is_query
+from anyorder._tracing.recording.placing import check_call, runs_on_host
 from anyorder._tracing.recording.proxy import Proxy, holds_proxy
 from anyorder._tracing.recording.respelling import ANSWERS, RESPELLINGS
 
@@ -34,6 +35,8 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.device, self.is_open = device, True
+        self._is_on_cpu = device.type == "cpu"
+        self.on_host: set[int] = set()  # On an accelerator: the slots that the plain loop has on the CPU.
         self.tape: list[Leaf | Entry] = []
         self.given: dict[int, Any] = {}  # The tensor or number in each slot that the step closes over.
         self.starts: dict[int, Tensor] = {}  # By slot, what an argument of the step is first taken from.
@@ -66,7 +69,7 @@ class Recorder(TorchFunctionMode):
     def rewind(self, entries: int, slots: int) -> None:
         """Forgets all that was recorded since the tape had this many entries and slots."""
         del self.tape[entries:]
-        self.slots = slots
+        self.slots, self.on_host = slots, {slot for slot in self.on_host if slot < slots}
         self.given = {slot: value for slot, value in self.given.items() if slot < slots}
         self._captured = {address: slot for address, slot in self._captured.items() if slot < slots}
 
@@ -97,6 +100,13 @@ class Recorder(TorchFunctionMode):
             if any(map(self._outside.is_given_up, kept)):
                 raise Unfusable("changes in place a tensor that it keeps in an attribute", "return it in y")
 
+    def check_on_device(self, slots: Iterable[int]) -> None:
+        """For the results of a launch."""
+        if not self.on_host.isdisjoint(slots):
+            raise Unfusable(
+                f"leaves a tensor on cpu beside a state on {self.device}", "move it after the loop"
+            )
+
     def slot_of(self, operand: Any) -> int:
         """The slot of a proxy, or of a tensor or number from outside."""
         operand = self._taken_over.get(id(operand), operand)
@@ -114,6 +124,8 @@ class Recorder(TorchFunctionMode):
             check_plain_class(type(operand))
             self._outside.note_read(operand)
             spec, self._captured[id(operand)] = self._freezer.spec_of(operand), self.slots
+            if not self._is_on_cpu and operand.is_cpu:
+                self.on_host.add(self.slots)
         self.given[self.slots] = operand
         return self._add_leaf(tuple.__new__(Leaf, (spec, Kind.CONSTANT, None)))
 
@@ -202,11 +214,14 @@ class Recorder(TorchFunctionMode):
         is_detached = self.gradients_since is not None and not torch.is_grad_enabled()
         if is_detached and _torch.forward_mode_active():  # Tangents still flow there.
             raise Unfusable("switches gradients off under forward mode", "use detach")
-        call, operands = self._freezer.call(function, args, kwargs, is_detached)
+        is_on_host = not self._is_on_cpu and runs_on_host(function, args, kwargs, self.device)
+        call, operands = self._freezer.call(function, args, kwargs, is_detached, is_on_host)
         for arg in args:  # One that is not given at launch is now a part of the tape.
             if type(arg) is float and not any(arg is operand for operand in operands):
                 self.log.fix(arg)
         decomposed = decompose(call)
+        if not self._is_on_cpu:
+            check_call(decomposed, operands, is_on_host, self.device)
         self._spend(max(len(decomposed.instructions), 1) + 2 * (decomposed not in self._decomposed))
         self._decomposed.add(decomposed)
         for position in decomposed.written:
@@ -219,6 +234,8 @@ class Recorder(TorchFunctionMode):
         self.tape.append(tuple.__new__(Entry, (decomposed, slots)))  # Thrice as quick as `Entry(...)`.
         first = self.slots
         self.slots += len(decomposed.specs)
+        if is_on_host:
+            self.on_host.update(range(first, self.slots))
         if decomposed.build is None and not decomposed.written:
             return self.proxy(first, decomposed.specs[0])
         results = [

@@ -130,6 +130,11 @@ def _name_of_type(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if args or kwargs else torch.empty(0, dtype=x.dtype, device=x.device).type()
 
 
+def _to_cuda(x: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+    target = torch.device("cuda", device) if type(device) is int else device or "cuda"
+    return x.to(target, non_blocking=non_blocking, **options)
+
+
 def _made_alike(restate: Callable[[Tensor, Proxy], Tensor]) -> Callable[..., Any]:
     """An outside tensor that takes only a proxy's type or shape stays outside."""
 
@@ -162,6 +167,7 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split, Tensor.new), _reads_second),
     **dict.fromkeys((Tensor.to, Tensor.type_as), _made_alike(lambda x, like: x.to(like.device, like.dtype))),
     Tensor.type: _name_of_type,
+    Tensor.cuda: _to_cuda,
     **{
         getattr(Tensor, f"{name}_"): _reshaped_in_place(getattr(Tensor, name))
         for name in ("squeeze", "unsqueeze", "transpose", "t")

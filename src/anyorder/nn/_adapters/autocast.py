@@ -9,16 +9,17 @@ from anyorder import _torch
 from anyorder._functional.precision import autocast_dtype
 from anyorder.nn._driver import Timeline
 
+# On these devices, torch.nn narrows only a cell's products, and then mixes in the state.
+_MIX_IN_STATE = {"GRU": ("cpu", "mps"), "LSTM": ("cpu",)}
 
-def stock_dtype(state: Tensor, mixes_in_state: bool) -> torch.dtype | None:
-    """None where autocast changes nothing. `state` is the initial state's last member, or else the input.
 
-    On the CPU, torch.nn's GRU, GRUCell and LSTMCell narrow only their products, and then mix in the state.
-    """
+def stock_dtype(state: Tensor, mode: str = "RNN") -> torch.dtype | None:
+    """None where autocast changes nothing. `state` is the initial state's last member, or else the input."""
     narrow = autocast_dtype(state)
     if narrow is None or state.dtype is torch.float64:
         return None
-    return torch.float32 if mixes_in_state and state.is_cpu and state.dtype is not narrow else narrow
+    is_mixed_in = state.device.type in _MIX_IN_STATE.get(mode, ())
+    return torch.float32 if is_mixed_in and state.dtype is not narrow else narrow
 
 
 def stock_dtypes(mode: str, timeline: Timeline, hx: Any, projects: bool) -> tuple[torch.dtype, ...] | None:
@@ -27,11 +28,11 @@ def stock_dtypes(mode: str, timeline: Timeline, hx: Any, projects: bool) -> tupl
     if autocast_dtype(x) is None:
         return None
     last = x if hx is None else hx[1] if mode == "LSTM" else hx
-    narrow, mixed = stock_dtype(last, mixes_in_state=False), stock_dtype(last, mixes_in_state=True)
+    narrow, mixed = stock_dtype(last), stock_dtype(last, mode)
     if narrow is None or mixed is None:
         return None
     if mode != "LSTM":
-        return (mixed if mode == "GRU" else narrow,)
+        return (mixed,)
     if projects:
         return narrow, mixed
     return (narrow, narrow) if _suits_onednn(timeline) else (mixed, mixed)

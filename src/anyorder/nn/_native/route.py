@@ -20,6 +20,8 @@ from anyorder.nn._native.blocks import as_the_op_wants, block_for
 from anyorder.nn._native.stack import Stack, by_op, by_scans, widest
 from anyorder.nn._packing import Packing, packing_of
 
+_MOST_CUDNN_STEPS = 65_535  # It refuses a longer sequence.
+
 
 def try_native(
     layer: nn.RNNBase,
@@ -89,6 +91,8 @@ def _op_can_run(stack: Stack, x: Tensor, weights: Sequence[Tensor], lengths: Len
     if not _fit(stack, weights) or (autocast_dtype(x) is None and any(w.dtype != x.dtype for w in weights)):
         return False
     if x.numel() == 0 or (stack.proj_size and x.is_mps):
+        return False
+    if x.is_cuda and x.shape[0] > _MOST_CUDNN_STEPS:
         return False
     if lengths is None:
         return True
