@@ -10,6 +10,7 @@ import tempfile
 import types
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -18,13 +19,21 @@ from support.programs.loops.tools import parts
 
 import anyorder
 
-_TOLERANCE = 1e-7  # Of a tensor's largest entry.
 # Autograd raises these in place of a gradient that it can no longer compute. A kernel may still have it.
 _LOST_GRADIENT = re.compile(
     "modified by an inplace|modified inplace|backward through the graph a second time"
 )
 _STALE_VIEW = "is a view and its base"
 _file_numbers = itertools.count()
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    tolerance: float  # Of a tensor's largest entry.
+    noise: float  # A program that this much in its inputs moves past the tolerance is ill-conditioned.
+
+
+DOUBLE = Precision(torch.float64, 1e-7, 1e-15)
 
 
 class Disagreement(AssertionError):
@@ -40,8 +49,8 @@ class _Refused(BaseException):
 class _Run:
     """What a program is given, beside `fuse`. The backend is forced for its first `forced_rounds` rounds."""
 
-    def __init__(self, backend=None, forced_rounds=0, noise=0.0):
-        self.seen, self.rounds = [], 0
+    def __init__(self, dtype, backend=None, forced_rounds=0, noise=0.0):
+        self.dtype, self.seen, self.rounds = dtype, [], 0
         self._backend, self._forced_rounds, self._noise = backend, forced_rounds, noise
 
     def data(self, *shape, needs_grad=True):
@@ -69,7 +78,7 @@ class _Run:
 
 def _frozen(value):
     if isinstance(value, torch.Tensor):
-        return type(value).__name__, value.detach().clone()
+        return f"{type(value).__name__} on {value.device}", value.detach().to("cpu", copy=True)
     return type(value).__name__, value if isinstance(value, int | float | str) else None
 
 
@@ -77,7 +86,7 @@ def _execute(code, fuse, run):
     """Each run gets its own module, since programs change their globals and classes."""
     module = sys.modules["random_loop"] = types.ModuleType("random_loop")
     module.__file__, dtype = code.co_filename, torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(run.dtype)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -91,21 +100,21 @@ def _execute(code, fuse, run):
     return run
 
 
-def _execute_fused(code, backend):
+def _execute_fused(code, dtype, backend):
     """A forced backend fuses the smallest loop, but raises at a refusal. From there on, it is not forced."""
-    run = _Run(backend, forced_rounds=sys.maxsize)
+    run = _Run(dtype, backend, forced_rounds=sys.maxsize)
     try:
         return anyorder.explain(_execute, code, anyorder.fuse, run)
     except _Refused:
-        return anyorder.explain(_execute, code, anyorder.fuse, _Run(backend, forced_rounds=run.rounds - 1))
+        return anyorder.explain(_execute, code, anyorder.fuse, _Run(dtype, backend, run.rounds - 1))
 
 
-def _difference(found, expected):
+def _difference(found, expected, tolerance):
     (kind, x), (expected_kind, y) = found, expected
     if kind != expected_kind:
         return f"{kind} for {expected_kind}"
     if isinstance(y, float):
-        x, y = torch.tensor(x, dtype=torch.float64), torch.tensor(y, dtype=torch.float64)
+        x, y = torch.tensor([x, y], dtype=torch.float64, device="cpu")
     if not isinstance(y, torch.Tensor):
         return None if x == y else f"{x} for {y}"
     if (x.dtype, x.shape) != (y.dtype, y.shape):
@@ -116,10 +125,10 @@ def _difference(found, expected):
         return f"{int(x.isfinite().sum())} finite entries for {int(y.isfinite().sum())}"
     x, y = x.double().nan_to_num(0, 0, 0), y.double().nan_to_num(0, 0, 0)
     error, scale = float((x - y).abs().max()), max(float(y.abs().max()), 1e-3)
-    return None if error <= _TOLERANCE * scale else f"off by {error:.2g} in {scale:.2g}"
+    return None if error <= tolerance * scale else f"off by {error:.2g} in {scale:.2g}"
 
 
-def _compare(found, expected):
+def _compare(found, expected, tolerance):
     """Returns whether the comparison reached the end."""
     pairs = itertools.zip_longest(found.seen, expected.seen, fillvalue=("the end", "", None))
     for position, ((topic, place, x), (expected_topic, expected_place, y)) in enumerate(pairs):
@@ -137,28 +146,31 @@ def _compare(found, expected):
             raise Disagreement(position, expected_topic, f"{topic}, {place} for {expected_place}")
         if topic == "is contiguous" and x == ("bool", True):  # PyTorch promises no other strides.
             continue
-        if difference := _difference(x, y):
+        if difference := _difference(x, y, tolerance):
             raise Disagreement(position, topic, f"{place}: {difference}")
     return True
 
 
-def verdict_on(path, backend="eager"):
+def verdict_on(path, backend="eager", precision=DOUBLE):
     """Returns what became of the program in a file, or raises a `Disagreement`."""
     code = compile(Path(path).read_text(), str(path), "exec")
-    expected = _execute(code, lambda target: target, _Run())
-    account = _execute_fused(code, backend)
+    dtype, tolerance, noise = precision
+    expected = _execute(code, lambda target: target, _Run(dtype))
+    account = _execute_fused(code, dtype, backend)
     try:
-        is_whole = _compare(account.result, expected)
+        is_whole = _compare(account.result, expected, tolerance)
     except Disagreement as disagreement:
         try:
-            _compare(_execute(code, lambda target: target, _Run(noise=1e-15)), expected)
+            _compare(_execute(code, lambda target: target, _Run(dtype, noise=noise)), expected, tolerance)
         except Disagreement as by_rounding:
             if by_rounding.position <= disagreement.position:
                 return "ill-conditioned"
         # A checkpoint does not notice that a saved tensor was changed, and gives a wrong gradient.
         with mock.patch("torch.utils.checkpoint.checkpoint", lambda call, *args, **_: call(*args)):
             errors = [
-                x for topic, _, x in _execute(code, lambda target: target, _Run()).seen if topic == "error"
+                x
+                for topic, _, x in _execute(code, lambda target: target, _Run(dtype)).seen
+                if topic == "error"
             ]
         if "checkpoint(" in Path(path).read_text() and any(
             "modified by an inplace" in str(x) for x in errors
@@ -170,20 +182,20 @@ def verdict_on(path, backend="eager"):
     return "fused" if any(launch.backend != "loop" for launch in account.launches) else "as written"
 
 
-def verdict_on_source(source, backend="eager"):
+def verdict_on_source(source, backend="eager", precision=DOUBLE):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"program_{next(_file_numbers)}.py")
         path.write_text(source)
         try:
-            return verdict_on(path, backend)
+            return verdict_on(path, backend, precision)
         finally:
             linecache.cache.pop(str(path), None)
 
 
-def check(seed, backend="eager", is_simple=False):
+def check(seed, backend="eager", is_simple=False, precision=DOUBLE):
     """For a test, whose failure then shows the program."""
     source = write(seed, backend, is_simple)
     try:
-        return verdict_on_source(source, backend)
+        return verdict_on_source(source, backend, precision)
     except Disagreement as error:
         raise AssertionError(f"Seed {seed}: {error}\n{source}") from error
