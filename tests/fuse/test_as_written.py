@@ -160,9 +160,9 @@ def yields_its_states(x, h):
     return list(states(h))
 
 
-@refused("runs over an islice")
+@refused("runs over a takewhile")
 def counts_lazily(x, h):
-    for t in itertools.islice(range(T), T):  # Here.
+    for t in itertools.takewhile(lambda t: t < T, range(T)):  # Here.
         h = h.sin() + x[t]
     return h
 

@@ -17,7 +17,7 @@ import torch.utils.checkpoint
 from anyorder._bridge.choice import report_plain_loop
 from anyorder._bridge.faults import fault_in_words
 from anyorder._loops import deferred, driving, iterables
-from anyorder._loops.reach import has_loop, is_library
+from anyorder._loops.reach import has_loop, is_library, may_reach_loop
 from anyorder._loops.resting import Rest, note_loop, thread
 from anyorder._loops.rewriting import Site, rewritten
 from anyorder._loops.source import codes_in, nested_source, source_of
@@ -48,6 +48,8 @@ _HIGHER_ORDER = {
 }
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
+_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+_PASSES = ("forward", "backward")
 # Most callees are of these types, and hold no Python code to rewrite.
 _NATIVE = frozenset({BuiltinFunctionType, MethodDescriptorType, type})
 
@@ -116,6 +118,11 @@ def adapt(callee: Any, is_asked_for: bool = False) -> Any:
         return _adapt_object(callee, is_asked_for)
     if function in _HIGHER_ORDER and function is callee:
         return functools.partial(_with_fused_function, function)
+    if function is _APPLY and function is not callee:
+        fused = _with_fused_methods(callee.__self__)
+        if fused is not callee.__self__:
+            note_loop()  # That of the backward pass runs after this call has ended.
+        return MethodType(function, fused)
     code = function.__code__
     form = _FORMS.get(id(code)) or _remembered(function)
     if form is _AS_WRITTEN:
@@ -157,6 +164,24 @@ def _with_fused_function(caller: Callable[..., Any], /, *args: Any, **kwargs: An
     note_loop()  # `caller` may return a function, whose loops then run after this call has ended.
     fused = [functools.partial(_call_fused, function) for function in args[:1]]
     return caller(*fused, *args[1:], **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_fused_methods(function: Any) -> Any:
+    """PyTorch itself calls an `autograd.Function`'s passes, so only a subclass can have their loops fused."""
+    if is_library(function.__module__) or not may_reach_loop(function, _PASSES):
+        return function
+
+    def fused(name: str) -> Any:
+        @functools.wraps(getattr(function, name))
+        def run_pass(*args: Any, **kwargs: Any) -> Any:
+            return _call_fused(getattr(function, name), *args, **kwargs)
+
+        return staticmethod(run_pass)
+
+    own = [name for name in _PASSES if getattr(function, name) is not getattr(torch.autograd.Function, name)]
+    members = {"__module__": function.__module__, **{name: fused(name) for name in own}}
+    return type(function)(function.__name__, (function,), members)
 
 
 def _call_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

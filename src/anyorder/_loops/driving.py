@@ -16,7 +16,7 @@ from anyorder._bridge.choice import forced_backend, report_plain_loop
 from anyorder._bridge.faults import UNKNOWN_TORCH
 from anyorder._loops.course import Course, Leg
 from anyorder._loops.formulas import NUMBERS
-from anyorder._loops.iterables import Endless, Items, as_written, begun, items_in
+from anyorder._loops.iterables import Endless, Items, as_written, steps_of
 from anyorder._loops.places import contents_of
 from anyorder._loops.resting import note_loop
 from anyorder._loops.rewriting import Site
@@ -65,14 +65,13 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     first_run = as_first_run(legs) if torch.is_grad_enabled() else legs
     if first_run is legs and site.rest > 0 and _rests(site, iterable):
         return itertools.repeat(()) if site.is_while else as_written(iterable)
-    items = Endless() if site.is_while else items_in(iterable)
-    items = begun(iterable) if items is None else items
+    items = Endless() if site.is_while else steps_of(iterable)
     if items is None:
         if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
             return _unforeseen(site, iterable)
         if isinstance(iterable, _LAYERS):
             _note(site, _NOT_OVER_TIME)
-        elif _is_users(site):
+        elif _is_users(site) or site.usage.selects_steps:
             _note(site, _runs_over(iterable))
         return iterable
     steps = len(items)
@@ -128,7 +127,7 @@ def _runs_over(iterable: Any) -> str:
 
 def _unforeseen(site: Site, iterator: Iterable[Any]) -> Iterator[Any]:
     for count, item in enumerate(iterator):
-        if not count and _is_users(site):
+        if not count and (_is_users(site) or _has_steps(site, item)):
             _note(site, _runs_over(iterator) if _may_be_a_step(item) else _NOT_OVER_TIME)
         if count == _MOST_FIRST_STEPS and _may_be_a_step(item) and _has_steps(site, item):
             _note(site, _runs_over(iterator))
@@ -246,10 +245,20 @@ def _note(site: Site, reason: str | None) -> None:
         )
 
 
+def _self_in(frame: FrameType) -> Any:
+    """Before Python 3.13 the frame keeps the dict that is read here, and its lists would look shared."""
+    variables, code = frame.f_locals, frame.f_code
+    owner = variables.get("self")
+    if type(variables) is dict and sys.getrefcount(variables) <= 3:  # The frame's, ours and the argument.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return owner
+
+
 def _module_running(frame: FrameType | None) -> str | None:
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):
-            owner = frame.f_locals.get("self")
+            owner = _self_in(frame)
             if isinstance(owner, torch.nn.Module):
                 return type(owner).__name__
         frame = frame.f_back

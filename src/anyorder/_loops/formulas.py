@@ -6,8 +6,10 @@ They are worked out by Python's own arithmetic, so each step's value is the one 
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import operator
+import random
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -37,6 +39,11 @@ class Formula(NamedTuple):
     value: Any
     cls: type
     is_steady: bool  # The same at every step.
+
+
+def copy_of(generator: Any) -> Any:
+    """A shallow copy of NumPy's shares its state, and a deep one of Python's is slow."""
+    return copy.copy(generator) if type(generator) is random.Random else copy.deepcopy(generator)
 
 
 def within(index: int, size: int, width: int = 1) -> int:
@@ -168,10 +175,8 @@ class Columns:
     def _drawn(self, draws: list[int]) -> list[float]:
         """The generator is left as it was, since it is not yet known how many steps will be launched."""
         if "drawn" not in self.derived:
-            generator = self._found[self._all[draws[0]].operands[0]]
-            state = generator.getstate()
-            self.derived["drawn"] = [generator.random() for _ in range(self.steps * len(draws))]
-            generator.setstate(state)
+            ahead = copy_of(self._found[self._all[draws[0]].operands[0]])
+            self.derived["drawn"] = [ahead.random() for _ in range(self.steps * len(draws))]
         return self.derived["drawn"]  # type: ignore[no-any-return]
 
     def draw(self, draws: list[int], steps: int) -> None:

@@ -33,6 +33,8 @@ class Selector(Protocol):
 class Items:
     """A list, tuple or array, and the base of the others. `written` makes the real iterable."""
 
+    is_shown = False  # A progress bar counts the items, so the real iterable must give each in turn.
+
     def __init__(self, items: Any, written: Callable[[], Any] | None = None) -> None:
         self._items = items
         self.written = written or (lambda: items)
@@ -131,6 +133,10 @@ class _Pieces(Items):
 
 
 class _Zipped(Items):
+    def __init__(self, parts: list[Items], written: Callable[[], Any] | None) -> None:
+        super().__init__(parts, written)
+        self.is_shown = any(part.is_shown for part in parts)
+
     def __len__(self) -> int:
         return min(map(len, self._items))
 
@@ -149,7 +155,7 @@ class _Chosen(Items):
 
     def __init__(self, items: Items, chosen: range, written: Callable[[], Any] | None = None) -> None:
         super().__init__(items, written)
-        self._chosen = _Range(chosen)
+        self._chosen, self.is_shown = _Range(chosen), items.is_shown
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -164,12 +170,33 @@ class _Chosen(Items):
         return self._items.each(selector, self._chosen.each(selector, position))
 
 
-class _Begun(Items):
-    """What an iterator has left. Others may hold it too, so it moves on as the steps are taken."""
+class _Paced(Items):
+    """Others can see how far the real iterator has come, so it moves on as the steps are taken."""
 
     def __init__(self, items: Items, iterator: Iterator[Any]) -> None:
         super().__init__(items, lambda: iterator)
-        self._size, self._taken = len(items), 0
+        self._taken = 0
+
+    def at(self, position: int) -> Any:
+        return self._items.at(position)
+
+    def left(self, done: int) -> tuple[Items, range]:
+        return self._items, range(done, len(self))
+
+    def take(self, start: int, stop: int) -> Iterator[Any]:
+        passed, self._taken = self._taken, min(stop, len(self))
+        return itertools.islice(self.written(), start - passed, stop - passed)
+
+    def after(self, count: int) -> Iterator[Any]:
+        return itertools.islice(self.written(), count - self._taken, None)
+
+
+class _Begun(_Paced):
+    """What an iterator has left. `outer` is that iterator, or that of a progress bar round it."""
+
+    def __init__(self, items: Items, iterator: Iterator[Any], outer: Iterator[Any]) -> None:
+        super().__init__(items, outer)
+        self._size, self._iterator = len(items), iterator
         self._first = items.at(0) if self._size else None  # A step may empty the list.
 
     def __len__(self) -> int:
@@ -179,17 +206,10 @@ class _Begun(Items):
         return self._items.at(position) if position else self._first
 
     def left(self, done: int) -> tuple[Items, range]:
-        left = _left_in(self.written(), set())
+        left = _left_in(self._iterator, set())
         if left is None or len(left) != self._size - self._taken:
             raise Unfusable("advances the iterator that the loop runs over", "select by the index")
         return left, range(done - self._taken, len(left))
-
-    def take(self, start: int, stop: int) -> Iterator[Any]:
-        passed, self._taken = self._taken, min(stop, self._size)
-        return itertools.islice(self.written(), start - passed, stop - passed)
-
-    def after(self, count: int) -> Iterator[Any]:
-        return itertools.islice(self.written(), count - self._taken, None)
 
 
 def _listed(items: Any) -> Items:
@@ -216,9 +236,20 @@ def _left_in(iterator: Any, seen: set[int]) -> Items | None:
     return _Chosen(_listed(sources[0]), everything[at:])
 
 
-def begun(iterator: Any) -> Items | None:
+def is_progress_bar(value: Any) -> bool:
+    """One of tqdm's own classes, each of which gives the items of its `iterable`."""
+    cls = type(value)
+    return str(cls.__module__).startswith("tqdm.") and issubclass(cls, sys.modules["tqdm.std"].tqdm)
+
+
+def steps_of(iterable: Any) -> Items | None:
+    """For the whole of what a `for` runs over."""
+    items = items_in(iterable)
+    if items is not None:
+        return _Paced(items, iter(items.written())) if items.is_shown else items
+    iterator = iterable.iterable if is_progress_bar(iterable) else iterable
     items = _left_in(iterator, set())
-    return None if items is None else _Begun(items, iterator)
+    return None if items is None else _Begun(items, iterator, iter(iterable))
 
 
 def items_in(iterable: Any) -> Items | None:
@@ -227,6 +258,11 @@ def items_in(iterable: Any) -> Items | None:
     cls = type(iterable)
     if cls in (range, list, tuple) or (cls is np.ndarray and iterable.ndim == 1):
         return _listed(iterable)
+    if is_progress_bar(iterable):
+        items = items_in(iterable.iterable)
+        if items is not None:
+            items.written, items.is_shown = lambda: iterable, True
+        return items
     return _Pieces(iterable, 0, None, lambda: iterable) if _is_sliceable(iterable, 0) else None
 
 
@@ -282,13 +318,42 @@ def _enumerate(written: Any, iterable: Any, /, start: Any = 0) -> Items | None:
 
 def _reversed(written: Any, iterable: Any, /) -> Items | None:
     items = items_in(iterable)
-    if items is None or isinstance(items, (_Zipped, _Chosen)) or isinstance(iterable, Tensor):
+    if (
+        items is None
+        or items.is_shown
+        or isinstance(items, (_Zipped, _Chosen))
+        or isinstance(iterable, Tensor)
+    ):
         return items_in(reversed(iterable)) if isinstance(iterable, Tensor) else None  # That is a copy.
     return _Chosen(items, range(len(items))[::-1], written) if items.is_regular() else None
 
 
+def _count(written: Any, /, start: Any = 0, step: Any = 1) -> Items | None:
+    if type(start) is not int or type(step) is not int or not step:
+        return None
+    return _Chosen(_Range(range(start, start + step * 2**62, step)), range(2**62), written)
+
+
+def _islice(written: Any, iterable: Any, /, *ends: Any) -> Items | None:
+    items, chosen = items_in(iterable), slice(*ends)
+    are_valid = all(end is None or (type(end) is int and 0 <= end <= sys.maxsize) for end in ends)
+    if items is None or not are_valid or chosen.step == 0:
+        return None
+    return _Chosen(items, range(len(items))[chosen], written)
+
+
+def _pairwise(written: Any, iterable: Any, /) -> Items | None:
+    """The real one reads each item once, so it would not see a later change to a list or an array."""
+    items = items_in(iterable) if type(iterable) in (range, tuple, Tensor) else None
+    if items is None:
+        return None
+    positions = range(len(items))
+    return _Zipped([_Chosen(items, positions[:-1]), _Chosen(items, positions[1:])], written)
+
+
 _MAKERS: tuple[tuple[Any, Callable[..., Items | None]], ...] = (
     *((zip, _zip), (enumerate, _enumerate), (reversed, _reversed)),
+    *((itertools.count, _count), (itertools.islice, _islice), (itertools.pairwise, _pairwise)),
     *[(owner.unbind, _unbind) for owner in (torch, Tensor)],
     *[(owner.split, _split) for owner in (torch, Tensor)],
     *[(owner.chunk, functools.partial(_split, counts=True)) for owner in (torch, Tensor)],

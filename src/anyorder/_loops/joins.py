@@ -7,19 +7,22 @@ own tensor. So outputs that need a gradient may leave a kernel only if their lis
 from __future__ import annotations
 
 import ast
-import builtins
+import copy
+import inspect
 import sys
+import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CellType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from anyorder._loops.callees import is_einops, is_operator, named, only_computes
 from anyorder._loops.deferred import Deferred
-from anyorder._loops.places import contents_of
-from anyorder._loops.usage import walk
+from anyorder._loops.source import source_of
+from anyorder._loops.usage import enclosing_loops, mentioned, private_variables, variables_of, walk
 from anyorder._loops.values import MOST_MEMBERS
 
 _WHOLE = {
@@ -27,10 +30,15 @@ _WHOLE = {
     *(torch.hstack, torch.vstack, torch.dstack, torch.column_stack, torch.row_stack),
 }
 JOINING = {*[function.__name__ for function in _WHOLE]}
+_JOINERS = set(map(id, _WHOLE))
 _TRUSTED = set(map(id, (*_WHOLE, list, tuple, reversed, len, zip, map)))
 _KEEP_THE_ITEMS = {"list", "tuple", "reversed"}
 # Of an item, on its way to being joined.
 _PURE = {"unsqueeze", "squeeze", "view", "reshape", "flatten", "detach", "clone", "float", "to", "t", "cpu"}
+_PURE |= {"contiguous", "double", "expand", "expand_as", "repeat", "type_as", "view_as"}
+_MOST_HELPERS = 3  # That pass a list on to each other.
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_HELPERS: weakref.WeakKeyDictionary[CodeType, dict[int, Joins | None]] = weakref.WeakKeyDictionary()
 _MOST_AT_AN_END = 8  # Each costs a step as written.
 _ITEM = -1  # The depth of a step's item. Its list has depth 0, and a container of such lists has depth 1.
 
@@ -51,18 +59,61 @@ class Joins:
     is_plain: bool = True  # All its uses are those that a deferred list serves.
     callees: list[list[str]] = field(default_factory=list)  # Dotted names, which must mean what they seem to.
 
-    def has_its_callees(self, variables: dict[str, CellType], names: dict[str, Any]) -> bool:
-        for first, *rest in self.callees:
-            callee = (
-                contents_of(variables[first])
-                if first in variables
-                else names.get(first, vars(builtins).get(first))
-            )
-            for name in rest:
-                callee = vars(callee).get(name) if type(callee) is ModuleType else None
-            if id(callee) not in _TRUSTED:
-                return False
+    helpers: list[list[str]] = field(default_factory=list)  # These get the list, and must use it only whole.
+    maps: list[tuple[list[str], int]] = field(default_factory=list)  # These get an item, among so many.
+
+    def has_its_callees(self, variables: dict[str, Any], names: dict[str, Any], depth: int = 0) -> bool:
+        """`variables` has every local variable, with None where its value is not known."""
+        return (
+            all(id(named(path, variables, names)) in _TRUSTED for path in self.callees)
+            and all(_takes_it_whole(named(path, variables, names), depth) for path in self.helpers)
+            and all(only_computes(named(path, variables, names), count) for path, count in self.maps)
+        )
+
+
+def _takes_it_whole(callee: Any, depth: int) -> bool:
+    """Of the first argument."""
+    if id(callee) in _JOINERS or is_einops(callee):
         return True
+    function = callee.__func__ if type(callee) is MethodType else callee
+    if type(function) is not FunctionType or depth >= _MOST_HELPERS:
+        return False
+    code = function.__code__
+    if code not in _HELPERS:
+        _HELPERS[code] = {}
+    known, position = _HELPERS[code], int(function is not callee)
+    if position not in known:
+        known[position] = _joins_of_argument(function, position)
+    joins, variables = known[position], dict.fromkeys(variables_of(code))
+    variables |= {code.co_varnames[0]: callee.__self__} if joins and position else {}
+    return joins is not None and joins.has_its_callees(variables, function.__globals__, depth + 1)
+
+
+def _joins_of_argument(function: FunctionType, position: int) -> Joins | None:
+    code, source = function.__code__, source_of(function)
+    if source is None or position >= code.co_argcount or code.co_flags & _RUNS_LATER:
+        return None
+    definition = source.path[-1]
+    if not isinstance(definition, ast.FunctionDef):
+        return None
+    start = ast.copy_location(ast.While(ast.Constant(False), [], []), definition)
+    begun = copy.copy(definition)
+    begun.body = [start, *definition.body]
+    joins = joins_of(begun, start, code.co_varnames[position], 0, private_variables(definition, code))
+    return joins if joins and joins.is_at_once and not (joins.front or joins.back) else None
+
+
+def callees_given_outputs(function: ast.AST, filled: Collection[str]) -> list[ast.expr]:
+    """Those that may get one of these lists, or its items. Their values are needed when the loop begins."""
+
+    def calls_in(node: ast.AST) -> list[ast.Call]:
+        return [each for each in ast.walk(node) if isinstance(each, ast.Call) and each.args]
+
+    found = [call for call in calls_in(function) if getattr(call.args[0], "id", None) in filled]
+    for node in ast.walk(function):
+        if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
+            found += calls_in(node.elt) if set(mentioned(node.generators)) & set(filled) else []
+    return [call.func for call in found if getattr(call.func, "attr", None) not in ("append", "extend")]
 
 
 def depth_of(value: Any) -> int | None:
@@ -179,6 +230,12 @@ class _Follower:
                 self._method(outer, name, depth)
             case ast.Attribute(_, name) if depth == _ITEM:
                 self.use(parent, depth)
+            case ast.BinOp() | ast.UnaryOp() if depth == _ITEM:
+                self.use(parent, depth)
+            case ast.List() | ast.Tuple() if depth == _ITEM and _called_on(outer, parent) in JOINING:
+                self._mapped(outer)
+            case ast.Call(_, [first, *_]) if first is node and depth == _ITEM:
+                self._mapped(parent)
             case ast.Call(callee, [first, *_]) if first is node:
                 self._argument(parent, callee, depth)
             case ast.Call(ast.Name("map") as callee, [joining, second]) if second is node and depth == 1:
@@ -214,15 +271,35 @@ class _Follower:
         if name in _KEEP_THE_ITEMS and depth > _ITEM:
             self.joins.is_flipped |= name == "reversed"
             self._through(callee, call, depth)
+        elif name == "len":
+            self.joins.callees.append(_dotted(callee))
         else:
-            self._expect((name in JOINING and depth == 0) or (name == "len" and depth > _ITEM))
+            self._expect(depth == 0)
+            self.joins.is_plain &= name in JOINING
             axes = [*call.args[1:], *[keyword.value for keyword in call.keywords]]
             self.joins.is_batch_first |= [getattr(axis, "value", None) for axis in axes] == [1]
-            self.joins.callees.append(_dotted(callee))
+            self.joins.helpers.append(self._steady(callee))
+
+    def _mapped(self, call: Any) -> None:
+        self._expect(_changes_no_argument(call))
+        self.joins.maps.append((self._steady(call.func), len(call.args)))
+        self.use(call, _ITEM)
+
+    def _steady(self, callee: ast.expr) -> list[str]:
+        """The function must not bind any part of its dotted name once the loop has begun."""
+        path, loops = _dotted(callee), enclosing_loops(self._function, self._loop)
+        first = min(each.lineno for each in (self._loop, *loops))  # type: ignore[attr-defined]
+        for node in walk(self._function.body):
+            is_bound = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) and node.lineno >= first
+            self._expect(
+                not is_bound
+                or (getattr(node, "id", None) != path[0] and getattr(node, "attr", None) not in path[1:])
+            )
+        return path
 
     def _method(self, call: Any, name: str, depth: int) -> None:
         if depth == _ITEM:
-            self._expect(name in _PURE)
+            self._expect((name in _PURE or is_operator(name)) and _changes_no_argument(call))
             self.use(call, depth)
         elif depth == 0:
             self._expect(name in ("append", "extend", "insert", "reverse", "clear"))
@@ -294,6 +371,15 @@ def _until_set(statements: Sequence[ast.stmt], name: str) -> Any:
         is_loop = isinstance(statement, (ast.For, ast.While))
         may_leave |= _has(ast.Module(statement.orelse, []) if is_loop else statement, ast.Break, ast.Continue)  # type: ignore[attr-defined]
     return False
+
+
+def _called_on(call: ast.AST | None, first: ast.AST) -> str | None:
+    return _dotted(call.func)[-1] if isinstance(call, ast.Call) and call.args[:1] == [first] else None
+
+
+def _changes_no_argument(call: ast.Call) -> bool:
+    is_spelled_out = not any(isinstance(each, ast.Starred) for each in call.args)
+    return is_spelled_out and not {each.arg for each in call.keywords} & {None, "out", "inplace"}
 
 
 def _has(node: ast.AST, *kinds: type) -> bool:

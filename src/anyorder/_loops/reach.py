@@ -34,7 +34,7 @@ def has_loop(code: CodeType) -> bool:
     )
 
 
-def may_reach_loop(module: torch.nn.Module, methods: Iterable[str]) -> bool:
+def may_reach_loop(module: object, methods: Iterable[str]) -> bool:
     """Looks each name that the methods use up in every object that they name, but not in other modules."""
     names, seen = {*methods, "__call__", "__wrapped__"}, set[int]()
     pending: list[Any] = [module]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import operator
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from anyorder._bridge.choice import backend
 from anyorder._bridge.explain import recorders
 from anyorder._bridge.settings import setting
 from anyorder._loops import numbers
-from anyorder._loops.formulas import NUMBERS, Formulas, Origin
+from anyorder._loops.formulas import NUMBERS, Formulas, Origin, copy_of
 from anyorder._loops.lessons import Lessons
 from anyorder._loops.numbers import Varying, computed, formula_of, new_number
 from anyorder._loops.operands import Call, Held, Numbers, Operand
@@ -211,12 +209,12 @@ class LoopRecorder(Recorder):
         """The one item of the list, which may be another at the next call."""
         return new_number(self, Origin.GIVEN, (), box[0], self.hold(box))
 
-    def drawn(self, generator: random.Random) -> Varying:
+    def drawn(self, generator: Any) -> Varying:
         """What its `random()` gives."""
         source = self.given_number(self._known.setdefault("generator", self.log.read(boxed, generator)))
         if source.first is not generator:
             raise Unfusable("draws from two of Python's generators", "draw from one")
-        ahead, self.draws = copy.copy(generator), self.draws + 1
+        ahead, self.draws = copy_of(generator), self.draws + 1
         first = [ahead.random() for _ in range(self.draws)][-1]
         return new_number(self, Origin.DRAWN, (source.formula,), first, self.draws)
 

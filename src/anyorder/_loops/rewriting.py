@@ -9,7 +9,7 @@ import functools
 from types import CellType, CodeType
 from typing import Any, NamedTuple, cast
 
-from anyorder._loops.joins import JOINING, Joins, depth_of, is_unshared, joins_of
+from anyorder._loops.joins import JOINING, Joins, callees_given_outputs, depth_of, is_unshared, joins_of
 from anyorder._loops.places import contents_of
 from anyorder._loops.source import Source, codes_in
 from anyorder._loops.usage import (
@@ -21,6 +21,7 @@ from anyorder._loops.usage import (
     private_variables,
     selected_by,
     usage_of,
+    variables_of,
     walk,
     yields,
 )
@@ -29,7 +30,7 @@ from anyorder._lowering.refusal import Place
 # A constant that stands for the object whose attributes the new code calls.
 _RUNTIME = "\0anyorder"
 _TWIN, _ITEM = "<loop>", "<item>"
-_ITERATING = {"enumerate", "zip", "reversed", "unbind", "split", "chunk"}
+_ITERATING = {"enumerate", "zip", "reversed", "unbind", "split", "chunk", "count", "islice", "pairwise"}
 
 
 class Whole(NamedTuple):
@@ -60,6 +61,7 @@ class Site:
             set()
         )  # Variables whose first number gives way to a tensor.
         self._twin: CodeType | None = None
+        self._unknown = dict.fromkeys(variables_of(source.code))
         self._joins: dict[tuple[str, int], Joins | None] = {}
 
     @functools.cached_property
@@ -81,11 +83,18 @@ class Site:
                 private = private_variables(function, self._source.code)
                 self._joins[name, depth] = joins_of(function, self._loop, name, depth, private)
             joins = self._joins[name, depth]
-            if joins is not None and joins.has_its_callees(variables, names):
+            if joins is not None and joins.has_its_callees(self._callees_in(variables), names):
                 if id(contents_of(cell)) not in unshared and is_unshared(cell):
                     unshared.add(id(contents_of(cell)))
                 found[name] = Whole(joins, depth, id(contents_of(cell)) in unshared)
         return found
+
+    def _callees_in(self, variables: dict[str, CellType]) -> dict[str, Any]:
+        """Lists are left out, since their references are about to be counted."""
+        values = {
+            name: contents_of(cell) for name, cell in variables.items() if name not in self.usage.filled
+        }
+        return self._unknown | values
 
     def twin(self, variables: tuple[str, ...]) -> CodeType:
         """A function of the item that runs one step on the same `variables`, and says whether to go on."""
@@ -191,8 +200,10 @@ class _Rewriter(ast.NodeTransformer):
         self.sites: list[Site] = []
         self._has_loops = any(isinstance(node, (ast.For, ast.While)) for node in ast.walk(source.path[-1]))
         joining = [node.func for node in ast.walk(source.path[-1]) if _called(node) in JOINING]  # type: ignore[attr-defined]
-        own = {*source.code.co_varnames, *source.code.co_cellvars, *source.code.co_freevars}
-        self._joiners = sorted(own.intersection(mentioned(joining)))  # As after an import in the function.
+        self._variables = variables_of(source.code)
+        self._joiners = sorted(
+            self._variables.intersection(mentioned(joining))
+        )  # As after an import in the function.
 
     def visit(self, node: Any) -> Any:
         return node if isinstance(node, SCOPES) else super().visit(node)
@@ -207,7 +218,9 @@ class _Rewriter(ast.NodeTransformer):
             return self._passed_over(loop, head, "has an `else` that breaks or continues", "set a flag there")
         number, own = len(self.sites), loop.target if isinstance(loop, ast.For) else loop.test
         names = [*mentioned([own, *loop.body]), *self._joiners]
-        self.sites.append(Site(self._source, self._originals[loop]))
+        self.sites.append(site := Site(self._source, self._originals[loop]))
+        callees = callees_given_outputs(self._source.path[-1], site.usage.filled)
+        names += sorted(self._variables.intersection(mentioned(callees)))
         if "super" in names:
             arguments = self._source.path[-1].args
             names += [arg.arg for arg in (*arguments.posonlyargs, *arguments.args)][:1]

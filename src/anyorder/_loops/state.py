@@ -19,6 +19,7 @@ from torch import Tensor
 from anyorder._loops import numbers, places
 from anyorder._loops.formulas import NUMBERS
 from anyorder._loops.grown import Grown, Growth
+from anyorder._loops.iterables import is_progress_bar
 from anyorder._loops.lessons import Name
 from anyorder._loops.numbers import EXACT, Varying
 from anyorder._loops.operands import Numbers
@@ -254,6 +255,8 @@ class State(OutsideStores):
     def read_attribute(self, owner: object, name: str) -> Any:
         if self._watcher.owns(owner) or not type(owner).__dictoffset__:
             return self._contents(_attribute(ATTRIBUTE, owner, name))
+        if is_progress_bar(owner):  # Its count would not move within a launch.
+            raise Unfusable("uses a progress bar", "loop over the bar, and set its text outside the loop")
         state = object.__getattribute__(owner, "__dict__")
         if id(state) in self._lessons.copied:
             raise Unfusable("changes the dict of an object's attributes", "set them as attributes")

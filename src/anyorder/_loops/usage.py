@@ -101,6 +101,10 @@ def counters_of(loop: ast.For | ast.While) -> set[str]:
     return _names(loop.body, ast.Store) & _names([loop.test], ast.Load)
 
 
+def variables_of(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
 def private_variables(function: ast.AST, code: CodeType) -> set[str]:
     """Those that can be read only by naming them in the function's own statements."""
     words = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(function)}

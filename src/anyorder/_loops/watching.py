@@ -286,6 +286,16 @@ def _draw(watcher: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
     return watcher.recorder.drawn(args[0])
 
 
+def _draw_with_numpy(watcher: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Without arguments, each of these gives what `random()` of its generator does."""
+    args = (watcher.log.field(function, "__self__"), *args) if hasattr(function, "__self__") else args
+    if len(args) > 1 or kwargs or type(args[0]) is not np.random.RandomState or watcher.owns(args[0]):
+        raise Unfusable(
+            "draws more than one uniform number with NumPy", "draw with torch, or before the loop"
+        )
+    return watcher.recorder.drawn(args[0])
+
+
 def _picking_layers(rule: Rule) -> Rule:
     def pick(watcher: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
         module = watcher.frame and watcher.frame.program.module
@@ -321,6 +331,10 @@ _NUMERIC = (
 LoopWatcher.functions = FUNCTIONS | {id(each): _of_numbers(FUNCTIONS[id(each)]) for each in _NUMERIC}
 LoopWatcher.functions |= {id(len): _len, id(type): _type}
 LoopWatcher.functions[id(operator.index)] = _picking_layers(FUNCTIONS[id(operator.index)])
+LoopWatcher.functions |= {
+    id(getattr(each, "__func__", each)): _draw_with_numpy  # Some releases have built-in methods here.
+    for each in (np.random.rand, np.random.random, np.random.random_sample, np.random.uniform)
+}
 LoopWatcher.methods = methods = dict(METHODS)
 for _cls in (list, tuple, range, np.ndarray):
     methods[_cls, "__getitem__"] = _selecting(METHODS.get((_cls, "__getitem__")) or METHODS[_cls, None])

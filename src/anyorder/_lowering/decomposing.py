@@ -86,8 +86,6 @@ def decompose(call: Call) -> Decomposed:
     name = name_of(call.function)
     if isinstance(call.function, _torch.HigherOrderOperator):
         raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP)
-    if "out" in call.keywords and call.values[call.keywords.index("out")] is not None:
-        raise Unfusable(f"calls {name} with out=", "use the tensor that it returns")
     tracer = _Tracer(name, call.autocast)
     with _on_stand_ins(call):
         args, values = tracer.thaw(call.args), tracer.thaw(call.values)
@@ -345,7 +343,12 @@ class _Tracer(_torch.QuickDispatchMode):
 
     def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An in-place op is its ordinary form, and then a write."""
+        outs = [parameter.name for parameter in _torch.schema_of(op).arguments if parameter.is_out]
+        if outs:
+            return self._into(op, args, kwargs, outs)
         name, target = op.overloadpacket.__name__, args[0]
+        if op is aten.resize_as_.default and len(args) == 2 and not kwargs and target.shape == args[1].shape:
+            return target
         if torch.Tag.inplace_view in op.tags or name in _CHANGE_ONLY_FLAGS:
             if self._ref(target).number < self._arguments or name.startswith(("resize", "set", "as_")):
                 raise _NoRule
@@ -363,6 +366,22 @@ class _Tracer(_torch.QuickDispatchMode):
             if value.shape != target.shape or not may_hold or (name == "abs_" and target.is_complex()):
                 raise RuntimeError("the result does not fit the tensor that is changed in place")
             value = value.to(target.dtype)
+        return self._write(target, value)
+
+    def _into(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], outs: list[str]) -> Tensor:
+        """For `out=`. PyTorch would resize a tensor of another shape, and may compute in another's dtype."""
+        target = kwargs[outs[0]]
+        if len(outs) > 1 or not isinstance(target, Tensor) or is_draw(op):
+            raise _NoRule
+        with self:
+            value = _without_out(op)(*args, **{name: x for name, x in kwargs.items() if name not in outs})
+        if _spec(value) != _spec(target):
+            raise Unfusable(
+                f"calls {self._name} with an out= of another form", "use the tensor that it returns"
+            )
+        return self._write(target, value)
+
+    def _write(self, target: Tensor, value: Tensor) -> Tensor:
         ref = self._ref(target)
         self._emit(None, {"x": ref, "value": self._ref(value)}, [], Effect.WRITE)
         self._written |= {ref, self._root(ref)}
@@ -451,6 +470,18 @@ def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         except (RuntimeError, IndexError):
             raise error from None
         return mapped(meta, Tensor, lambda x: torch.zeros_like(x, device="cpu"))
+
+
+@functools.cache
+def _without_out(op: Any) -> Any:
+    def parameters(op: Any) -> list[tuple[str, str, bool]]:
+        return [(each.name, str(each.type), each.is_out) for each in _torch.schema_of(op).arguments]
+
+    wanted = [each for each in parameters(op) if not each[2]]
+    for overload in [getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()]:
+        if parameters(overload) == wanted:
+            return overload
+    raise _NoRule
 
 
 @functools.cache

@@ -53,3 +53,26 @@ def outside_jit_trace() -> Iterator[None]:
         yield
     finally:
         _set_tracing_state(state)
+
+
+ScriptFunction: Any = optional("torch.jit.ScriptFunction", type("ScriptFunction", (), {}))
+
+
+def scripts_unoptimized() -> contextlib.AbstractContextManager[None]:
+    """An optimized graph may hold generated kernels, whose ops no dispatch mode sees."""
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined, no-any-return]
+
+
+def nodes_of_script(script: Any) -> list[tuple[str, bool, bool]]:
+    """For each node of its graph: the kind, whether it gives tensors alone, and whether it takes `out=`."""
+    graph, found = script.inlined_graph, []
+    blocks = [graph]
+    for block in blocks:
+        for node in block.nodes():
+            blocks += node.blocks()
+            types = {str(each.type()) for each in node.outputs()}
+            gives_tensors = bool(types) and types <= {"Tensor", "List[Tensor]"}
+            found.append(
+                (node.kind(), gives_tensors, "!" in node.schema().partition("*")[2].partition("->")[0])
+            )
+    return found

@@ -72,7 +72,8 @@ def requires_grad(host: Host, x: Proxy) -> Any:
             "call requires_grad_() without asking, or use grad, vjp or jacrev of torch.func",
         )
     # That is the first step's answer. Before each launch, the program checks that it is every step's.
-    host.log.spoil("asks whether a tensor requires grad")
+    if not host.log.knows(start):  # A replay checks the flag of each tensor that it knows.
+        host.log.spoil("asks whether a tensor requires grad")
     with _torch.without_functions():
         answer = start.requires_grad
     _record(host, FLAG, x, answer)

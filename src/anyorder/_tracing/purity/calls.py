@@ -23,6 +23,7 @@ from anyorder._tracing.purity.frames import interpret
 from anyorder._tracing.purity.inert import LEAVES
 from anyorder._tracing.purity.looks import note_call_of_ours
 from anyorder._tracing.purity.rules import (
+    CALLABLE_OBJECTS,
     METHODS,
     PYTHON_FUNCTIONS,
     Args,
@@ -82,6 +83,9 @@ def apply(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs = NO_KEYWO
         return rule(watcher, function, args, kwargs)
     if cls is MethodType:
         return apply(watcher, function, args, kwargs)
+    for known, rule in CALLABLE_OBJECTS.items():
+        if cls is known:
+            return rule(watcher, function, args, kwargs)
     method = watcher.classes[cls]["__call__"]
     if method is MISSING:
         throw(TypeError(f"{cls.__name__!r} object is not callable"))

@@ -23,6 +23,8 @@ FUNCTIONS: dict[int, Rule] = {}
 METHODS: dict[tuple[type, str | None], Rule] = {}
 # Python functions that are not interpreted, by their module and their name.
 PYTHON_FUNCTIONS: dict[tuple[str, str], Rule] = {}
+# Objects that are called, by their exact class.
+CALLABLE_OBJECTS: dict[type, Rule] = {}
 _KEPT_ALIVE: list[object] = []
 
 

@@ -214,6 +214,8 @@ class Recorder(TorchFunctionMode):
         is_detached = self.gradients_since is not None and not torch.is_grad_enabled()
         if is_detached and _torch.forward_mode_active():  # Tangents still flow there.
             raise Unfusable("switches gradients off under forward mode", "use detach")
+        if kwargs.get("out") is not None and torch.is_grad_enabled():  # Whether it raises is not known yet.
+            raise Unfusable(f"calls {name_of(function)} with out=", "use the tensor that it returns")
         is_on_host = not self._is_on_cpu and runs_on_host(function, args, kwargs, self.device)
         call, operands = self._freezer.call(function, args, kwargs, is_detached, is_on_host)
         for arg in args:  # One that is not given at launch is now a part of the tape.

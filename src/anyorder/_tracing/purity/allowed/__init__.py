@@ -9,6 +9,7 @@ from anyorder._tracing.purity.allowed import (  # noqa: F401
     iterators,
     objects,
     scalars,
+    scripts,
     stateless,
     tensors,
     wrappers,
