@@ -117,6 +117,32 @@ def maps_its_outputs_by_pytorch(x, h):
     return torch.stack(ys)
 
 
+@among(LOOPS)
+def joins_several_lists_at_once(x, h):
+    a, b, c = [], [], []
+    for x_t in x:
+        h = h.sin() + x_t
+        a.append(h)
+        b.append(h * 2)
+        c.append(h * 3)
+    stacked = [torch.stack(each) for each in (a, b)]
+    return stacked, list(map(lambda each: torch.cat(each, 1), [b, c])), torch.stack(tensors=c)  # noqa: C417
+
+
+@among(LOOPS)
+def joins_a_dict_of_lists_in_later_loops(x, h):
+    kept, joined = {"h": [], "g": []}, {}
+    for x_t in x:
+        h = h.sin() + x_t
+        kept["h"].append(h)
+        kept["g"].append(h * 2)
+    for name, items in kept.items():
+        joined[name] = torch.cat(items)
+    for name in kept:
+        joined[name + "s"] = torch.stack(kept[name])
+    return joined
+
+
 class Relaxes(torch.autograd.Function):
     @staticmethod
     def forward(x, steps=T):
@@ -174,6 +200,17 @@ def hands_its_outputs_to_a_helper_that_looks(x, h):
         h = h.sin() + x_t
         ys.append(h)
     return middle_gradient(ys)
+
+
+@among(LOOKED_AT)
+def looks_at_the_lists_of_a_dict(x, h):
+    kept = {"h": []}
+    for x_t in x:
+        h = h.sin() + x_t
+        kept["h"].append(h)
+    for items in kept.values():
+        h = h + middle_gradient(items)
+    return h
 
 
 @among(LOOKED_AT)

@@ -31,6 +31,7 @@ _MOST_FIRST_STEPS = 4  # So many attempts in a row may launch nothing, while the
 _FEWEST_STEPS = 6  # No shorter loop gains, whatever its step.
 _LONGEST_REST = 1024
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
+_NAMED = (dict, set, frozenset, str, type({}.keys()), type({}.values()), type({}.items()))
 _LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
 _NOT_OVER_TIME = "it is not over time"
 _TOO_SMALL = "it is too small to gain"
@@ -69,7 +70,7 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     if items is None:
         if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
             return _unforeseen(site, iterable)
-        if isinstance(iterable, _LAYERS):
+        if isinstance(iterable, _LAYERS) or (isinstance(iterable, _NAMED) and _is_users(site)):
             _note(site, _NOT_OVER_TIME)
         elif _is_users(site) or site.usage.selects_steps:
             _note(site, _runs_over(iterable))
@@ -77,12 +78,12 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     steps = len(items)
     if first_run is not legs:
         return _steps_again(site, items, scope, first_run) if first_run else items.after(0)
-    if steps < 2:
-        _note(site, "it has fewer than two steps")
-    elif _thread.outer_steps is not None and is_unrolled(
+    if _thread.outer_steps is not None and is_unrolled(
         FEW_STEPS + 1 if site.is_while else steps, _thread.outer_steps
     ):
         pass  # It belongs to that step.
+    elif steps < 2:
+        _note(site, "it has fewer than two steps")
     elif steps < _FEWEST_STEPS and forced_backend() is None and not explain.recorders.get():
         pass
     elif site.usage.picks_layers or not _may_be_a_step(items.at(0)) or not _seems_over_time(site, items, 4):

@@ -140,12 +140,12 @@ def is_unshared(cell: CellType) -> bool:
 
 
 def joins_of(
-    function: Any, loop: ast.For | ast.While, name: str, depth: int, private: set[str]
+    function: Any, loop: ast.For | ast.While, name: str, depth: int, private: set[str], is_dict: bool = False
 ) -> Joins | None:
     """None if the items can be looked at. `depth` is 1 if the variable holds a container of such lists."""
     follower = _Follower(function, loop, private)
     try:
-        follower.variable(name, loop, depth)
+        follower.variable(name, loop, depth, is_dict)
     except _Seen:
         return None
     joins = follower.joins
@@ -163,7 +163,7 @@ class _Follower:
         self._followed: set[Any] = set()
         self.joins = Joins()
 
-    def variable(self, name: str, start: ast.stmt, depth: int) -> None:
+    def variable(self, name: str, start: ast.stmt, depth: int, is_dict: bool = False) -> None:
         """Follows each use that the value which it has at `start` can reach."""
         if name not in self._private:
             raise _Seen
@@ -176,6 +176,8 @@ class _Follower:
             self.joins.is_at_once &= is_quiet or not uses
             is_quiet &= statement is start or not any(map(_may_change, ast.walk(statement)))
             for node in uses:
+                if is_dict and getattr(self._parents[node], "iter", None) is node:  # That gives its keys.
+                    continue
                 if isinstance(node.ctx, ast.Load):  # type: ignore[attr-defined]
                     self.use(node, depth)
                 elif isinstance(parent := self._parents[node], ast.AugAssign):
@@ -185,6 +187,8 @@ class _Follower:
         """The code that can run after `start`, until the variable is sure to have been set anew."""
         if start is self._loop:
             yield start
+        elif isinstance(start, ast.For):
+            yield from (*start.body, *start.orelse)
         node: Any = start
         while node is not self._function:
             parent: Any = self._parents[node]
@@ -238,9 +242,23 @@ class _Follower:
                 self._mapped(parent)
             case ast.Call(callee, [first, *_]) if first is node:
                 self._argument(parent, callee, depth)
+            case ast.Call(ast.Name("map") as callee, [ast.Lambda(given) as function, second]) if (
+                second is node and depth == 1 and given.args and not given.posonlyargs
+            ):
+                self.joins.callees.append(_dotted(callee))
+                self._each(function, ast.Name(given.args[0].arg), 0)
             case ast.Call(ast.Name("map") as callee, [joining, second]) if second is node and depth == 1:
                 self.joins.callees += [_dotted(callee), _dotted(joining)]
                 self._expect(self.joins.callees[-1][-1] in JOINING)
+            case ast.keyword("tensors") if depth == 0 and isinstance(outer, ast.Call):
+                self._expect(_dotted(outer.func)[-1] in JOINING)
+                self.joins.callees.append(_dotted(outer.func))
+                self.joins.is_plain = False
+            case ast.List() | ast.Tuple() if depth == 0:
+                self.joins.is_plain = False
+                self.use(parent, 1)
+            case ast.For(target, iterable) if iterable is node and depth == 1:
+                self._each_in_turn(parent, target)
             case ast.Starred() if isinstance(outer, ast.Call) and outer.args == [parent] and depth == 0:
                 self._expect(_dotted(outer.func) == ["zip"])
                 self._through(outer.func, outer, 1)
@@ -290,6 +308,7 @@ class _Follower:
         path, loops = _dotted(callee), enclosing_loops(self._function, self._loop)
         first = min(each.lineno for each in (self._loop, *loops))  # type: ignore[attr-defined]
         for node in walk(self._function.body):
+            self._expect(not isinstance(node, ast.arg) or node.arg != path[0])
             is_bound = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) and node.lineno >= first
             self._expect(
                 not is_bound
@@ -310,10 +329,18 @@ class _Follower:
             match self._parents[call]:
                 case ast.comprehension(ast.Tuple([_, value]), _, []) as generator:
                     self._each(self._parents[generator], value, depth - 1)
+                case ast.For(ast.Tuple([_, value])) as loop:
+                    self._each_in_turn(loop, value)
                 case _:
                     raise _Seen
         else:
             self._expect(name == "keys")
+
+    def _each_in_turn(self, loop: ast.For, target: Any) -> None:
+        """A later loop over the lists in a container."""
+        self._expect(isinstance(target, ast.Name) and loop is not self._loop)
+        self.joins.is_at_once = False
+        self.variable(target.id, loop, 0)
 
     def _each(self, comprehension: Any, target: ast.expr, depth: int) -> None:
         self._expect(depth == _ITEM or isinstance(target, ast.Name))

@@ -62,7 +62,7 @@ class Site:
         )  # Variables whose first number gives way to a tensor.
         self._twin: CodeType | None = None
         self._unknown = dict.fromkeys(variables_of(source.code))
-        self._joins: dict[tuple[str, int], Joins | None] = {}
+        self._joins: dict[tuple[str, int, bool], Joins | None] = {}
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -78,11 +78,12 @@ class Site:
             depth = None if cell is None else depth_of(contents_of(cell))
             if cell is None or depth is None:
                 continue
-            if (name, depth) not in self._joins:
+            key = name, depth, isinstance(contents_of(cell), dict)
+            if key not in self._joins:
                 function = self._source.path[-1]
                 private = private_variables(function, self._source.code)
-                self._joins[name, depth] = joins_of(function, self._loop, name, depth, private)
-            joins = self._joins[name, depth]
+                self._joins[key] = joins_of(function, self._loop, name, depth, private, key[2])
+            joins = self._joins[key]
             if joins is not None and joins.has_its_callees(self._callees_in(variables), names):
                 if id(contents_of(cell)) not in unshared and is_unshared(cell):
                     unshared.add(id(contents_of(cell)))
