@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 import anyorder
@@ -83,3 +84,24 @@ def assert_fused(function, *args, backend="eager", **options):
     assert account.launches
     assert {launch.backend for launch in account.launches} == {backend}
     return account
+
+
+def assert_same_program(program, refused=None, backend="eager"):
+    """Calls `program(fuse)` in float64, with `fuse` as the identity and then as `anyorder.fuse`.
+
+    A loop must be launched, or else be refused in the words `refused`. So none passes by being too small.
+    """
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.manual_seed(0)
+        expected = program(lambda target: target)
+        torch.manual_seed(0)
+        with pytest.warns(anyorder.FallbackWarning, match=refused) if refused else anyorder.backend(backend):
+            account = anyorder.explain(program, anyorder.fuse)
+    finally:
+        torch.set_default_dtype(dtype)
+    torch.testing.assert_close(account.result, expected, rtol=1e-9, atol=1e-11)
+    assert any(loop.reason is None for loop in account.loops) is (refused is None), account
+    assert refused or {launch.backend for launch in account.launches} == {backend}
+    return expected
