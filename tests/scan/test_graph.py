@@ -131,6 +131,25 @@ def actor_and_critic(run, encode=lambda x: x):
     return [loss.sum() for loss in (*losses, third)], [body, probe, xs]
 
 
+@pytest.mark.parametrize("steps", [T, T + 1])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_the_even_and_the_odd_steps_go_backward_in_turn(direction, steps):
+    def program(run):
+        w, xs, start = randn(H, H), randn(steps, B, H), (randn(B, H), randn(B, H))
+
+        def step(carry, x):
+            h, before = carry
+            return (torch.tanh(before @ w + x), h), None
+
+        found = []
+        for final in run(step, start, xs)[0][::direction]:
+            final.sum().backward()
+            found.append([w.grad.clone(), xs.grad.clone()])
+        return found, [x.grad for x in start]
+
+    assert_same(program, scan_by("whole"), raises=False)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("order", list(itertools.product(range(3), repeat=2)), ids=str)
 def test_results_go_backward_in_turn_where_the_loops_can(order, route):
