@@ -160,7 +160,8 @@ def test_the_uses_above_reach_every_rule_and_decomposition():
             with pytest.raises(RuntimeError):
                 anyorder.scan(lambda h, x, use=use: (h, use(x)), None, randn(1, 7, 6))
     assert not decompositions, " ".join(sorted(decompositions))
-    assert rules == giving_no_ops()
+    # Only a branch that `fuse` merges gives `only_if`, and the tests of control flow reach that.
+    assert rules == {"only_if", *giving_no_ops()}
 
 
 @pytest.mark.parametrize("name", READING_MEMORY)

@@ -291,6 +291,7 @@ REDUCTIONS = {
     "layer_norm": lambda a, b, w: (
         F.layer_norm(a, (6,), w.vector, w.bias),
         torch.layer_norm(grid(a), [2, 3]),
+        torch.native_layer_norm(a, [6], w.vector, None, 1e-3)[0],
     ),
     "rms_norm": lambda a, b, w: (F.rms_norm(a, (6,), w.vector), F.rms_norm(a, [6], eps=0.1)),
     "group_norm": lambda a, b, w: F.group_norm(a, 2, w.vector, w.bias),
