@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from anyorder.bench import _session
+from anyorder.bench import _costs, _session
 from anyorder.bench._chart import draw_charts
 from anyorder.bench._command import main
 from anyorder.bench._layers import OVER_FASTEST, OVER_STOCK, layers
@@ -60,6 +60,7 @@ SELECTIONS = {
     "cumprod": ["--jobs", "order 1"],
     "models": ["--cells", "CfC", "--jobs", "infer"],
     "fuse-cost": ["--cells", "RNN", "--jobs", "infer"],
+    "costs": ["--cells", "three steps"],
     "changing-sizes": ["--cells", "running loss"],
     "dnc": [],
     "recurrences": ["--cells", "crf", "--jobs", "infer"],
@@ -106,6 +107,14 @@ def test_the_command_prints_and_saves_its_tables_and_draws_the_chart(run, tmp_pa
     )
     assert (tmp_path / "results.md").read_text(encoding="utf-8").strip() == printed.strip()
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_row_of_costs_agrees_and_runs_in_the_way_that_it_is_named(run, monkeypatch):
+    monkeypatch.setattr(_costs, "_CALLS", 2)
+    results = run("--sections", "costs")
+    rows = results["tables"][0]["rows"]
+    assert len(column(rows, "× faster")) + len(results["skipped"]) == len(_costs.COSTS)
+    assert all(row["added"] == pytest.approx(row["anyorder"] - row["unfused"]) for row in rows)
 
 
 def test_the_share_of_generated_code():

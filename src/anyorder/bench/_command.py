@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from anyorder.bench._chart import draw_charts
+from anyorder.bench._costs import COSTS
 from anyorder.bench._examples import EXAMPLES
 from anyorder.bench._losses import CASES
 from anyorder.bench._machine import processor, versions
@@ -87,7 +88,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--sections", nargs="+", choices=SECTIONS, metavar="NAME", help="see below")
-    add("--cells", nargs="+", choices=(*CELLS, "LayerNormLSTM", "DNC", *EXAMPLES, *MODELS, *CASES, *CHANGING))
+    cells = (*CELLS, "LayerNormLSTM", "DNC", *EXAMPLES, *MODELS, *CASES, *CHANGING, *COSTS)
+    add("--cells", nargs="+", choices=cells)
     add("--shapes", nargs="+", type=_shape, metavar="T,B,H[,I]", help="in place of each section's own")
     add("--jobs", nargs="+", choices=TORCH_JOBS, metavar="JOB", help=", ".join(TORCH_JOBS))
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="with no name, time anyorder alone")

@@ -7,6 +7,7 @@ To add one, write it in a module of its own and name it here, with any new peer.
 from collections.abc import Callable, Iterator
 
 from anyorder.bench import (
+    _costs,
     _efficiency,
     _features,
     _gpu,
@@ -45,6 +46,7 @@ DEFAULT_SECTIONS: dict[str, Section] = {
     "orders": _features.orders,
     "models": _loops.models,
     "fuse-cost": _loops.fuse_cost,
+    "costs": _costs.costs,
     "changing-sizes": _sizes.changing_sizes,
     "cumprod": _scans.cumprod,
     "dnc": _scans.dnc,
