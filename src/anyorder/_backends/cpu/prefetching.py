@@ -26,8 +26,8 @@ def emit_prefetches(chunk: Chunk, stage: Stage, time: Register, row: Register) -
         Phase.LOOP: chunk.steps_ahead,
         Phase.AFTER: 0,
     }
-    # A tiny body on so few rows reads in one stream, and a prefetch would be much of its step.
-    least = CACHE_LINE // 2 if program.is_tiny else 0
+    # Single numbers of so few rows come in one stream, and a prefetch would be much of its step.
+    least = CACHE_LINE // 2 if program.is_tiny or program.bundle > 1 else 0
     due = [
         (tensor, distances[user.phase], size)
         for tensor, (user, size) in first_uses(program).items()
