@@ -470,7 +470,8 @@ def test_a_kernel_runs_at_each_order(function, dtype, tolerance):
 
 @pytest.mark.parametrize("function", [flips_with_its_state, detaches_periodically, forces_by_a_coin])
 def test_a_branch_that_keeps_changing_is_within_one_launch(function):
-    account = assert_fused(function, *inputs(), order=1)
+    x, h = inputs()
+    account = assert_fused(function, x, h.detach(), order=1)
     assert sum(launch.order == 1 for launch in account.launches) == 1
 
 

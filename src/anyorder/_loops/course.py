@@ -15,6 +15,7 @@ from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.faults import Fault, fault_in_words
 from anyorder._loops.formulas import NUMBERS
 from anyorder._loops.iterables import Items
+from anyorder._loops.linking import launch_linked
 from anyorder._loops.operands import Call
 from anyorder._loops.places import contents_of
 from anyorder._loops.plan import Plan, carry_out, launch
@@ -30,8 +31,8 @@ from anyorder._tracing.purity.classes import MISSING
 # A branch that changes within this many steps is better merged into the kernel than left at.
 _SHORT = 32
 _MOST_PATHS, _MOST_VARIANTS = 8, 4
-# What a launch, a look ahead and a recording cost, in small calls of PyTorch and in small steps.
-_LAUNCH_CALLS, _PROBE_CALLS, _RECORDING_STEPS = 60, 50, 150
+# What a launch and a look ahead cost, in small calls of PyTorch.
+_LAUNCH_CALLS, _PROBE_CALLS = 60, 50
 
 # A key has the number of steps.
 _plans: Cache[Plan] = Cache(most_keys=256)
@@ -74,6 +75,7 @@ class Course:
 
     def leg(self, done: int, like: Leg | None = None) -> Leg:
         """Launches what it can from this step on. `like` is what a checkpoint's first run did here."""
+        self._must_record = self._is_eager or like is not None
         try:
             return self._leg(done, like)
         except Unfusable as refusal:
@@ -116,6 +118,7 @@ class Course:
             self._led = plan.lead
             return Leg(0, plan.lead)
         self._site.expected = count
+        self._site.account.note_launched(count * plan.calls)
         taken = stretch.taken[:count]
         carry_out(plan, stretch.call, self._results(plan, stretch, taken), taken)
         if len(plan.paths) > 1 and alike - count > _SHORT:  # A rare path came early, and others may now do.
@@ -186,13 +189,10 @@ class Course:
         place = key, min(request.positions.start, _SHORT), self._is_eager
         if refused := _refusals.find(code, place, *roots):
             return refused[0], [], False
-        is_logged = _plans.wants(code, key)
-        if (
-            not (is_logged or self._is_eager or explain.recorders.get())
-            and len(self._items) < _RECORDING_STEPS
-        ):
+        if not (self._site.account.pays_for_recording() or self._must_record or explain.recorders.get()):
             return Refusal.of([TooSmall()]), [], False
-        outcome, values, replay = plan_for(request, is_logged)
+        self._site.note_numbers(self.variables)
+        outcome, values, replay = plan_for(request, _plans.wants(code, key))
         if isinstance(outcome, Plan):
             _plans.add(code, key, replay, outcome)
         else:
@@ -209,24 +209,20 @@ class Course:
                 require_same([plan.program.scan, *tensors[0]], [fresh.program.scan, *tensors[1]])
 
     def _results(self, plan: Plan, stretch: Stretch, taken: Sequence[int]) -> list[torch.Tensor]:
-        call, steps = stretch.call, range(len(taken))
+        call = stretch.call
         if stretch.probe is not None and stretch.probe[0] == len(taken) and not _has_gradients(plan, call):
             return stretch.probe[1]
-        instead = {}
-        if len(plan.paths) > 1:  # What only the paths that no step takes would read gets no gradient.
-            read = frozenset().union(*[plan.paths[path].reads for path in set(taken)])
-            unread = frozenset().union(*[path.reads for path in plan.paths]) - read
-            given = {
-                slot: each.make(call, steps[:: plan.direction])
-                for slot, each in plan.operands
-                if slot in unread
-            }
-            instead = {slot: x.detach() if isinstance(x, torch.Tensor) else x for slot, x in given.items()}
+        is_merged = len(plan.paths) > 1 and _has_gradients(plan, call)
         with contextlib.ExitStack() as undoing:
             if plan.program.draws:
                 undoing.callback(plan.generators(call))
             try:
-                results = launch(plan, call, len(steps), instead)
+                following = stretch.taken[len(taken) : -1]
+                results = (
+                    launch_linked(plan, call, taken, following)
+                    if is_merged
+                    else launch(plan, call, len(taken), {})
+                )
             except CheckFailed as failure:
                 raise MayRaise(f"finds that {failure}") from None
             except Fault as fault:

@@ -15,6 +15,17 @@ _IS_STACK = {
 }
 
 
+def is_permuted(like: Any) -> bool:
+    return type(like) is Tensor and like.layout is torch.strided and not like.is_contiguous()
+
+
+def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """With its axes in memory in the order that an op on `like` would give them, as for channels last."""
+    strides = torch.empty_like(like.detach(), device="meta").stride()
+    order = sorted(range(like.ndim), key=strides.__getitem__, reverse=True)
+    return tensor.permute(order).contiguous().permute(list(map(order.index, range(like.ndim))))
+
+
 class Column(NamedTuple):
     """One output of many steps. `rows` are where the items lie in `stacked`.
 
@@ -25,10 +36,12 @@ class Column(NamedTuple):
     rows: range
     last: tuple[int, Tensor] | None = None
 
-    def tensors(self) -> list[Tensor]:
-        """They are no views, so each can be changed in place."""
+    def tensors(self, like: Any = None) -> list[Tensor]:
+        """They share no memory, so each can be changed in place. They are laid out as `like` is."""
         with self._as_in_the_loop():
             made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))
+            if is_permuted(like) and like.shape == self.stacked.shape[1:]:
+                made = [laid_out(each, like) for each in made]
         if self.last is not None:
             made[self.last[0]] = self.last[1]
         return [made[row] for row in self.rows]
@@ -77,8 +90,14 @@ class Deferred:
     def __len__(self) -> int:
         return sum(map(_length, self.parts))
 
+    def _likeness(self) -> Any:
+        """An item that a step made as written, just after a launch."""
+        pairs = itertools.pairwise(self.parts)
+        return next((b[0] for a, b in pairs if type(a) is Column and type(b) is list and b), None)
+
     def made(self) -> list[Any]:
-        lists = [part.tensors() if type(part) is Column else part for part in self.parts]
+        like = self._likeness()
+        lists = [part.tensors(like) if type(part) is Column else part for part in self.parts]
         self.parts = [list(itertools.chain.from_iterable(lists))]
         return self.parts[0]  # type: ignore[no-any-return]
 
@@ -153,10 +172,12 @@ class Deferred:
         return self
 
     def __add__(self, items: Any) -> Any:
-        return Deferred([*self[:].parts, items[:]]) if type(items) is list else self.made() + _real(items)
+        own = self._between(0, len(self))
+        return Deferred([*own, items[:]]) if type(items) is list else self.made() + _real(items)
 
     def __radd__(self, items: Any) -> Any:
-        return Deferred([items[:], *self[:].parts]) if type(items) is list else items + self.made()
+        own = self._between(0, len(self))
+        return Deferred([items[:], *own]) if type(items) is list else items + self.made()
 
     def joined(self, axis: int, is_stack: bool) -> Tensor | None:
         """None if only the real list can give it."""
@@ -164,6 +185,8 @@ class Deferred:
         if stacked is None or not stacked.numel():
             return None
         shape, pieces = stacked.shape[1:], []
+        if len(shape) + is_stack in (4, 5) and is_permuted(self._likeness()):  # They may have channels last.
+            return None
         if not -len(shape) - is_stack <= axis < len(shape) + is_stack:
             return None
         axis %= len(shape) + is_stack

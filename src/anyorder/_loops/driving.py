@@ -1,6 +1,7 @@
 """Stands in the head of a loop. It gives the loop the items whose steps it must run itself."""
 
 import itertools
+import re
 import sys
 import threading
 from collections import deque
@@ -30,6 +31,7 @@ from anyorder._tracing.purity.errors import with_article
 _MOST_FIRST_STEPS = 4  # So many attempts in a row may launch nothing, while the loop settles.
 _FEWEST_STEPS = 6  # No shorter loop gains, whatever its step.
 _LONGEST_REST = 1024
+_MOST_COUNTED_STEPS = 500  # A loop that may stop early tells nothing of its length.
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
 _NAMED = (dict, set, frozenset, str, type({}.keys()), type({}.values()), type({}.items()))
 _LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
@@ -105,6 +107,7 @@ def _rests(site: Site, iterable: Any) -> bool:
     if not is_alike or forced_backend() is not None or explain.recorders.get():
         return False
     site.rest -= 1
+    site.account.note_as_written(min(length or steps, _MOST_COUNTED_STEPS))
     if site.warning is not None:
         report_plain_loop(site.warning)
     return True
@@ -179,6 +182,7 @@ def _steps(site: Site, items: Items, scope: FunctionType, legs: list[Leg]) -> It
             refusals = [] if launched or not refusals or refusals[-1].kind is Unsteady else refusals
         yield from _rest_as_written(site, items, done, launched, refusals)
     finally:
+        site.account.note_as_written(min(len(items) - launched, _MOST_COUNTED_STEPS))
         if not launched:
             _note(site, _TOO_SMALL)
             if site.failures is not None:
@@ -221,7 +225,7 @@ def _rest_as_written(
         reason, place = f"the step {refusal.in_words(site.place)}", refusal.obstacles[-1][2]
         _note(site, reason)
         reason += "" if place in (None, site.place) else f", in the loop at {site.place}"
-        site.warning = site.warnings.setdefault(place, reason)
+        site.warning = site.warnings.setdefault(re.sub(r"(?<!:)\b\d+", "", reason), reason)
         if refusal.kind is MayRaise:
             yield from rest
         report_plain_loop(site.warning)

@@ -15,7 +15,7 @@ from anyorder._loops.verdicts import Unsteady
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Kind, Spec
 
-CATS = (torch.cat, torch.concat, torch.concatenate)
+CATS = (torch.cat, torch.concat, torch.concatenate, torch.vstack, torch.hstack)
 
 
 class Growth:
@@ -64,15 +64,17 @@ class Grown:
 
     __getattr__ = __bool__ = __iter__ = __len__ = __setitem__ = __eq__ = __ne__ = __repr__ = refuse
 
-    def joined(self, parts: Sequence[Any], dim: int = 0, axis: int | None = None) -> Grown:
+    def joined(self, join: Any, parts: Sequence[Any], *args: Any, **kwargs: Any) -> Grown:
         growth, at_front = self.growth, parts[0] is not self
         others = parts[:-1] if at_front else parts[1:]
-        is_along = (dim if axis is None else axis) % self.ndim == growth.axis
+        axis = next(iter([*args, *kwargs.values()]), int(join is torch.hstack and self.ndim > 1))
+        is_along = type(axis) is int and axis % self.ndim == growth.axis and "out" not in kwargs
+        is_along &= join is not torch.vstack or self.ndim > 1
         is_mixed = (at_front != self.at_front and self.pieces) or (at_front and growth.ends)
         if not is_along or is_mixed or not all(issubclass(type(x), Tensor) for x in others) or not others:
             self.refuse()
         empty = growth.start.new_empty([n * (at != growth.axis) for at, n in enumerate(growth.start.shape)])
-        piece = torch.cat([empty, *others], growth.axis)  # It raises where the real call would.
+        piece = join([empty, *others], *args, **kwargs)  # It raises where the real call would.
         if piece.dtype != self.dtype:
             raise Unsteady(f"changes the dtype of {growth.name}")
         return Grown(growth, [piece, *self.pieces] if at_front else [*self.pieces, piece], at_front)

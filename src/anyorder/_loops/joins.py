@@ -39,6 +39,7 @@ _PURE |= {"contiguous", "double", "expand", "expand_as", "repeat", "type_as", "v
 _MOST_HELPERS = 3  # That pass a list on to each other.
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HELPERS: weakref.WeakKeyDictionary[CodeType, dict[int, Joins | None]] = weakref.WeakKeyDictionary()
+_BRANCHING = (ast.If, ast.IfExp, ast.BoolOp, ast.For, ast.While, ast.Match, ast.ExceptHandler)
 _MOST_AT_AN_END = 8  # Each costs a step as written.
 _ITEM = -1  # The depth of a step's item. Its list has depth 0, and a container of such lists has depth 1.
 
@@ -53,6 +54,9 @@ class Joins:
 
     front: int = 0
     back: int = 0
+    # The lines at which a branch of the loop selects items. They count only if that branch was watched.
+    watched_lines: set[int] = field(default_factory=set)
+    own_tests: int = 0  # A `while` has one branch that only ends it.
     is_flipped: bool = False
     is_at_once: bool = True  # Nothing that could change a tensor comes between the loop and the last use.
     is_batch_first: bool = False  # It is joined along axis 1, which the kernel may as well write it for.
@@ -150,8 +154,11 @@ def joins_of(
         return None
     joins = follower.joins
     joins.is_plain &= depth == 0
+    joins.own_tests, (front, back) = isinstance(loop, ast.While), follower.dropped
     if joins.is_flipped:
-        joins.front = joins.back = max(joins.front, joins.back)
+        joins.front = joins.back = max(joins.front, joins.back) + front + back
+    else:
+        joins.front, joins.back = joins.front + front, joins.back + back
     return joins if max(joins.front, joins.back) <= _MOST_AT_AN_END else None
 
 
@@ -162,12 +169,15 @@ class _Follower:
         self._within = set(walk(loop.body))
         self._followed: set[Any] = set()
         self.joins = Joins()
+        self.dropped = 0, 0  # By slices, from the front and the back.
 
     def variable(self, name: str, start: ast.stmt, depth: int, is_dict: bool = False) -> None:
         """Follows each use that the value which it has at `start` can reach."""
         if name not in self._private:
             raise _Seen
         if (name, start, depth) in self._followed:
+            # A statement that reaches itself may drop ever more items.
+            self._expect(isinstance(start, (ast.For, ast.While)) or not _has(start, ast.Slice))
             return
         self._followed.add((name, start, depth))
         is_quiet = True
@@ -358,10 +368,13 @@ class _Follower:
             )
             if depth == 0 and node not in self._within:
                 self._note_item(_constant(index))
+            elif depth == 0:
+                self._note_within(node)
         elif depth:
             self.use(node, depth if depth == _ITEM or isinstance(index, ast.Slice) else depth - 1)
         elif node in self._within:  # The step is watched, so what it does with its last items is known.
             joins.is_plain &= not isinstance(index, ast.Slice)
+            self._note_within(node)
         elif isinstance(index, ast.Slice):
             start, stop, step = map(_constant, (index.lower, index.upper, index.step))
             self._expect(step in (None, 1, -1) and (step != -1 or start is stop is None))
@@ -371,10 +384,22 @@ class _Follower:
                 joins.is_plain = False
                 return
             # A step whose output is dropped has no derivative, which it can lack only by itself.
-            joins.front, joins.back = joins.front + (start or 0), joins.back - (stop or 0)
+            self.dropped = self.dropped[0] + (start or 0), self.dropped[1] - (stop or 0)
             self.use(node, depth)
         else:
             self._note_item(_constant(index))
+
+    def _note_within(self, node: ast.Subscript) -> None:
+        """A branch that is seldom taken runs as written, and nobody watches what it does with an item."""
+        inner: Any = node
+        while (outer := self._parents[inner]) is not self._loop:
+            if isinstance(outer, _BRANCHING) and inner is not getattr(outer, "test", None):
+                if _is_end(node) and abs(_constant(node.slice)) < _MOST_AT_AN_END:
+                    self._note_item(_constant(node.slice))
+                else:
+                    self.joins.watched_lines.add(node.lineno)
+                return
+            inner = outer
 
     def _note_item(self, index: int) -> None:
         if index < 0:
@@ -393,7 +418,7 @@ def _until_set(statements: Sequence[ast.stmt], name: str) -> Any:
         bound = [
             getattr(each, "id", None) for target in targets for each in getattr(target, "elts", [target])
         ]
-        if is_set and name in bound and not may_leave:
+        if ((is_set and name in bound) or _replaces_members(statement, name)) and not may_leave:
             return True
         is_loop = isinstance(statement, (ast.For, ast.While))
         may_leave |= _has(ast.Module(statement.orelse, []) if is_loop else statement, ast.Break, ast.Continue)  # type: ignore[attr-defined]
@@ -409,12 +434,21 @@ def _changes_no_argument(call: ast.Call) -> bool:
     return is_spelled_out and not {each.arg for each in call.keywords} & {None, "out", "inplace"}
 
 
+def _replaces_members(statement: ast.stmt, name: str) -> bool:
+    """As in `for key in outputs: outputs[key] = torch.stack(outputs[key])`."""
+    match statement:
+        case ast.For(target, iterable, [ast.Assign([ast.Subscript(ast.Name(owner), ast.Name(key))])]):
+            head = ast.unparse(getattr(target, "elts", [target])[0]), ast.unparse(iterable)
+            return owner == name and head in [(key, name + view) for view in ("", ".keys()", ".items()")]
+    return False
+
+
 def _has(node: ast.AST, *kinds: type) -> bool:
     return any(isinstance(each, kinds) for each in ast.walk(node))
 
 
 def _is_end(node: ast.Subscript) -> bool:
-    return isinstance(node.slice, (ast.Constant, ast.UnaryOp))
+    return isinstance(getattr(node.slice, "operand", node.slice), ast.Constant)
 
 
 def _constant(node: ast.expr | None) -> Any:

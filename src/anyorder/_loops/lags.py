@@ -51,3 +51,17 @@ class Dependence(NamedTuple):
             for write, column in enumerate(writes):
                 last[column[step]] = step, write
         return columns.steps
+
+
+class Distinct(NamedTuple):
+    """The formulas of positions, none of which may come twice."""
+
+    writes: tuple[int, ...]
+
+    def steps_of(self, columns: Columns) -> int:
+        seen: set[int] = set()
+        for step, row in enumerate(zip(*[columns[at] for at in self.writes], strict=True)):
+            if not seen.isdisjoint(row):
+                return step
+            seen.update(row)
+        return columns.steps

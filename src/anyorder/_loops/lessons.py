@@ -1,6 +1,6 @@
 """What the recordings of one step have shown so far. Objects are known by their address."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,8 +31,9 @@ class Lessons:
     used_up: set[Name] = field(default_factory=set)  # Changed in place, and then replaced.
     traced: set[Name] = field(default_factory=set)  # Numbers that depend on tensors.
     grown: dict[Name, int] = field(default_factory=dict)  # The axis along which `cat` lengthens a tensor.
+    changing: Set[str] = frozenset()  # Variables that held other numbers at earlier calls.
     read_whole_at: Position = None  # Where it last used all of a list that seemed to grow.
-    lifts: bool = True  # Whether an index that no step changes is a formula, so that one plan serves for any.
+    lifts: bool = True  # Whether a number that no step changes is a formula, so that one plan serves for any.
 
     def has_identity(self, value: Any) -> bool:
         """Whether the step changes it, so that no copy of it will do."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from anyorder._loops.deferred import is_permuted, laid_out
 from anyorder._loops.formulas import Formulas
 from anyorder._loops.operands import Call, Held, Operand
 from anyorder._loops.results import Copy, Items, Launched, Ring, Slots, Store
@@ -29,13 +30,13 @@ class Path(NamedTuple):
     """One way through the step.
 
     `flow` has, for each thing that it sets, the carries whose tensors that may be. `stores` matter only if
-    the next step leaves the path half way. `reads` are the slots that its results depend on.
+    the next step leaves the path half way. `links` has, for each result, the slots that autograd links it to.
     """
 
     tests: tuple[Test, ...]
     flow: Mapping[Hashable, frozenset[Hashable]]
     stores: tuple[Store, ...]
-    reads: frozenset[int]
+    links: tuple[frozenset[int], ...]
 
 
 class Form(NamedTuple):
@@ -116,7 +117,10 @@ def launch(
 
 def carry_out(plan: Plan, call: Call, results: Sequence[Tensor], taken: Sequence[int]) -> None:
     """Leaves all as the steps would. `taken` has the path of each."""
-    count = len(taken)
+    count, results = len(taken), list(results)
+    for at, (_, start) in enumerate(plan.operands[: plan.carries]):
+        if type(start) is Held and is_permuted(call.values[start.at]):
+            results[at] = laid_out(results[at], call.values[start.at])
     launched = Launched(call, results, range(count)[:: plan.direction], {})
     for change in plan.changes:
         change.carry_out(launched)

@@ -61,6 +61,7 @@ class Planned(NamedTuple):
 
 def plan_for(request: Request, is_logged: bool) -> Planned:
     twin, usage, lessons = request.twin, request.site.usage, Lessons()
+    lessons.changing = request.site.changing
     variables = dict(zip(twin.__code__.co_freevars, twin.__closure__ or (), strict=True))
     for name, cell in variables.items():  # What the loop's text suggests, which saves recordings.
         value = contents_of(cell)
@@ -194,7 +195,12 @@ class _Trial:
             found |= dict.fromkeys(
                 [*map(id, lists if is_unshared else ()), *[(id(cell), None)] * (not depth)], (joins, cell)
             )
-        return found
+        tables = self._tables.lists
+        return {
+            key: each
+            for key, each in found.items()
+            if key in tables and each[0].watched_lines <= tables[key].lines
+        }
 
     def refused(self, error: Unfusable | Obstacles) -> Planned:
         recorder = self._recorder

@@ -12,7 +12,7 @@ from anyorder import _torch
 from anyorder._loops.deferred import Column, Deferred
 from anyorder._loops.operands import Call, Slices
 from anyorder._loops.places import Place
-from anyorder._loops.values import container, folded, leaves_of
+from anyorder._loops.values import Branch, container, folded, keys_of, leaves_of, member_at
 
 
 class Launched(NamedTuple):
@@ -142,6 +142,15 @@ class Slots(NamedTuple):
                 self.target.view(call)[call.as_index(places)] = rows
 
 
+def _lay_out(template: Any, like: Any, launched: Launched) -> None:
+    """Makes the lists of an item's tensors, with the strides of the item that the step before left."""
+    if type(template) is Branch and keys_of(like) == template.keys:
+        for key, member in zip(template.keys, template.members, strict=True):
+            _lay_out(member, member_at(like, key), launched)
+    elif type(template) is Result and not template.is_number and template.at not in launched.lists:
+        launched.lists[template.at] = Column(launched.results[template.at], launched.steps).tensors(like)
+
+
 class Items(NamedTuple):
     """Items of a list, which gains `added` at each step. Each write is a position's formula, and a template.
 
@@ -165,6 +174,8 @@ class Items(NamedTuple):
             call.values[self.cell].cell_contents = self._deferred(launched, real, positions[0])
             return
         items = real.made() if type(real) is Deferred else real if self.place is None else list(real)
+        if self.added == len(self.writes) == 1 and items:
+            _lay_out(self.writes[0][1], items[0 if self.is_backwards else -1], launched)
         columns = [self._each(template, launched, built) for _, template in self.writes]
         if len(columns) == self.added == 1:
             new = columns[0]

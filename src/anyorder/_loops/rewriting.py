@@ -9,6 +9,7 @@ import functools
 from types import CellType, CodeType
 from typing import Any, NamedTuple, cast
 
+from anyorder._loops.account import Account
 from anyorder._loops.joins import JOINING, Joins, callees_given_outputs, depth_of, is_unshared, joins_of
 from anyorder._loops.places import contents_of
 from anyorder._loops.source import Source, codes_in
@@ -48,18 +49,18 @@ class Site:
         self._source, self._loop, self.is_while = source, loop, isinstance(loop, ast.While)
         self.place = Place(source.code.co_filename, loop.lineno)
         self.function = ".".join(node.name for node in source.path if hasattr(node, "name"))
-        # The first warning about each line. A later one may differ only in the shapes that it names.
-        self.warnings: dict[Place | None, str] = {}
+        # By its words. A later warning may differ from the first only in the sizes that it names.
+        self.warnings: dict[str, str] = {}
         self.warning: str | None = None  # Of the last call.
         self.expected = 0  # How many steps the last launch had.
         self.failures: int | None = 0  # The calls that launched nothing, or None once one has.
-        self.rest, self.rested = (
-            0,
-            (0, False),
-        )  # The calls to leave it alone for, and their steps and grad mode.
-        self.placeholders: set[tuple[str, type]] = (
-            set()
-        )  # Variables whose first number gives way to a tensor.
+        # The calls to leave it alone for, and their steps and grad mode.
+        self.rest, self.rested = 0, (0, False)
+        # Variables whose first number gives way to a tensor.
+        self.placeholders: set[tuple[str, type]] = set()
+        self.account = Account()
+        self.changing: frozenset[str] = frozenset()  # Variables whose numbers differed between recordings.
+        self._numbers: dict[str, float] = {}
         self._twin: CodeType | None = None
         self._unknown = dict.fromkeys(variables_of(source.code))
         self._joins: dict[tuple[str, int, bool], Joins | None] = {}
@@ -67,6 +68,13 @@ class Site:
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of(self._loop, self._source.path[-1])
+
+    def note_numbers(self, variables: dict[str, CellType]) -> None:
+        """Before a recording. A plan that takes an annealed rate as an input serves every call."""
+        for name in variables.keys() - self.usage.assigned:
+            value = contents_of(variables[name])
+            if type(value) in (int, float) and self._numbers.setdefault(name, value) != value:
+                self.changing |= {name}
 
     def whole_lists(
         self, variables: dict[str, CellType], names: dict[str, Any], unshared: set[int]
@@ -97,6 +105,12 @@ class Site:
         }
         return self._unknown | values
 
+    def _only_frees(self, statement: ast.stmt, later: list[ast.stmt]) -> bool:
+        """Whether it deletes variables that the step made. The last step, which runs as written, does so."""
+        if not isinstance(statement, ast.Delete) or {ast.Name} != set(map(type, statement.targets)):
+            return False
+        return set(mentioned([statement])).isdisjoint([*self.usage.carried, *mentioned(later)])
+
     def twin(self, variables: tuple[str, ...]) -> CodeType:
         """A function of the item that runs one step on the same `variables`, and says whether to go on."""
         if self._twin is None:
@@ -105,7 +119,8 @@ class Site:
             loop = _as_for(loop)
             first = [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)][:1]
             others = [name for name in mentioned([loop]) if name not in variables and name[:2] != "__"]
-            loop.body = [_Twin(first).visit(statement) for statement in loop.body]
+            kept = [x for at, x in enumerate(loop.body) if not self._only_frees(x, loop.body[at + 1 :])]
+            loop.body = [_Twin(first).visit(statement) for statement in kept]
             loop.iter = ast.Tuple([ast.Name(_ITEM, ast.Load())], ast.Load())
             loop.orelse = [ast.Return(ast.Constant(True))]
             twin: Any = ast.parse("def twin(item): pass").body[0]

@@ -28,7 +28,7 @@ from anyorder._loops.values import Branch, folded, leaves_of
 from anyorder._loops.verdicts import WITHOUT_CHANGE, NotOverTime, is_looked_at
 from anyorder._lowering.program import Looping, assemble
 from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.sources import links
+from anyorder._lowering.sources import leaves_behind, links
 from anyorder._lowering.tape import Entry, Kind, Trace
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
@@ -296,7 +296,8 @@ class Routing:
                 joins is None
                 and any(len(slots[x]) > 1 or x in _reached(before.get(x, ()), before) for x in roots)
             )
-            if is_shared and not (joins and joins[0].is_at_once):
+            tests = max(len(ending.decisions) for ending in self._endings)
+            if is_shared and not (joins and joins[0].is_at_once and tests <= joins[0].own_tests):
                 raise Unfusable("keeps one tensor in two places, and one may be changed later", _KEEP_A_CLONE)
             if joins is None:
                 if self._needs_gradient(output.tensor, autograd):
@@ -381,6 +382,14 @@ class Routing:
         columns = recorder.formulas.columns(recorder.held, positions[:2], is_kept=False)
         return -1 if columns.steps > 1 and columns.at(first, 1) < columns.at(first, 0) else 1
 
+    def _comes_round(self, source: Any) -> bool:
+        """Whether the loop may have more steps than this has places."""
+        if isinstance(source, ListTable):
+            return not source.added and len(source.owner) < self._recorder.steps
+        sizes = self._recorder.spec_of(self._recorder.held[source.at]).shape or ()
+        left = [size for at, size in enumerate(sizes) if at not in dict(source.fixed)]
+        return bool(left[source.axis] < self._recorder.steps)
+
     def _note_inputs(self, plan: Plan, autograd: AutogradState) -> None:
         recorder, tables = self._recorder, self._tables
         plan.forms = [
@@ -405,9 +414,15 @@ class Routing:
             ]
             read = [*recorder.tensors_read(), *recorder.selected, *unchanged]
             plan.read, plan.reads_arrays = list(set(map(recorder.hold, read))), recorder.reads_arrays
+        for table, items in self._settling.written.items():  # Each step's is kept, if only to be overwritten.
+            if self._comes_round(table.source if isinstance(table, TensorTable) else table):
+                outputs = [x.tensor for item in items.values() for x in leaves_of(item) if type(x) is Output]
+                plan.copied_bytes += sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs)
         for each in recorder.arguments:
             source = each.operand[0] if isinstance(each.operand, Steps) else None
-            if isinstance(source, Members) or (isinstance(source, Slices) and (source.width or 1) > 1):
+            if isinstance(source, Members) or (
+                isinstance(source, Slices) and ((source.width or 1) > 1 or self._comes_round(source))
+            ):
                 plan.copied_bytes += math.prod(each.proxy.shape) * each.proxy.dtype.itemsize
             if (
                 isinstance(source, Members)
@@ -447,16 +462,12 @@ class Routing:
             x for table, each in ending.items.items() if isinstance(table, ListTable) for x in each.values()
         ]
         flow["items"] = frozenset().union(*map(self._aliases, items))
-        results = [carry.nexts[at] for carry in self._nexts if carry.nexts]
-        results += [
-            x
-            for each in ending.items.values()
-            for item in each.values()
-            for x in leaves_of(item)
-            if type(x) is Proxy
-        ]
-        reads = self._behind(map(recorder.slot_of, results)) if len(self._endings) > 1 else frozenset()
-        return Path(tuple(tests), flow, spares, reads)
+        if len(self._endings) == 1:
+            return Path(tuple(tests), flow, spares, ())
+        own = {recorder.slot_of(x.tensor): x.sides[at] for x in self._settling.outputs() if x.sides}
+        slots = [recorder.slot_of(carry.nexts[at] if carry.nexts else carry.proxy) for carry in self._nexts]
+        slots += [recorder.slot_of(own[slot]) if slot in own else slot for slot in self._outputs]
+        return Path(tuple(tests), flow, spares, leaves_behind(recorder.tape, slots))
 
     def _note_ends(self, plan: Plan) -> None:
         recorder, settling = self._recorder, self._settling
@@ -473,6 +484,12 @@ class Routing:
         if left and len(plan.paths) == 1:
             raise Unfusable("passes the same tensors round, and never replaces them", _KEEP_A_CLONE)
         depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
+        if any(table.key not in self._joins and x.tensor.ndim > 1 for table, x in self._kept()):
+            plan.lead = max(plan.lead, 1)  # Its items show what strides the others must have.
+        if len(plan.paths) > 1 and recorder.has_gradients:
+            plan.tail = max(
+                plan.tail, 2
+            )  # A state that a path resets is then a real tensor in the last step.
         if (recorder.in_place or settling.used_up) and recorder.has_gradients:
             plan.tail = max(plan.tail, 2)  # If a change spoils what the step before saved, autograd raises.
         for table in settling.written:

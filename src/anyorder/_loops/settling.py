@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Hashable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from anyorder._loops import numbers
 from anyorder._loops.grown import Grown
-from anyorder._loops.lags import Dependence, Lag, first_lags
+from anyorder._loops.lags import Dependence, Distinct, Lag, first_lags
 from anyorder._loops.lessons import Name
 from anyorder._loops.numbers import EXACT, Varying, class_of, formula_of, is_number
 from anyorder._loops.operands import Blank, Earlier, Steps
@@ -35,6 +36,8 @@ from anyorder._tracing.trees import describe
 
 _MOST_LAG = 64  # Beyond that, a launch ends before it would read what it wrote.
 _LOOKED_AT = 256  # The steps from which lags are learnt.
+_OVERWRITES = Why("overwrites items of a list that no step has read", "write them to a tensor")
+_JOINS = re.compile("cat|[vh]stack")
 _HOLD_NO_TENSOR = (
     torch.nn.Module,
     type,
@@ -157,7 +160,9 @@ class Settling:
 
     def _is_joined_to(self, new: Tensor, old: Proxy) -> bool:
         joins = [
-            each for each in self._recorder.tape if not isinstance(each, Leaf) and "cat" in each.call.name
+            each
+            for each in self._recorder.tape
+            if not isinstance(each, Leaf) and _JOINS.search(each.call.name)
         ]
         return type(new) is Proxy and any(old.slot in (each.slots[0], each.slots[-1]) for each in joins)
 
@@ -240,6 +245,9 @@ class Settling:
         self._outputs[key] = sides, found
         return found
 
+    def outputs(self) -> list[Output]:
+        return [found for _, found in self._outputs.values() if type(found) is Output]
+
     def spare(self, path: int, template: Any) -> Any:
         """For a value that no step reads, and that only the kernel's last step on this path is to leave."""
         if type(template) is Branch:
@@ -294,8 +302,8 @@ class Settling:
     def find_lags(self, positions: range) -> None:
         """Turns the reads of what earlier steps wrote into carries."""
         recorder = self._recorder
-        if not any(
-            table.reads or len(items) > 1 or isinstance(table, TensorTable)
+        if all(
+            isinstance(table, ListTable) and table.added == len(items) == 1 and not table.reads
             for table, items in self.written.items()
         ):
             return
@@ -311,12 +319,21 @@ class Settling:
             if dependence.steps_of(columns) < min(columns.steps, _MOST_LAG // 4):
                 raise self._as_one_carry(table)
             recorder.formulas.limits.append((dependence.steps_of, READS_WHAT_IT_WRITES))
+            if isinstance(table, ListTable) and not table.added and recorder.has_gradients:
+                read = {lag[1] for lag in lags if lag}
+                unread = [at for n, at in enumerate(writes) if n not in read and self._may_be_lost(items[at])]
+                recorder.formulas.limits += [(Distinct(tuple(unread)).steps_of, _OVERWRITES)] * bool(unread)
             chains: dict[Hashable, Any] = {}
             for at, lag in sorted(
                 [pair for pair in zip(reads, lags, strict=True) if pair[1]], key=operator.itemgetter(1)
             ):
                 assert lag is not None
                 self._carry_back(table, at, lag, items[writes[lag[1]]], chains)
+
+    def _may_be_lost(self, item: Any) -> bool:
+        """An item that is overwritten unread has no derivative, and within a launch it would have zero."""
+        carried = {id(x) for carry in self.in_state for x in carry.nexts}
+        return any(id(x) not in carried for leaf in leaves_of(item) for x in getattr(leaf, "sides", ()))
 
     def _as_one_carry(self, table: Table) -> Unfusable:
         if isinstance(table, TensorTable):

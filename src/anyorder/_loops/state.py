@@ -243,7 +243,9 @@ class State(OutsideStores):
         )
         if value is not MISSING:
             return value
-        if name in self._usage.outer and self._lessons.lifts and type(places.contents_of(cell)) is int:
+        cls = type(places.contents_of(cell))
+        is_index = name in self._usage.outer and cls is int
+        if self._lessons.lifts and (is_index or (name in self._lessons.changing and cls in (int, float))):
             if id(cell) not in self._lifted:
                 self._lifted[id(cell)] = self._lift(places.contents_of, cell)
             return self._lifted[id(cell)]
@@ -266,6 +268,13 @@ class State(OutsideStores):
             isinstance(owner, torch.nn.Module) and name in state.get("_buffers", ()) and name not in state
         )
         return self._contents(_attribute(BUFFER if is_buffer else ATTRIBUTE, owner, name))
+
+    def check_is_unchanged(self, table: dict[str, Any]) -> None:
+        if id(table) in self._lessons.copied:
+            raise Unfusable("changes a dict that it also reads in another way", "read it by its keys")
+
+    def sets_attribute(self, owner: object, name: str) -> bool:
+        return (id(owner), name) in self._lessons.places
 
     # Stores.
 

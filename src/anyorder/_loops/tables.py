@@ -20,6 +20,7 @@ from anyorder._loops.values import MOST_MEMBERS, container, is_plain_tuple
 from anyorder._loops.verdicts import READS_WHAT_IT_WRITES, Learnt, MayRaise, NotOverTime, Unsteady, Why
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Kind, Spec
+from anyorder._tracing.purity import place_of
 
 NOT_STEPS = "runs over things that are not steps of one sequence"
 AT_ITS_END = "read only its last items, as in outputs[-1]"
@@ -122,6 +123,7 @@ class ListTable(Table):
         self.key, self.is_backwards, read = key, key in recorder.lessons.at_front, recorder.log.read
         self.is_filled = key != id(items) or key in recorder.lessons.tables
         self.forms: dict[int, Any] = {}  # Of the items that are read, by position.
+        self.lines: set[int] = set()  # At which the step selects items.
         self.added = 0
         self.ring: Argument | None = None
         self.stack: Any = None  # What the ring holds now.
@@ -145,6 +147,7 @@ class ListTable(Table):
 
     def _position(self, index: Any, length: Any) -> Varying:
         """Written so that the usual ones stay evenly spaced ranges."""
+        self.lines.add(place_of(self.recorder.locate()).line)
         if self.is_backwards:
             index = -1 - index
         if self._size is self._first_size:
@@ -240,6 +243,7 @@ class ListTable(Table):
         return self.stack  # type: ignore[no-any-return]
 
     def _ring_position(self, index: Any) -> Tensor:
+        self.lines.add(place_of(self.recorder.locate()).line)
         size = len(self.owner)
         if not numbers.is_traced(index):
             return self.recorder.tensor_of(position_in(self.recorder, index, size), torch.int64)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 import random
 from collections.abc import Callable, Iterator
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -27,12 +29,14 @@ from anyorder._torch import parameters_of
 from anyorder._tracing.purity import Watcher
 from anyorder._tracing.purity.calls import program_of
 from anyorder._tracing.purity.frames import interpret
+from anyorder._tracing.purity.inert import VIEWS
 from anyorder._tracing.purity.iteration import items_of
 from anyorder._tracing.purity.rules import FUNCTIONS, METHODS, PYTHON_FUNCTIONS, Args, Kwargs, Rule
 
 # Solver stages and layers are no more than the first number. Nothing above the second is unrolled.
 FEW_STEPS, _MOST_UNROLLED = 8, 32
 _COUNTING = type(iter(range(0)))
+_VIEWS = {*VIEWS, MappingProxyType}
 _COMPREHENSIONS = {"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"}
 _STORING = {"append", "appendleft", "insert", "__setitem__", "setdefault", "get"}
 
@@ -68,7 +72,7 @@ class LoopWatcher(Watcher):
             args = self.indexing.with_known_indices(args)
         if self.recorder.lessons.grown and (grown := _grown_among([*args, *kwargs.values()])) is not None:
             is_join = function in CATS and args and _grown_among([args[0][0], args[0][-1]]) is grown
-            return super().result_of(grown.joined, args, kwargs) if is_join else grown.refuse()
+            return super().result_of(grown.joined, (function, *args), kwargs) if is_join else grown.refuse()
         if name in _READING and args and any(map(self.host.is_traced, args[:2])):
             self.log.examine([*args, *kwargs.values()])
             return super().result_of(_READING[name], (self.recorder, *args), kwargs)
@@ -81,9 +85,14 @@ class LoopWatcher(Watcher):
             self.indexing.follow_index(name, args, result)
         return result
 
+    def stand_in_for(self, value: Any) -> Any:
+        if type(value) in _VIEWS:
+            self.stores.check_is_unchanged(*gc.get_referents(value))
+        return self.stand_ins.get(id(value), value)
+
     def seen(self, value: Any) -> Any:
         """A container that the step changes, as the step has left it so far."""
-        stand_in = self.stand_ins.get(id(value), value)
+        stand_in = self.stand_in_for(value)
         if type(stand_in) in (ListView, Namespace):
             iter(stand_in)  # It refuses.
         return stand_in
@@ -215,7 +224,7 @@ def _of_numbers(rule: Rule) -> Rule:
 
 
 def _len(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    value = watcher.stand_ins.get(id(args[0]), args[0]) if len(args) == 1 else None
+    value = watcher.stand_in_for(args[0]) if len(args) == 1 else None
     if type(value) is Grown:
         return value.shape[0]
     return value.length() if type(value) is ListView else FUNCTIONS[id(len)](watcher, function, args, kwargs)
@@ -234,6 +243,18 @@ def _selecting(rule: Rule) -> Rule:
         return rule(watcher, method, args, kwargs)
 
     return select
+
+
+def _containing(rule: Rule) -> Rule:
+    def contains(watcher: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
+        if len(args) != 2 or type(args[1]) is not Varying or numbers.is_traced(args[1]):
+            return rule(watcher, method, args, kwargs)
+        keys = items_of(watcher, args[0])
+        if not {int, float}.issuperset(map(type, keys)):
+            return rule(watcher, method, args, kwargs)
+        return computed(operator.contains, frozenset(keys), args[1])
+
+    return contains
 
 
 def _on_a_table(watcher: LoopWatcher, view: ListView, real: Any, name: str, args: Args) -> Any:
@@ -256,7 +277,7 @@ def _redirected(rule: Rule) -> Rule:
     """For a method of a container, which may be one that the step changes."""
 
     def call(watcher: Any, method: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, owner = method.__name__, watcher.stand_ins.get(id(args[0]), args[0]) if args else None
+        name, owner = method.__name__, watcher.stand_in_for(args[0]) if args else None
         if type(owner) is ListView:
             return _on_a_table(watcher, owner, args[0], name, args[1:])
         if type(owner) is Namespace:
@@ -338,7 +359,11 @@ LoopWatcher.functions |= {
 LoopWatcher.methods = methods = dict(METHODS)
 for _cls in (list, tuple, range, np.ndarray):
     methods[_cls, "__getitem__"] = _selecting(METHODS.get((_cls, "__getitem__")) or METHODS[_cls, None])
+for _cls in (set, frozenset, dict):
+    methods[_cls, "__contains__"] = _containing(METHODS.get((_cls, "__contains__")) or METHODS[_cls, None])
 methods |= {
-    key: _redirected(rule) for key, rule in methods.items() if key[0] in COPIED and key[1] != "__new__"
+    key: _redirected(rule)
+    for key, rule in methods.items()
+    if key[0] in (*COPIED, *_VIEWS) and key[1] != "__new__"
 }
 methods[random.Random.__mro__[1], "random"] = _draw

@@ -58,6 +58,13 @@ def links(tape: tuple[Leaf | Entry, ...], outputs: tuple[int, ...], slot: int) -
     return Links(first_use, leaves[0], leaves[1], None if source.leaf is None else source.position)
 
 
+def leaves_behind(tape: Sequence[Leaf | Entry], slots: Sequence[int]) -> tuple[frozenset[int], ...]:
+    terms = Terms()
+    for entry in tape:
+        terms.replay(entry)
+    return tuple([frozenset([x.position for x in _behind([terms[slot]]) if x.leaf]) for slot in slots])
+
+
 def prepare_gradients(terms: Terms, next_carries: Sequence[Term]) -> None:
     """Gives each source a node of its own, which equal values do not share, and which all its uses read."""
     sources = {each.arguments["source"] for each in terms.applications if each.op is GRADIENT}

@@ -83,6 +83,7 @@ def table_of(watcher: Watcher, module: Any, name: str) -> Any:
     for kind in ("_parameters", "_buffers", "_modules"):
         table = log.attribute(module, kind)
         if type(table) in (dict, OrderedDict):
+            watcher.stores.check_is_unchanged(table)
             if log.item(table, name) is not MISSING:
                 return table
         elif table is not MISSING:

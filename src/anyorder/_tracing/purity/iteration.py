@@ -21,7 +21,7 @@ _PLAIN = frozenset({tuple, list, range, str, dict, set, frozenset, *VIEWS})
 def iterator_of(watcher: Watcher, iterable: Any) -> Any:
     """`iter`. Its result may be anyone's."""
     if watcher.stand_ins:
-        iterable = watcher.stand_ins.get(id(iterable), iterable)
+        iterable = watcher.stand_in_for(iterable)
     cls = type(iterable)
     if cls in _PLAIN:
         watcher.log.open(iterable)
@@ -78,7 +78,7 @@ def by_index(watcher: Watcher, sequence: Any, indices: Any) -> Iterator[Any]:
 def items_of(watcher: Watcher, iterable: Any) -> list[Any]:
     """Always a new list."""
     if watcher.stand_ins:
-        iterable = watcher.stand_ins.get(id(iterable), iterable)
+        iterable = watcher.stand_in_for(iterable)
     if type(iterable) in _PLAIN:
         watcher.log.open(iterable)
     items: list[Any] = natively(list, iterable if type(iterable) in _PLAIN else iterate(watcher, iterable))

@@ -123,7 +123,7 @@ def _tensor_declines(watcher: Watcher, method: Any, tensor: Any, operand: Any) -
 
 def truth(watcher: Watcher, value: Any) -> bool:
     if watcher.stand_ins:
-        value = watcher.stand_ins.get(id(value), value)
+        value = watcher.stand_in_for(value)
     cls = type(value)
     if cls in ATOMS or cls in _SIZED:
         is_logged = watcher.log.is_free(value) or watcher.log.follows(value)
@@ -139,7 +139,7 @@ def truth(watcher: Watcher, value: Any) -> bool:
 
 def length(watcher: Watcher, value: Any, /) -> int:
     if watcher.stand_ins:
-        value = watcher.stand_ins.get(id(value), value)
+        value = watcher.stand_in_for(value)
     if type(value) in _SIZED:
         return int(watcher.log.look(len, value))
     size = as_index(watcher, call_special(watcher, value, "__len__"))
@@ -171,7 +171,7 @@ def contains(watcher: Watcher, container: Any, item: Any, /) -> bool:
 
 def get_item(watcher: Watcher, container: Any, key: Any, /) -> Any:
     if watcher.stand_ins:
-        container = watcher.stand_ins.get(id(container), container)
+        container = watcher.stand_in_for(container)
     cls = type(container)
     if cls is dict and type(key) in (int, str) and LEAVES.issuperset(map(type, container)):
         watcher.log.item(container, key)

@@ -76,6 +76,12 @@ class OutsideStores:
         named = owner.__name__ if isinstance(owner, (type, ModuleType)) else with_article(owner)
         return HasEffect(f"{verb} the attribute {name!r} of {named}, which it did not make", _CARRY_IT)
 
+    def check_is_unchanged(self, table: dict[str, Any]) -> None:
+        """Native code is about to read this dict."""
+
+    def sets_attribute(self, owner: object, name: str) -> bool:
+        return False
+
     def read_cell(self, cell: CellType) -> Any:
         """Raises ValueError if it is empty."""
         return self._log.cell(cell)

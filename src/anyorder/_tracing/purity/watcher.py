@@ -101,6 +101,9 @@ class Watcher(Ownership):
         """Makes the stores that were deferred."""
         self.stores.commit()
 
+    def stand_in_for(self, value: Any) -> Any:
+        return value
+
     def seen(self, value: Any) -> Any:
         """What native code is to get for a container that may have a stand-in."""
         return value

@@ -106,7 +106,8 @@ def _execute_fused(code, dtype, backend):
     try:
         return anyorder.explain(_execute, code, anyorder.fuse, run)
     except _Refused:
-        return anyorder.explain(_execute, code, anyorder.fuse, _Run(dtype, backend, run.rounds - 1))
+        with mock.patch.multiple("anyorder._loops.course", _LAUNCH_CALLS=0, _PROBE_CALLS=0):
+            return anyorder.explain(_execute, code, anyorder.fuse, _Run(dtype, backend, run.rounds - 1))
 
 
 def _difference(found, expected, tolerance):

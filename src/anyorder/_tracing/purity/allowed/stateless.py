@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from anyorder._lowering.refusal import Unfusable
 from anyorder._tracing.purity.attributes import get_attribute
 from anyorder._tracing.purity.calls import apply, program_of
 from anyorder._tracing.purity.classes import MISSING
@@ -15,12 +16,12 @@ from anyorder._tracing.purity.frames import interpret
 from anyorder._tracing.purity.iteration import items_of
 from anyorder._tracing.purity.operators import pairs_of
 from anyorder._tracing.purity.rules import PYTHON_FUNCTIONS, Args, Kwargs
-from anyorder._tracing.purity.stores import OutsideStores
 
 if TYPE_CHECKING:
     from anyorder._tracing.purity.watcher import Watcher
 
-_Loan = tuple[dict[str, Any], str, torch.Tensor]  # A module's table of parameters or buffers, and an entry.
+# A module, its table of parameters or buffers, and an entry.
+_Loan = tuple[object, dict[str, Any], str, torch.Tensor]
 
 
 def _functional_call(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -31,21 +32,24 @@ def _functional_call(watcher: Watcher, function: Any, args: Args, kwargs: Kwargs
     inputs = () if inputs is None else inputs if isinstance(inputs, tuple) else (inputs,)
     keywords = {} if options is None else dict(pairs_of(watcher, options))
     with contextlib.ExitStack() as stack:
-        for table, name, tensor in loans:
+        for _, table, name, tensor in loans:
             stack.callback(table.__setitem__, name, table[name])
             table[name] = tensor
             watcher.log.overwritten(table, name)
-        return apply(watcher, module, tuple(items_of(watcher, inputs)), keywords)
+        result = apply(watcher, module, tuple(items_of(watcher, inputs)), keywords)
+    if any(watcher.stores.sets_attribute(owner, name) for owner, _, name, _ in loans):
+        raise Unfusable("replaces a buffer that it also lends with functional_call", "change it in place")
+    return result
 
 
 def _loans(
     watcher: Watcher, function: Any, module: Any, tensors: Any, tie_weights: bool = True, strict: bool = False
 ) -> list[_Loan] | None:
-    """None for all but the usual call. Other stores may let the call replace a tensor that is lent."""
+    """None for all but the usual call."""
     watcher.log.enter(function)
     untie = watcher.log.item(function.__globals__, "_untie_named_tensors_map")
     is_plain = isinstance(module, torch.nn.Module) and not isinstance(module, torch.nn.DataParallel)
-    if strict or untie is MISSING or not is_plain or type(watcher.stores) is not OutsideStores:
+    if strict or untie is MISSING or not is_plain:
         return None
     if tie_weights:
         tensors = apply(watcher, untie, (module, tensors))
@@ -61,7 +65,8 @@ def _loans(
         tables = [table for table in tables if watcher.log.item(table, name) is not MISSING]
         if not tables or not isinstance(tensor, torch.Tensor):
             return None
-        loans.append((tables[0], name, tensor))
+        watcher.stores.check_is_unchanged(tables[0])
+        loans.append((owner, tables[0], name, tensor))
     return loans
 
 

@@ -1,0 +1,372 @@
+"""Programs that can tell a launch from the steps that it stands for, if it is careless."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import anyorder
+
+T = 14
+FUSED, EITHER = [], []
+
+
+def fused(program):
+    FUSED.append(program)
+    return program
+
+
+def either(program):
+    """It may run as written."""
+    EITHER.append(program)
+    return program
+
+
+def outcome(program):
+    torch.manual_seed(0)
+    x = torch.randn(T, 3, 4, dtype=torch.float64, requires_grad=True)
+    return program(x, torch.randn(4, 4, dtype=torch.float64, requires_grad=True))
+
+
+def grad(y, by):
+    return torch.autograd.grad(y.sum(), by, allow_unused=True, retain_graph=True)
+
+
+@fused
+def functional_call_in_the_step(x, w):
+    cell, h = nn.Linear(4, 4).double(), x[0]
+    for x_t in x:
+        h = torch.func.functional_call(cell, {"weight": w}, (h + x_t,)).tanh()
+    return h
+
+
+@either
+def parameter_table_set_in_the_step(x, w):
+    cell, h = nn.Linear(4, 4).double(), x[0]
+    for x_t in x:
+        cell._parameters["weight"] = w * x_t[0]
+        h = cell(h + x_t).tanh()
+    return h
+
+
+@either
+def dict_view_made_before_the_loop(x, w):
+    state = {"h": x[0], "c": x[1]}
+    values = state.values()
+    for x_t in x:
+        state["h"] = 0.3 * sum(values) + x_t
+    return state["h"]
+
+
+@either
+def rare_branch_edits_an_earlier_output(x, w):
+    x, ys = x.detach(), []
+    h = x[0]
+    for t in range(T):
+        h = 0.5 * h + x[t]
+        ys.append(h)
+        if t == T - 2:
+            ys[4][0] = 7
+    return torch.stack(ys)
+
+
+@either
+def rare_branch_edits_what_the_outputs_view(x, w):
+    x, ys = x.detach().clone(), []
+    h = x[0]
+    for t in range(T):
+        h = 0.5 * h + x[t]
+        ys.append(x[t])
+        if t == T - 2:
+            x.zero_()
+    return torch.stack(ys)
+
+
+@either
+def rare_branch_keeps_an_item(x, w):
+    h, ys = x[0], []
+    for t in range(T):
+        h = 0.5 * h + x[t]
+        ys.append(h)
+        if t == T - 2:
+            kept = ys[5]
+    return grad(torch.stack(ys), kept)
+
+
+@either
+def rare_branch_keeps_a_window(x, w):
+    h, ys = x[0], []
+    for t in range(T):
+        h = 0.5 * h + x[t]
+        ys.append(h)
+        if t == T - 2:
+            kept = ys[-5:]
+    return grad(h, kept)
+
+
+@either
+def overwritten_items_poison_the_gradient(x, w):
+    slots, u = [x[0]] * 2, x.detach().abs()
+    u[:4] = 0
+    for t in range(T):
+        slots[t // 7] = (u[t] * w[0].abs()).sqrt()
+    return grad(torch.stack(slots), w)
+
+
+@fused
+def last_of_the_trimmed_list(x, w):
+    h, ys = x[0], []
+    for x_t in x:
+        h = torch.tanh(h @ w + x_t)
+        ys.append(h)
+    ys = ys[:-1]
+    last = ys[-1]
+    return grad(torch.stack(ys).sum() + last.sum() + h.sum(), last)
+
+
+@fused
+def first_after_a_burn_in(x, w):
+    h, ys = x[0], []
+    for x_t in x:
+        h = torch.tanh(h @ w + x_t)
+        ys.append(h)
+    ys = ys[2:]
+    return grad(torch.stack(ys), ys[0])
+
+
+@fused
+def channels_last_state(x, w):
+    h = torch.randn(2, 3, 4, 4, dtype=x.dtype).contiguous(memory_format=torch.channels_last)
+    for t in range(T):
+        h = h.tanh() + x[t, 0, 0]
+    return h.permute(0, 2, 3, 1).view(-1, 3)
+
+
+@fused
+def transposed_state(x, w):
+    h = x[0].t()
+    for _ in range(T):
+        h = h.tanh() * w[0, 0]
+    return h.t().view(-1)
+
+
+@fused
+def transposed_items(x, w):
+    h, ys = x[0].detach(), []
+    for x_t in x.detach():
+        h = 0.5 * h + x_t
+        ys.append(h.t())
+    return [y.t().view(-1) for y in ys]
+
+
+@fused
+def truncated_backpropagation(x, w):
+    h = x[0] @ w
+    for t, x_t in enumerate(x):
+        h = h.tanh() + x_t
+        if (t + 1) % 4 == 0:
+            h = h.detach()
+    return grad(h, w)[0] is None
+
+
+@fused
+def reset_at_an_episodes_end(x, w):
+    h = x[0] @ w
+    for t, x_t in enumerate(x.detach()):
+        if t % 4 == 3:
+            h = x_t
+        h = h.tanh() + x_t
+    return h.requires_grad
+
+
+@fused
+def endless_count(x, w):
+    h = x[0]
+    for t in itertools.count():
+        h = torch.tanh(h @ w + x[t])
+        if t == T - 1:
+            break
+    return h
+
+
+@fused
+def pairs_of_times(x, w):
+    h = x[0]
+    for now, then in itertools.pairwise(torch.linspace(0, 1, T, dtype=x.dtype)):
+        h = h + (then - now) * (h @ w)
+    return h
+
+
+@fused
+def dict_of_lists_stacked_in_place(x, w):
+    h, out = x[0], {"h": [], "y": []}
+    for x_t in x:
+        h = 0.5 * h + x_t
+        out["h"].append(h)
+        out["y"].append(h @ w)
+    for key in out:
+        out[key] = torch.stack(out[key])
+    return out
+
+
+@fused
+def grown_by_vstack(x, w):
+    h = out = x[0]
+    for x_t in x:
+        h = 0.5 * h + x_t
+        out = torch.vstack((out, h))
+    return out
+
+
+@fused
+def deletes_a_temporary(x, w):
+    h = x[0]
+    for x_t in x:
+        half = 0.5 * h
+        h = half + x_t
+        del half
+    return h
+
+
+@fused
+def index_in_a_set(x, w):
+    h, resets = x[0], {3, 5, 9}
+    for t in range(T):
+        h = 0 * h if t in resets else torch.tanh(h @ w + x[t])
+    return h
+
+
+@fused
+def weights_that_each_step_updates(x, w):
+    cell, weights = nn.Linear(4, 4).double(), {"weight": w}
+    for x_t in x:
+        y = torch.func.functional_call(cell, weights, (x_t,))
+        weights = {"weight": weights["weight"] - 0.01 * y.t() @ x_t}
+    return weights, grad(weights["weight"], [w, cell.bias])
+
+
+@either
+def replaces_a_lent_buffer(x, w):
+    class Counting(nn.Module):
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    cell, lent, h = Counting(), {"total": x[0]}, x[0]
+    cell.register_buffer("total", torch.zeros(3, 4, dtype=x.dtype))
+    for x_t in x:
+        h = h + torch.func.functional_call(cell, lent, (x_t,))
+    return h, lent, cell.total
+
+
+@either
+def rare_branch_keeps_an_item_by_the_index(x, w):
+    h, ys = x[0], []
+    for t in range(T):
+        h = 0.5 * h + x[t]
+        ys.append(h)
+        if t == T - 2:
+            kept = ys[t // 2]
+    return grad(torch.stack(ys), kept)
+
+
+@either
+def peels_the_list(x, w):
+    h, ys = x[0], []
+    for x_t in x:
+        h = 0.5 * h + x_t
+        ys.append(h)
+    for _ in range(5):
+        ys = ys[1:]
+    return grad(h, ys[0])
+
+
+@fused
+def only_the_outputs_reach_the_start(x, w):
+    start = h = x[0] @ w
+    ys = []
+    for t, x_t in enumerate(x):
+        h = h.tanh() + x_t * torch.rand(4)
+        ys.append(2 * h)
+        if t % 4 == 3:
+            h = h.detach()
+    return grad(h, start)[0] is None, grad(h, x), grad(torch.stack(ys), [start, x]), torch.rand(1)
+
+
+@fused
+def channels_last_outputs(x, w):
+    h, ys = torch.randn(2, 3, 4, 4, dtype=x.dtype).contiguous(memory_format=torch.channels_last), []
+    for t in range(T):
+        h = h.tanh() + x[t, 0, 0]
+        ys.append(h)
+    return torch.cat(ys).permute(0, 2, 3, 1).view(-1, 3)
+
+
+@fused
+def adds_to_a_list_that_was_cleared(x, w):
+    h, ys = x[0], []
+    for x_t in x:
+        h = 0.5 * h + x_t
+        ys.append(h)
+    first = torch.stack(ys)
+    ys.clear()
+    return first, torch.stack(ys + [h])  # noqa: RUF005
+
+
+@fused
+def grown_by_hstack(x, w):
+    h = out = x[0]
+    for x_t in x:
+        h = 0.5 * h + x_t
+        out = torch.hstack((out, h))
+    return out
+
+
+@either
+def one_of_the_lists_is_kept(x, w):
+    h, out = x[0], {"h": [], "y": []}
+    for x_t in x:
+        h = 0.5 * h + x_t
+        out["h"].append(h)
+        out["y"].append(h @ w)
+    for key, items in out.items():
+        out[key] = torch.stack(items)
+    return grad(out["y"], items[5])
+
+
+def name_of(program):
+    return program.__name__
+
+
+@pytest.mark.parametrize("program", FUSED, ids=name_of)
+def test_is_fused_and_the_same(program):
+    with anyorder.backend("eager"):
+        account = anyorder.explain(outcome, anyorder.fuse(program))
+    torch.testing.assert_close(account.result, outcome(program))
+    assert account.launches
+
+
+@pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+@pytest.mark.parametrize("program", EITHER, ids=name_of)
+def test_is_the_same(program, monkeypatch):
+    monkeypatch.setattr("anyorder._loops.course._LAUNCH_CALLS", 0)
+    monkeypatch.setattr("anyorder._loops.course._PROBE_CALLS", 0)
+    torch.testing.assert_close(outcome(anyorder.fuse(program)), outcome(program))
+
+
+def test_the_warning_gives_this_calls_reason():
+    def run(cell, x):
+        h = x[0]
+        for x_t in x:
+            h = cell(h + x_t)
+        return h
+
+    fused, x, hooked = anyorder.fuse(run), torch.randn(T, 3, 4, requires_grad=True), nn.Linear(4, 4)
+    hooked.register_full_backward_hook(lambda *_: None)
+    with anyorder.backend("eager"):
+        with pytest.raises(RuntimeError, match="backward hook"):
+            fused(hooked, x)
+        with pytest.raises(RuntimeError) as second:
+            fused(nn.BatchNorm1d(4, momentum=None), x)
+    assert "backward hook" not in str(second.value)
