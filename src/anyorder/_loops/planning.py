@@ -91,13 +91,13 @@ def plan_for(request: Request, is_logged: bool) -> Planned:
 
 
 def _device_of(values: Sequence[Any]) -> torch.device:
-    """A guess, which the recorder checks."""
-    tensors = [x for x in values if isinstance(x, Tensor)]
+    """A guess, which the recorder checks. A scalar on the CPU tells nothing, since any device takes one."""
+    members = [x for each in values if type(each) in (list, tuple) for x in each[:1]]
+    members += [x for each in values if type(each) is dict for x in itertools.islice(each.values(), 8)]
+    tensors = [x for x in (*values, *members) if isinstance(x, Tensor) and (x.ndim or not x.is_cpu)]
     for value in values:
-        if type(value) in (list, tuple):
-            tensors += [item for item in value[:1] if isinstance(item, Tensor)]
-        elif not tensors and isinstance(value, torch.nn.Module):
-            tensors += itertools.islice(value.parameters(), 1)
+        if not tensors and isinstance(value, torch.nn.Module):
+            tensors += itertools.islice(itertools.chain(value.parameters(), value.buffers()), 1)
     return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
 
 

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Autocast, mapped
 
 Run = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+
+_LAYERS = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def under_autocast(autocast: Autocast, run: Run, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -28,6 +31,24 @@ def under_autocast(autocast: Autocast, run: Run, op: Any, args: Sequence[Any], k
     args, kwargs = _all(enclose, args, kwargs)
     with torch.autocast(autocast.kind, autocast.dtype, cache_enabled=False):
         return _each(_opened, op(*args, **kwargs))
+
+
+def dtype_within(autocast: Autocast, op: Any) -> torch.dtype | None:
+    """For a composite that hands its tensors to an op which autocast lists, but our decomposition omits."""
+    name, aten = op.overloadpacket.__name__, torch.ops.aten
+    if name == "nll_loss_nd" or name.lstrip("_").startswith("upsample_"):
+        inner = aten.nll_loss.default if name == "nll_loss_nd" else op.overloadpacket.default
+        return torch.float32 if _torch.is_listed_by_autocast(inner, autocast.kind) else None
+    if autocast.kind != "cuda" or name not in _LAYERS:
+        return None
+    # It is a loop of fused cells, or cuDNN's op, which is given float16 whatever autocast's dtype.
+    if autocast.dtype is not torch.float16 and _torch.runs_cudnn_rnn(torch.device("cuda"), torch.float16):
+        raise Unfusable(f"uses a layer of torch.nn under autocast to {autocast.dtype}", "use its cell")
+    return autocast.dtype
+
+
+def cast_all(args: Sequence[Any], dtype: torch.dtype) -> Any:
+    return _each(lambda x: x.to(dtype) if x.is_floating_point() and x.dtype is not torch.float64 else x, args)
 
 
 class _Shell(Tensor):

@@ -18,7 +18,7 @@ from torch import Tensor
 from anyorder import _torch
 from anyorder._bridge.faults import Fault
 from anyorder._lowering import decompositions, rules  # noqa: F401  They fill the tables.
-from anyorder._lowering.autocasting import under_autocast
+from anyorder._lowering.autocasting import cast_all, dtype_within, under_autocast
 from anyorder._lowering.complex.formulas import formula_for
 from anyorder._lowering.decompositions.borrowed import reads_memory
 from anyorder._lowering.noise import FILLS, is_draw
@@ -252,6 +252,10 @@ class _Tracer(_torch.QuickDispatchMode):
         try:
             if is_listed:
                 return under_autocast(self._autocast, self._trace, op, args, kwargs)
+            if self._is_cast and (dtype := dtype_within(self._autocast, op)):
+                self._is_cast = False
+                with self:
+                    args = cast_all(args, dtype)
             return self._trace(op, args, kwargs)
         finally:
             self._is_cast = True

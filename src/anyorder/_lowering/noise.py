@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._lowering.devices import is_capturing
 from anyorder._lowering.operators import SURVIVORS
 
 aten = torch.ops.aten
@@ -138,7 +139,8 @@ _FROM_UNIFORM: dict[Any, Callable[..., Tensor]] = {
 def remember(generators: Sequence[torch.Generator | None], device: torch.device) -> Callable[[], None]:
     """A function that puts the generators back as they are now. None stands for the device's own."""
     setters: list[Callable[[], Any]] = []
-    for generator in () if _torch.is_recording() or device.type == "meta" else set(generators):
+    is_deferred = _torch.is_recording() or device.type == "meta" or is_capturing(device)
+    for generator in () if is_deferred else set(generators):
         if generator is None and device.type != "cpu":
             module = torch.get_device_module(device)
             setters.append(functools.partial(module.set_rng_state, module.get_rng_state(device), device))

@@ -22,7 +22,8 @@ def cuda(device):
 
 @pytest.fixture(params=[False, True], ids=["plain", "autocast"])
 def autocast(request, device):
-    with torch.autocast(device.type, enabled=request.param):
+    """Its cache of weights would be stale after an optimizer's step within the block."""
+    with torch.autocast(device.type, enabled=request.param, cache_enabled=False):
         yield request.param
 
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.fused_ops import USES, closed_over
+from support.fusing import leaves
 from support.mock_device.comparing import assert_as_written, collect
 
 import anyorder
@@ -27,6 +29,9 @@ OPS = {
     "logsumexp": lambda y: y.logsumexp(-1),
     "mse_loss": lambda y: F.mse_loss(y, y.flip(-1)),
     "cross_entropy": lambda y: F.cross_entropy(y, y.argmin(-1) * 0, reduction="none"),
+    "nll_loss": lambda y: F.nll_loss(y, y.argmin(-1) * 0, y.new_ones(4).float(), reduction="none"),
+    "bilinear": lambda y: F.interpolate(y.view(-1, 1, 2, 2), (3, 4), mode="bilinear"),
+    "nearest": lambda y: F.interpolate(y[:, None], 6),
     "addcmul": lambda y: torch.addcmul(y.float(), y, y),
     "einsum": lambda y: torch.einsum("bi,bj->bij", y.float(), y),
     "cat": lambda y: torch.cat([y, y.float()], -1),
@@ -44,6 +49,27 @@ def test_an_op_after_a_product(name, device):
         assert_as_written(collect, lambda h, t: OPS[name](linear(h)), x, tolerance=0.05, is_fused=is_fused)
 
 
+def test_every_fused_op_gives_the_dtypes_of_the_plain_one(cuda):
+    w = closed_over(7, torch.float32)
+    vars(w).update({name: x.detach().to(cuda) for name, x in vars(w).items()})
+    h, x = torch.randn(2, 7, 6, device=cuda).half()
+    compared = 0
+
+    def dtypes(result):
+        return [y.dtype for _, y in leaves(result) if isinstance(y, torch.Tensor)]
+
+    with cuda, torch.autocast("cuda"):
+        for name, use in USES.items():
+            try:
+                expected = use(h, x, w)
+            except RuntimeError:  # It has no kernel for float16, or refuses a mix of dtypes.
+                continue
+            account = anyorder.explain(anyorder.scan, lambda h, x, use=use: (h, use(h, x, w)), h, x[None])
+            assert dtypes(account.result[1]) == dtypes(expected), name
+            compared += account.launches[0].backend == "eager"
+    assert compared > 0.8 * len(USES)
+
+
 def test_an_op_that_refuses_its_mix_of_dtypes_raises_at_the_same_step(device):
     linear, x, log = torch.nn.Linear(4, 4, device=device), torch.randn(9, 3, 4, device=device), []
 
@@ -54,6 +80,13 @@ def test_an_op_that_refuses_its_mix_of_dtypes_raises_at_the_same_step(device):
     with torch.autocast(device.type), pytest.raises(RuntimeError, match="dtype"):
         anyorder.explain(anyorder.fuse(run), x)
     assert len(log) == 3
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_a_layer_of_torch_nn_in_a_step(kind, cuda):
+    layer, x = getattr(torch.nn, kind)(4, 4, device=cuda), torch.randn(9, 3, 4, device=cuda)
+    with torch.autocast("cuda"):
+        assert_as_written(collect, lambda h, t: layer(h[None])[0], x, tolerance=0.05)
 
 
 def test_a_warm_call_sees_autocast_come_and_go(device):

@@ -98,6 +98,16 @@ def test_a_loop_on_the_host_beside_a_tensor_on_the_device(device):
     assert_as_written(run, draw("cpu"), draw(device), is_fused=None)
 
 
+def test_a_state_in_a_dict_beside_a_scalar_on_the_host(device):
+    def run(x, rate):
+        state = {"h": x[0]}
+        for _ in range(9):
+            state["h"] = state["h"].sin() * rate
+        return state["h"]
+
+    assert_as_written(run, draw(device), RATE)
+
+
 def test_a_step_on_the_host_moves_its_output(device):
     assert_as_written(collect, lambda h, t: h.to(device), draw("cpu"), is_fused=False)
 

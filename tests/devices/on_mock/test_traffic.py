@@ -64,6 +64,18 @@ def test_a_warm_call_can_be_captured(function, device):
     assert_equal(account.result, function(x), 1e-5)
 
 
+def test_a_step_that_samples_and_may_raise_can_be_captured(cuda):
+    def run(x):
+        torch.manual_seed(0)
+        return anyorder.scan(lambda h, x: (h + x, h.softmax(-1).multinomial(1)), x[0], x)[1]
+
+    x = torch.randn(12, 3, 4, device=cuda)
+    expected = run(x)
+    with capturing():
+        found = run(x)
+    assert_equal(found, expected, 0)
+
+
 def test_a_scalar_on_the_host_has_its_gradient(device):
     def run(x, rate):
         return collect(lambda h, t: h * rate, x)

@@ -16,11 +16,17 @@ def is_available():
 is_available.__module__ = "torch.cuda"  # `fuse` knows PyTorch's functions by their names.
 
 
+def _get_rng_state(device=None):
+    if variable("is_capturing").value:
+        raise RuntimeError("Cannot read a generator's state during CUDA graph capture.")
+    return torch.get_rng_state()
+
+
 def _patch(module, key):
     """The CPU's kernels draw from the CPU's generator."""
     module.is_available, module._lazy_init = is_available, lambda: None
     module.manual_seed = module.manual_seed_all = lambda seed: None
-    module.get_rng_state = lambda device=None: torch.get_rng_state()
+    module.get_rng_state = _get_rng_state
     module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     _aten.impl("_efficientzerotensor", torch.zeros, key)
 
