@@ -267,6 +267,18 @@ def test_a_step_that_asks_for_requires_grad_is_recorded_once(monkeypatch):
     assert_fused(run, x.detach(), h.detach())
 
 
+def test_a_check_that_fails_only_after_the_last_step_costs_no_search():
+    def run(x, table):
+        h, at = x[0], torch.tensor(0)
+        while at < len(table):
+            h, at = h.sin() + table.index_select(0, at[None]), at + 1
+        return h
+
+    x, table = inputs()[0], torch.rand(23, H, dtype=torch.float64)
+    account = assert_fused(run, x, table, order=1)
+    assert sum(launch.order == 0 for launch in account.launches) <= 4
+
+
 def gated(x, h, leak: float):
     keep, new = (x + h).chunk(2, 1)
     return torch.cat([keep.sigmoid() * (1 - leak), new.tanh() / h.size(1)], 1)

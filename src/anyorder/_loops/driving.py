@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MappingView
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
@@ -33,7 +33,7 @@ _FEWEST_STEPS = 6  # No shorter loop gains, whatever its step.
 _LONGEST_REST = 1024
 _MOST_COUNTED_STEPS = 500  # A loop that may stop early tells nothing of its length.
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
-_NAMED = (dict, set, frozenset, str, type({}.keys()), type({}.values()), type({}.items()))
+_NAMED = (dict, set, frozenset, str, MappingView)
 _LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
 _NOT_OVER_TIME = "it is not over time"
 _TOO_SMALL = "it is too small to gain"

@@ -131,14 +131,15 @@ def _probed(plan: Plan, stretch: Stretch, expected: int) -> Stretch:
             steps = range(len(taken), min(len(taken) + size, most))
             try:
                 results = launch(plan, call, len(steps), carries, probe_from=steps.start)
-            except CheckFailed:  # It may have come after the step that stops, and then counts for nothing.
+            except CheckFailed as failure:  # After the step that stops, it counts for nothing.
+                found, why, turn, turns = _by_guards(plan, call, steps, failure.results)
+                if why is not None:  # If it came before that, the launch itself will tell.
+                    return stretch._replace(taken=taken + bytes(found), why=why, turn=turn, turns=turns)
                 if len(steps) == 1:
                     return stretch._replace(taken=taken, why=_FAILED_CHECK, turn=None)
                 size = -(len(steps) // -2) if len(steps) > 2 else 1
                 continue
-            assert plan.guards is not None
-            guards = np.array(results[plan.guards].tolist(), bool)[:: plan.direction]
-            found, why, turn, turns = _follow(plan, call.columns, steps, guards)
+            found, why, turn, turns = _by_guards(plan, call, steps, results)
             if not taken and put_back is None:
                 stretch = stretch._replace(probe=(len(steps), results))
             taken += bytes(found)
@@ -150,6 +151,12 @@ def _probed(plan: Plan, stretch: Stretch, expected: int) -> Stretch:
     finally:
         if put_back is not None:
             put_back()
+
+
+def _by_guards(plan: Plan, call: Call, steps: range, results: Sequence[Tensor]) -> tuple[Any, ...]:
+    assert plan.guards is not None
+    guards = np.array(results[plan.guards].tolist(), bool)[:: plan.direction] if results else None
+    return _follow(plan, call.columns, steps, guards)
 
 
 def launchable(plan: Plan, taken: Sequence[int]) -> int:

@@ -71,6 +71,8 @@ class Obstacles(Exception):
 class CheckFailed(Exception):
     """The kernel met values at which the plain loop raises, or does what the body does not."""
 
+    results: Sequence[Tensor] = ()  # If it ran. From the step that failed on, they may be anything.
+
 
 @dataclass
 class Program:
@@ -142,12 +144,16 @@ class Program:
             failures = results.pop()
             try:
                 self._check(failures)
-            except CheckFailed:
+            except CheckFailed as failure:
                 if put_back is not None:
                     put_back()
+                failure.results = () if torch.is_grad_enabled() else self._restored(results, batch)
                 raise
             if torch.compiler.is_exporting():  # Any exported program may go on to become ONNX.
                 results = failing_at_run_time(results, failures)
+        return self._restored(results, batch)
+
+    def _restored(self, results: list[Tensor], batch: int) -> list[Tensor]:
         for position, lead in self._to_restore:
             results[position] = self.outlets[position].restore(results[position], lead, batch)
         return rejoined(results, self.are_complex) if True in self.are_complex else results

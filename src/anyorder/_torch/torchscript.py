@@ -60,7 +60,7 @@ ScriptFunction: Any = optional("torch.jit.ScriptFunction", type("ScriptFunction"
 
 def scripts_unoptimized() -> contextlib.AbstractContextManager[None]:
     """An optimized graph may hold generated kernels, whose ops no dispatch mode sees."""
-    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined, no-any-return]
+    return torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
 
 
 def nodes_of_script(script: Any) -> list[tuple[str, bool, bool]]:

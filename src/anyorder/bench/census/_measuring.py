@@ -26,6 +26,7 @@ class Outcome:
     source: str
     loop: str
     errors: list[float] = field(default_factory=list)
+    checked_launches: int = 0  # Of kernels, while the errors were found.
     fused: list[str] = field(default_factory=list)
     as_written: list[str] = field(default_factory=list)
     times: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -42,7 +43,7 @@ def measure(source: str, loop: str, make: Maker, checks: bool, seconds: float) -
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `explain` gives the same reasons.
             if checks:
-                outcome.errors = _errors(make)
+                outcome.errors, outcome.checked_launches = _errors(make)
                 if not all(error <= TOLERANCE for error in outcome.errors):
                     outcome.fault = f"differs from the unfused code by {outcome.errors}, order by order"
             if seconds:
@@ -61,27 +62,32 @@ def _in_float64() -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):  # Several packages call it.
+        # Several packages cast to float32 in these two ways.
+        with (
+            mock.patch.object(torch.Tensor, "float", torch.Tensor.double),
+            mock.patch.object(torch, "FloatTensor", torch.DoubleTensor),
+        ):
             yield
     finally:
         torch.set_default_dtype(before)
 
 
-def _errors(make: Maker) -> list[float]:
+def _errors(make: Maker) -> tuple[list[float], int]:
     with _in_float64():
         expected = built(make, small=True).derivatives()
         try:
             with anyorder.backend("cpu"):  # No loop is then too small to fuse.
-                found = _fused(built(make, small=True)).derivatives()
+                account = anyorder.explain(_fused(built(make, small=True)).derivatives)
         except RuntimeError as error:
             if "is forced" not in str(error):
                 raise
-            found = _fused(built(make, small=True)).derivatives()  # Some of it runs as written.
+            # Some of it runs as written.
+            account = anyorder.explain(_fused(built(make, small=True)).derivatives)
     errors = []
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(account.result, expected, strict=True):
         a, b = (torch.cat([x.flatten().double() for x in each]) for each in (ours, theirs))
         errors.append(float((a - b).abs().max() / b.abs().max().clamp(min=1e-300)))
-    return errors
+    return errors, sum(launch.backend == "cpu" for launch in account.launches)
 
 
 def _time(case: Case, outcome: Outcome, seconds: float) -> None:

@@ -34,7 +34,8 @@ def each_loop(title: str, heading: str, outcomes: Sequence[Outcome]) -> Table:
 def _agreement(outcome: Outcome) -> str | None:
     if outcome.fault:
         return "FAULT"
-    return f"to order {len(outcome.errors) - 1}" if outcome.errors else None
+    how = "" if outcome.checked_launches else ", with no kernel"
+    return f"to order {len(outcome.errors) - 1}{how}" if outcome.errors else None
 
 
 def summary(packages: Sequence[Outcome], idioms: Sequence[Outcome]) -> Table:
