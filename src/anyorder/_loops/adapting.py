@@ -120,7 +120,7 @@ def adapt(callee: Any, is_asked_for: bool = False) -> Any:
         return functools.partial(_with_fused_function, function)
     if function is _APPLY and function is not callee:
         fused = _with_fused_methods(callee.__self__)
-        if fused is not callee.__self__:
+        if fused is not callee.__self__ and fused.has_met_loop:
             note_loop()  # That of the backward pass runs after this call has ended.
         return MethodType(function, fused)
     code = function.__code__
@@ -175,13 +175,17 @@ def _with_fused_methods(function: Any) -> Any:
     def fused(name: str) -> Any:
         @functools.wraps(getattr(function, name))
         def run_pass(*args: Any, **kwargs: Any) -> Any:
-            return _call_fused(getattr(function, name), *args, **kwargs)
+            before = thread.loops_met
+            result = _call_fused(getattr(function, name), *args, **kwargs)
+            subclass.has_met_loop |= thread.loops_met != before
+            return result
 
         return staticmethod(run_pass)
 
     own = [name for name in _PASSES if getattr(function, name) is not getattr(torch.autograd.Function, name)]
     members = {"__module__": function.__module__, **{name: fused(name) for name in own}}
-    return type(function)(function.__name__, (function,), members)
+    subclass = type(function)(function.__name__, (function,), members | {"has_met_loop": False})
+    return subclass
 
 
 def _call_fused(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

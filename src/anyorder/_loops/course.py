@@ -30,7 +30,7 @@ from anyorder._tracing.purity.classes import MISSING
 
 # A branch that changes within this many steps is better merged into the kernel than left at.
 _SHORT = 32
-_MOST_PATHS, _MOST_VARIANTS = 8, 4
+_MOST_PATHS, _MOST_VARIANTS, _MOST_EXPECTED = 8, 4, 64
 # What a launch and a look ahead cost, in small calls of PyTorch.
 _LAUNCH_CALLS, _PROBE_CALLS = 60, 50
 
@@ -117,7 +117,9 @@ class Course:
         elif plan.lead > led:
             self._led = plan.lead
             return Leg(0, plan.lead)
-        self._site.expected = count
+        if len(self._site.expected) > _MOST_EXPECTED:
+            self._site.expected = {}
+        self._site.expected |= {positions.start: count, None: count}
         self._site.account.note_launched(count * plan.calls)
         taken = stretch.taken[:count]
         carry_out(plan, stretch.call, self._results(plan, stretch, taken), taken)
@@ -173,7 +175,9 @@ class Course:
             plan, values, is_new = self._recall(request, (key, variant))
             if isinstance(plan, Refusal):
                 return plan
-            stretch = stretch_of(plan, values, request.positions, self._site.expected)
+            known = self._site.expected
+            expected = known.get(request.positions.start) or known.get(None, 0)
+            stretch = stretch_of(plan, values, request.positions, expected)
             if stretch.taken or stretch.turn is not None or is_new:
                 break
         assert isinstance(plan, Plan)

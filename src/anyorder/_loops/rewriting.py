@@ -52,7 +52,7 @@ class Site:
         # By its words. A later warning may differ from the first only in the sizes that it names.
         self.warnings: dict[str, str] = {}
         self.warning: str | None = None  # Of the last call.
-        self.expected = 0  # How many steps the last launch had.
+        self.expected: dict[int | None, int] = {}  # The steps of the last launch from each step, and of all.
         self.failures: int | None = 0  # The calls that launched nothing, or None once one has.
         # The calls to leave it alone for, and their steps and grad mode.
         self.rest, self.rested = 0, (0, False)
