@@ -53,8 +53,11 @@ Maker = Callable[[bool], Case]
 
 def built(make: Maker, small: bool) -> Case:
     """The caller sets the default dtype."""
+    threads = torch.get_num_threads()
     torch.manual_seed(0)
-    return make(small)
+    case = make(small)
+    torch.set_num_threads(threads)  # Importing a package may have changed that.
+    return case
 
 
 def learnt(x: Tensor) -> Tensor:
