@@ -407,3 +407,22 @@ def test_a_rerun_under_checkpoint_takes_the_first_runs_way(cheap_compiling):
     for length in range(2, 6):
         assert_matches_loop(*unrolled(length), backend="eager", order=0)
     rerun_later(*unrolled(6))
+
+
+def test_a_second_model_soon_gets_its_own_kernel(monkeypatch):
+    widths, padded_to = [], padded.padded_to
+    monkeypatch.setattr(padded, "padded_to", lambda x, shape: widths.append(shape) or padded_to(x, shape))
+
+    def run(width):
+        w = torch.randn(width, width)
+        with anyorder.backend("eager"):
+            anyorder.scan(
+                lambda h, x: ((h @ w + x).tanh(), None), torch.ones(2, width), torch.ones(5, 2, width)
+            )
+
+    for width in (17, 9, 9, 9):
+        run(width)
+    assert widths
+    widths.clear()
+    run(9)
+    assert not widths

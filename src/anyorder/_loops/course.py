@@ -67,7 +67,7 @@ class Course:
         cells = tuple([self.variables[name] for name in code.co_freevars])
         self._twin = FunctionType(code, scope.__globals__, closure=cells)
         self._paths: tuple[Choices, ...] = ((),)
-        self._requested = self._paths  # What the plan that was last found was asked for by.
+        self._requested: tuple[Choices, ...] = ((),)  # What the plan that was last found was asked for by.
         self._led = 0  # How many steps have just run as written, on the paths of the plan.
         self._opening: set[tuple[str, type]] = set()  # The class in each variable before the first step.
         self._unshared: set[int] = set()

@@ -167,7 +167,7 @@ class Deferred:
         for item in list(items):
             self.append(item)
 
-    def __iadd__(self, items: Iterable[Any]) -> Any:
+    def __iadd__(self, items: Any) -> Any:
         self.extend(items)
         return self
 

@@ -33,7 +33,7 @@ _FEWEST_STEPS = 6  # No shorter loop gains, whatever its step.
 _LONGEST_REST = 1024
 _MOST_COUNTED_STEPS = 500  # A loop that may stop early tells nothing of its length.
 _LAYERS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
-_NAMED = (dict, set, frozenset, str, MappingView)
+_NAMED: tuple[type, ...] = (dict, set, frozenset, str, MappingView)
 _LAZY = {GeneratorType, map, filter, zip, enumerate, reversed, deque, type(reversed(deque()))}
 _NOT_OVER_TIME = "it is not over time"
 _TOO_SMALL = "it is too small to gain"
@@ -67,7 +67,8 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
     legs: list[Leg] = []
     first_run = as_first_run(legs) if torch.is_grad_enabled() else legs
     if first_run is legs and site.rest > 0 and _rests(site, iterable):
-        return itertools.repeat(()) if site.is_while else as_written(iterable)
+        written = itertools.repeat(()) if site.is_while else as_written(iterable)
+        return written if site.warning is None else _refused_again(written)
     items = Endless() if site.is_while else steps_of(iterable)
     if items is None:
         if type(iterable) in _LAZY or type(iterable).__module__.partition(".")[0] in ("itertools", "tqdm"):
@@ -111,6 +112,11 @@ def _rests(site: Site, iterable: Any) -> bool:
     if site.warning is not None:
         report_plain_loop(site.warning)
     return True
+
+
+def _refused_again(iterable: Any) -> Iterator[Any]:
+    with _Within(FEW_STEPS):
+        yield from iterable
 
 
 def pass_over(site: Site, reason: str, remedy: str, scope: FunctionType) -> None:

@@ -299,6 +299,7 @@ class Indexing:
         moving = [axis for axis, item in items if axis in changing and not _is_steady(item)]
         axis = self._recorder.lessons.filled.get(id(x), [*moving, *changing, None])[0]
         item = next((item for each, item in items if each == axis), None)
+        found: tuple[Varying, int | None] | None
         if type(item) is slice:
             found = self._window_of(item, x.shape[axis or 0])
         else:

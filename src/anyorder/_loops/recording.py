@@ -230,7 +230,7 @@ class LoopRecorder(Recorder):
             return number.tensor.to(dtype)  # type: ignore[no-any-return]
         if type(number) is not tuple and type(number) is not Varying:
             return number_on(self.device, number, dtype)
-        each = number.formula if type(number) is Varying else tuple([formula_of(self, x) for x in number])
+        each = tuple([formula_of(self, x) for x in number]) if isinstance(number, tuple) else number.formula
         if (each, dtype) not in self._known:
             spec = Spec((len(number),) if type(number) is tuple else (), dtype)
             self._known[each, dtype] = self.leaf(spec, Kind.SEQUENCE, Numbers(each, dtype)).proxy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from anyorder._loops.recording import Argument, LoopRecorder, boxed, check_writa
 from anyorder._loops.values import MOST_MEMBERS, container, is_plain_tuple
 from anyorder._loops.verdicts import READS_WHAT_IT_WRITES, Learnt, MayRaise, NotOverTime, Unsteady, Why
 from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.sources import links
 from anyorder._lowering.tape import Kind, Spec
 from anyorder._tracing.purity import place_of
 
@@ -96,6 +97,8 @@ class TensorTable(Table):
         if torch.is_grad_enabled() != recorder.has_gradients:
             raise Unfusable("writes an output with gradients switched off or on", "use detach")
         if rest or at in self.items:
+            if not rest and value is not self.items[at] and at in self.overwritten and recorder.has_gradients:
+                _check_is_made_from(recorder, value, self.items[at])
             if rest or value is not self.items[at]:  # As after `out[t] += y`.
                 self.get(position)[rest or ...] = value
             return
@@ -106,6 +109,13 @@ class TensorTable(Table):
             own = torch.zeros(self.spec.shape or (), dtype=self.spec.dtype, device=recorder.device)
             self.items[at] = own = recorder.writable(own)  # type: ignore[arg-type]
             own[...] = value
+
+
+def _check_is_made_from(recorder: LoopRecorder, new: Any, old: Tensor) -> None:
+    """Autograd gives what is overwritten a gradient of zero, and a kernel would give it none."""
+    slots = (recorder.slot_of(new),) if recorder.is_traced(new) else ()
+    if not slots or links(tuple(recorder.tape), slots, recorder.slot_of(old)).first_use is None:
+        raise Unfusable("overwrites what it has just written to a tensor", "leave out the first write")
 
 
 def _item_at(items: Any, position: int, is_backwards: bool, *path: int) -> Any:
@@ -151,7 +161,7 @@ class ListTable(Table):
         if self.is_backwards:
             index = -1 - index
         if self._size is self._first_size:
-            return position_in(self.recorder, index, length)
+            return cast(Varying, position_in(self.recorder, index, length))
         position = length + index if pinned(index < 0) else index
         if not (pinned(position >= 0) and pinned(position < length, "selects beyond the end of a list")):
             raise Unsteady("reads an item that its list does not have yet", "start the list with more items")
@@ -301,9 +311,10 @@ class ListView:
     __len__ = __eq__ = __ne__ = __contains__ = __repr__ = __mul__ = __rmul__ = __iter__
 
     def _joined(self, items: Any, at_front: bool) -> ListView:
-        if self.added != self.table.added or self.__class__ is not type(items):
+        is_alike = type(items) is self.__class__
+        if self.added != self.table.added or not is_alike:
             self.__iter__()
-        for item in items[::-1] if at_front else items:
+        for item in items[:: -1 if at_front else 1]:
             self.table.append(item, at_front)
         return ListView(self.table, self.table.added)
 

@@ -359,8 +359,8 @@ LoopWatcher.functions |= {
 LoopWatcher.methods = methods = dict(METHODS)
 for _cls in (list, tuple, range, np.ndarray):
     methods[_cls, "__getitem__"] = _selecting(METHODS.get((_cls, "__getitem__")) or METHODS[_cls, None])
-for _cls in (set, frozenset, dict):
-    methods[_cls, "__contains__"] = _containing(METHODS.get((_cls, "__contains__")) or METHODS[_cls, None])
+for _keys in (set, frozenset, dict):
+    methods[_keys, "__contains__"] = _containing(METHODS.get((_keys, "__contains__")) or METHODS[_keys, None])
 methods |= {
     key: _redirected(rule)
     for key, rule in methods.items()

@@ -23,12 +23,17 @@ _WORK_TO_COMPILE_AN_OP, _WORK_TO_PAD = 5_000_000, 100_000
 _MULTIPLY_ADDS_PER_OP = 8
 # A size has settled once it has this many launches, and this share of its step's.
 _SETTLED_LAUNCHES, _SETTLED_SHARE = 32, 1 / 4
+# So many in a row mean another model, and no changing length. It doubles for each that soon ended after all.
+_IN_A_ROW, _LASTING = 4, 16
 
 
 @dataclass
 class Waste:
     launches: int = 0
     work: int = 0
+    last: object = None  # The size that was launched last, and how often in a row.
+    in_a_row: int = 0
+    hasty: int = 0  # Sizes that settled by coming in a row, and have not yet lasted.
 
     def repays(self, scan: Scan, share: float = 1) -> bool:
         """Whether compiling that scan would have cost less than this share of the work."""
@@ -51,6 +56,7 @@ class Padded:
         self._exact, self._roomy, self._sources, self._values = exact, roomy, match.sources, match.values
         self._scan = roomy.scan.borrowing_as(exact, [(source, at) for at, source in enumerate(match.sources)])
         self._shared, self._own, self._has_settled = shared, Waste(), False
+        self._to_last = 0
         self._spare_work = max(0, work_of(roomy.scan) - work_of(exact))
         self._extras: dict[torch.device, list[Tensor]] = {}
 
@@ -59,6 +65,7 @@ class Padded:
     ) -> list[Tensor]:
         exact, scan = self._exact, self._scan
         # Anomaly detection would take a NaN among the spare elements of a gradient for the user's.
+        self._follow_row()
         if _torch.is_recording() or as_first_run(self._has_settled or torch.is_anomaly_enabled()):
             return launch(exact, operands, steps, batch, rows_first)
         self._count(self._spare_work * steps * batch)
@@ -70,6 +77,16 @@ class Padded:
         results = launch(scan, [*padded, *self._extras_on(device)], steps, batch, rows_first)
         shapes = [exact.nodes[result.node].shape for result in exact.results]
         return list(map(_cut_to, results, shapes))
+
+    def _follow_row(self) -> None:
+        shared = self._shared
+        shared.last, shared.in_a_row = self._own, shared.in_a_row + 1 if shared.last is self._own else 1
+        if not self._has_settled and shared.in_a_row >= _IN_A_ROW << shared.hasty:
+            self._has_settled, self._to_last = True, _LASTING
+            shared.hasty += 1
+        elif self._to_last:
+            self._to_last -= 1
+            shared.hasty -= not self._to_last
 
     def _count(self, work: int) -> None:
         own, shared = self._own, self._shared
