@@ -413,12 +413,12 @@ def test_a_second_model_soon_gets_its_own_kernel(monkeypatch):
     widths, padded_to = [], padded.padded_to
     monkeypatch.setattr(padded, "padded_to", lambda x, shape: widths.append(shape) or padded_to(x, shape))
 
+    def step(h, x):
+        return (h + x).softmax(-1), None
+
     def run(width):
-        w = torch.randn(width, width)
         with anyorder.backend("eager"):
-            anyorder.scan(
-                lambda h, x: ((h @ w + x).tanh(), None), torch.ones(2, width), torch.ones(5, 2, width)
-            )
+            anyorder.scan(step, torch.ones(2, width), torch.ones(5, 2, width))
 
     for width in (17, 9, 9, 9):
         run(width)
