@@ -143,6 +143,16 @@ def joins_a_dict_of_lists_in_later_loops(x, h):
     return joined
 
 
+@among(LOOPS)
+def changes_its_own_item_in_a_rare_branch(x, h):
+    ys = [None] * T
+    for t in range(T):
+        ys[t] = h = h.sin() + x[t]
+        if t == T - 3:
+            ys[t] = ys[t].cos()
+    return torch.stack(ys)
+
+
 class Relaxes(torch.autograd.Function):
     @staticmethod
     def forward(x, steps=T):

@@ -75,6 +75,8 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
             return _unforeseen(site, iterable)
         if isinstance(iterable, _LAYERS) or (isinstance(iterable, _NAMED) and _is_users(site)):
             _note(site, _NOT_OVER_TIME)
+        elif isinstance(iterable, _NAMED):
+            pass
         elif _is_users(site) or site.usage.selects_steps:
             _note(site, _runs_over(iterable))
         return iterable

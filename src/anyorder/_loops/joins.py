@@ -391,6 +391,8 @@ class _Follower:
 
     def _note_within(self, node: ast.Subscript) -> None:
         """A branch that is seldom taken runs as written, and nobody watches what it does with an item."""
+        if self._is_set_before(node):
+            return
         inner: Any = node
         while (outer := self._parents[inner]) is not self._loop:
             if isinstance(outer, _BRANCHING) and inner is not getattr(outer, "test", None):
@@ -400,6 +402,33 @@ class _Follower:
                     self.joins.watched_lines.add(node.lineno)
                 return
             inner = outer
+
+    def _is_set_before(self, node: ast.Subscript) -> bool:
+        """Whether the step has put its own tensor there, as in `ys[t] = y` and then `if ...: ys[t]`."""
+        names = {getattr(each, "id", None) for each in (node.value, node.slice)}
+        for each in self._within:
+            is_bound = isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)
+            owner = each.value if isinstance(each, ast.Attribute) else None
+            if None in names or (is_bound and each.id in names) or getattr(owner, "id", 0) in names:
+                return False
+        inner: Any = node
+        while inner is not self._loop:
+            outer = self._parents[inner]
+            block = next(
+                (b for _, b in ast.iter_fields(outer) if isinstance(b, list) and inner in b), [inner]
+            )
+            targets = [
+                x
+                for each in block[: block.index(inner)]
+                if isinstance(each, ast.Assign)
+                for x in each.targets
+            ]
+            if any(
+                ast.unparse(x) == ast.unparse(node) for each in targets for x in getattr(each, "elts", [each])
+            ):
+                return True
+            inner = outer
+        return False
 
     def _note_item(self, index: int) -> None:
         if index < 0:

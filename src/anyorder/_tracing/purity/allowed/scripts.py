@@ -53,9 +53,16 @@ def _as_operator(script: Any) -> tuple[Callable[..., Any], bool]:
     return operator, any(has_out for *_, has_out in nodes)
 
 
+def _fixed(value: Any) -> Any:
+    """A stand-in for a number that may change gives its present value, and sees to it that this holds."""
+    is_stand_in = type(value).__module__.startswith("anyorder.") and value.__class__ in (bool, int, float)
+    return value.__class__(value) if is_stand_in else value
+
+
 def _call_script(watcher: Watcher, script: Any, args: Args, kwargs: Kwargs) -> Any:
     watcher.log.pin(script)
     operator, has_out = _as_operator(script)
+    args, kwargs = tuple(map(_fixed, args)), {name: _fixed(x) for name, x in kwargs.items()}
     given = *args, *kwargs.values()
     if not all(x is None or type(x) in (bool, int, float) or issubclass(type(x), Tensor) for x in given):
         raise Unfusable(f"passes more than tensors and fixed numbers to TorchScript's {script.name}", _REMEDY)
