@@ -248,6 +248,15 @@ def test_outputs_that_other_code_gets_singly_are_the_loops_own(function):
     assert "single items" in compare(function, *inputs(), order=0)[1][0]
 
 
+def test_explain_lists_a_comprehension_over_steps_but_none_over_sizes():
+    def run(x, h):
+        sizes = [abs(n) for n in range(T)]
+        return torch.stack([h.mul(x[t]) for t in range(T)]), sizes
+
+    (loop,) = compare(run, *inputs())[0].loops
+    assert "comprehension" in loop.reason and loop.line == run.__code__.co_firstlineno + 2
+
+
 def test_explain_does_not_keep_a_later_loop_from_fusing():
     class Model(nn.Module):
         def forward(self, x, h):

@@ -285,6 +285,10 @@ class _Runtime:
     def pass_over(self, site: int, reason: str, remedy: str, scope: FunctionType) -> None:
         driving.pass_over(self._sites[site], reason, remedy, scope)
 
+    def comprehend(self, site: int, iterable: Any) -> Any:
+        driving.note_comprehension(self._sites[site], iterable)
+        return iterable
+
     def iterating(self, callee: Any) -> Any:
         return functools.partial(iterables.called, callee, adapt)
 

@@ -128,6 +128,18 @@ def pass_over(site: Site, reason: str, remedy: str, scope: FunctionType) -> None
         report_plain_loop(f"the loop {Unfusable(reason, remedy, site.place)}")
 
 
+def note_comprehension(site: Site, iterable: Any) -> None:
+    if (
+        explain.recorders.get()
+        and _thread.outer_steps is None
+        and type(iterable) in (range, tuple, torch.Tensor)
+    ):
+        items = steps_of(iterable)
+        is_long = items is not None and len(items) > FEW_STEPS and not site.usage.picks_layers
+        if items is not None and is_long and _has_steps(site, items.at(0)):
+            _note(site, "it is a comprehension (to fuse it, write a `for` statement)")
+
+
 def _is_users(site: Site) -> bool:
     """A library has many loops over its options, which are not worth listing."""
     return "site-packages" not in site.place.file

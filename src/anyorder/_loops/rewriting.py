@@ -249,6 +249,21 @@ class _Rewriter(ast.NodeTransformer):
     def visit_While(self, loop: ast.While) -> ast.For | list[ast.stmt]:
         return self.visit_For(loop)
 
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr:
+        """It is never fused, but `explain` lists one that calls something at each step."""
+        original, first = self._originals[node], node.generators[0]
+        self.generic_visit(node)
+        is_in_a_head = any(site.place.line == node.lineno for site in self.sites)  # Loops are known by line.
+        if not is_in_a_head and any(isinstance(each, ast.Call) for each in ast.walk(original.elt)):
+            head = original.generators[0]
+            loop = ast.copy_location(ast.For(head.target, head.iter, [ast.Expr(original.elt)], []), original)
+            first.iter = _ask("comprehend", first.iter, ast.Constant(len(self.sites)), first.iter)
+            self.sites.append(Site(self._source, loop))
+        return node
+
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
+        return self.visit_ListComp(node)
+
     def _passed_over(
         self, loop: ast.For | ast.While, head: ast.expr, reason: str, remedy: str
     ) -> list[ast.stmt]:

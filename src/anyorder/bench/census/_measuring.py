@@ -81,8 +81,9 @@ def _errors(make: Maker) -> tuple[list[float], int]:
         except RuntimeError as error:
             if "is forced" not in str(error):
                 raise
-            # Some of it runs as written.
-            account = anyorder.explain(_fused(built(make, small=True)).derivatives)
+            # One of its loops runs as written. At the realistic size, the others fuse by themselves.
+            expected = built(make, small=False).derivatives()
+            account = anyorder.explain(_fused(built(make, small=False)).derivatives)
     errors = []
     for ours, theirs in zip(account.result, expected, strict=True):
         a, b = (torch.cat([x.flatten().double() for x in each]) for each in (ours, theirs))

@@ -26,7 +26,7 @@ def each_loop(title: str, heading: str, outcomes: Sequence[Outcome]) -> Table:
     ]
     caption = (
         "Milliseconds for the whole call in float32, and how many times faster it is under `fuse`. "
-        "Agreement is in float64 at a small size, up to the second order if the unfused code has it."
+        "Agreement is in float64, up to the second order if the unfused code has it."
     )
     return Table(title, caption, rows)
 
