@@ -3,6 +3,7 @@
 import itertools
 import signal
 import warnings
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -68,7 +69,9 @@ def programs(kind):
     width = next(WIDTHS)
     if kind != "layer":
         args = randn(64, 2, width), randn(2, width), randn(width)
-        return anyorder.fuse(loop) if kind == "fuse" else scanned, loop, args
+        # A loop that has failed in another test would be left alone for some calls.
+        unseen = FunctionType(loop.__code__.replace(), globals())
+        return anyorder.fuse(unseen) if kind == "fuse" else scanned, loop, args
     ours, theirs = anyorder.nn.GRU(width, 3).double(), torch.nn.GRU(width, 3).double()
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs, (randn(6, 2, width),)

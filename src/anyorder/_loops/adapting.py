@@ -22,7 +22,7 @@ from anyorder._loops.resting import Rest, note_loop, thread
 from anyorder._loops.rewriting import Site, rewritten
 from anyorder._loops.source import codes_in, nested_source, source_of
 from anyorder._loops.wrapped import Wrapper, is_wrapper, unwrapped
-from anyorder._torch import as_defined, calls_only_forward
+from anyorder._torch import as_defined, calls_only_forward, function_applied_by
 from anyorder._tracing.host import Host
 
 # Their code stands between a caller and its callee.
@@ -48,10 +48,10 @@ _HIGHER_ORDER = {
 }
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MODULE_CALL = torch.nn.Module.__call__
-_APPLY = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
 _PASSES = ("forward", "backward")
 # Most callees are of these types, and hold no Python code to rewrite.
 _NATIVE = frozenset({BuiltinFunctionType, MethodDescriptorType, type})
+_BOUND = frozenset({BuiltinFunctionType, MethodType})
 
 
 class _Form(NamedTuple):
@@ -106,6 +106,11 @@ class Entering:
 def adapt(callee: Any, is_asked_for: bool = False) -> Any:
     """Fused code does this at each call, so that it finds a callee that has changed. It must be quick."""
     cls = type(callee)
+    if cls in _BOUND and isinstance(callee.__self__, type) and function_applied_by(callee):
+        fused = _with_fused_methods(callee.__self__)
+        if fused is not callee.__self__ and fused.has_met_loop:
+            note_loop()  # That of the backward pass runs after this call has ended.
+        return MethodType(callee.__func__, fused) if cls is MethodType else fused.apply
     if cls in _NATIVE:
         return callee
     function = callee.__func__ if cls is MethodType else callee
@@ -118,11 +123,6 @@ def adapt(callee: Any, is_asked_for: bool = False) -> Any:
         return _adapt_object(callee, is_asked_for)
     if function in _HIGHER_ORDER and function is callee:
         return functools.partial(_with_fused_function, function)
-    if function is _APPLY and function is not callee:
-        fused = _with_fused_methods(callee.__self__)
-        if fused is not callee.__self__ and fused.has_met_loop:
-            note_loop()  # That of the backward pass runs after this call has ended.
-        return MethodType(function, fused)
     code = function.__code__
     form = _FORMS.get(id(code)) or _remembered(function)
     if form is _AS_WRITTEN:

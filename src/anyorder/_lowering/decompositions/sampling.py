@@ -76,7 +76,9 @@ def bernoulli(x: Tensor, p: Tensor | None = None, generator: Generator | None = 
         raise TypeError("the probabilities are not floats")
     require((p >= 0) & (p <= 1), "a probability is not between 0 and 1")
     blank = torch.empty_like(x, dtype=torch.promote_types(p.dtype, torch.float32))
-    return (blank.uniform_(generator=generator) < p.expand(x.shape)).to(x.dtype)
+    drawn = (blank.uniform_(generator=generator) < p.expand(x.shape)).to(x.dtype)
+    # Autograd gives the probabilities a gradient of zero, as it does a side that is not chosen.
+    return torch.where(p > 1, p.to(x.dtype), drawn) if x.is_floating_point() else drawn
 
 
 @decomposition("multinomial.default")
