@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support.fusing import assert_fused, compare
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm, trange
 
 import anyorder
@@ -349,3 +350,19 @@ def test_results_are_written_to_out():
         assert_fused(run, *[x.detach() for x in inputs()], order=0, calls=2)
     with pytest.raises(RuntimeError, match="out="):
         anyorder.fuse(run)(*inputs())
+
+
+@pytest.mark.parametrize("way", ["vmap", "grad", "checkpoint"])
+def test_a_function_with_loops_works_under_what_wraps_it(way):
+    class Mapped(Relaxes):
+        generate_vmap_rule = True
+
+    def loss(h):
+        return Mapped.apply(h.sin()).square().sum()
+
+    ways = {
+        "vmap": lambda x, h: torch.func.vmap(loss)(x),
+        "grad": lambda x, h: torch.func.grad(loss)(h),
+        "checkpoint": lambda x, h: checkpoint(loss, h, use_reentrant=False),
+    }
+    assert_fused(ways[way], *inputs(), calls=2)
