@@ -295,6 +295,16 @@ def only_the_outputs_reach_the_start(x, w):
 
 
 @fused
+def a_weight_only_decides(x, w):
+    h, gate, ys = x[0].detach(), torch.ones_like(w).requires_grad_(), []
+    for x_t in x:
+        ys.append(torch.tanh(torch.where(h > 0, x_t, 0.1) @ w))
+        h = torch.sin(h @ gate + 1)
+    (slope,) = torch.autograd.grad(torch.stack(ys).sin().sum(), w, create_graph=True)
+    return grad(slope.square(), [w, gate])
+
+
+@fused
 def channels_last_outputs(x, w):
     h, ys = torch.randn(2, 3, 4, 4, dtype=x.dtype).contiguous(memory_format=torch.channels_last), []
     for t in range(T):

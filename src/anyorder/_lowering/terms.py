@@ -17,6 +17,7 @@ from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.tape import Effect, Entry, Instruction, Kind, Leaf, Ref, Spec, mapped
 
 aten = torch.ops.aten
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "argmax", "argmin"}
 _DRAWS_ON_ONE_SIDE = (
     "draws other random numbers on each side of a branch that keeps changing",
     "draw them before the branch",
@@ -164,6 +165,9 @@ class Terms:
             name: mapped(value, Ref, lambda ref: self._read(tensors[ref.number]))
             for name, value in given.items()
         }
+        if self._name.strip("_") in _COMPARISONS and op.overloadpacket.__name__ in _COMPARISONS:
+            # One that is part of another op links its derivatives to its operands. The user's own does not.
+            arguments = {name: self._without_history(value) for name, value in arguments.items()}
         if op is _torch.ASSERT:
             arguments["x"] = self._everywhere(arguments["x"])
         if op is FLAG:
@@ -202,6 +206,9 @@ class Terms:
 
     def _detached(self, term: Term) -> Term:
         return self.apply(aten.detach.default, {"x": term}, [term])[0]
+
+    def _without_history(self, value: Any) -> Any:
+        return self._detached(value) if type(value) is Term and value.dtype.is_floating_point else value
 
     def _keeping_history(self, old: Term, new: Term) -> Term:
         """A write with gradients off changes a tensor's values, and leaves its derivatives as they were."""
