@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from types import CellType
 from typing import Any
 
@@ -15,25 +15,25 @@ from torch import Tensor
 from anyorder._loops.aliases import memories
 from anyorder._loops.joins import Joins
 from anyorder._loops.numbers import Varying
-from anyorder._loops.operands import Blank, Held, Members, Numbers, Slices, Steps
+from anyorder._loops.operands import Blank, Held, Members, Slices, Steps
 from anyorder._loops.paths import Ending, Paths, unlike
 from anyorder._loops.places import Place
 from anyorder._loops.plan import Form, Path, Plan, Test
 from anyorder._loops.recording import Argument, LoopRecorder
 from anyorder._loops.results import Copy, Items, Lengthened, Result, Ring, Slots, Store
 from anyorder._loops.settling import Final, Output, Settling
+from anyorder._loops.sharing import Sharing
 from anyorder._loops.state import State
 from anyorder._loops.tables import ListTable, Table, Tables, TensorTable
 from anyorder._loops.values import Branch, folded, leaves_of
-from anyorder._loops.verdicts import WITHOUT_CHANGE, NotOverTime, is_looked_at
+from anyorder._loops.verdicts import KEEP_A_CLONE, NotOverTime
 from anyorder._lowering.program import Looping, assemble
 from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.sources import leaves_behind, links
+from anyorder._lowering.sources import leaves_behind
 from anyorder._lowering.tape import Entry, Kind, Trace
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
 
-_KEEP_A_CLONE = "keep a clone"
 _NODES_A_CALL = 6  # One call, such as that of a GRU cell, may do the work of several small ones.
 
 
@@ -56,15 +56,14 @@ class Routing:
         self._outputs: dict[int, int] = {}  # By slot, the place among the results.
         self._guards: Tensor | None = None
         self._calls = sum(isinstance(entry, Entry) for entry in recorder.tape) // len(self._endings)
-        self._roots: list[tuple[int, bool]] = []
 
     def record(self, positions: range) -> None:
         """Adds to the tape all that joins the paths."""
         recorder, settling, endings = self._recorder, self._settling, self._endings
         if len({ending.draws for ending in endings}) > 1:
             raise unlike("draws from Python's random module")
-        self._roots = memories(tuple(recorder.tape)) if recorder.lessons.filled else []
-        settling.settle_tables(lambda tensor: self._roots[tensor.slot][1])
+        roots = memories(tuple(recorder.tape)) if recorder.lessons.filled else []
+        settling.settle_tables(lambda tensor: roots[tensor.slot][1])
         settling.find_lags(positions)
         guards = [x.condition for ending in endings for x in ending.decisions if type(x.condition) is Proxy]
         if guards:
@@ -95,15 +94,15 @@ class Routing:
         changes, lists = self._changes(), self._lists()
         guards = None if self._guards is None else self._result(self._guards)
         sides = [x for carry in carries for x in carry.nexts] + [
-            x for _, output in self._kept() for x in output.sides
+            x for _, output in self._settling.kept() for x in output.sides
         ]
         for tensor in sides:  # Any that is new to the tape gets its slot.
             recorder.slot_of(tensor)
-        self._roots = memories(tuple(recorder.tape))
-        self._check_changes()
-        changes = [x for x in changes if type(x) is not Copy or self._is_changed(recorder.held[x.at])]
+        self._sharing = Sharing(recorder, self._state, settling, self._endings, self._joins, self._nexts)
+        self._sharing.check_changes()
+        changes = [x for x in changes if type(x) is not Copy or self._sharing.is_changed(recorder.held[x.at])]
         self._check_is_worth_it(changes)
-        open_outputs = self._check_lists(autograd)
+        open_outputs = list(map(self._result, self._sharing.check_lists(autograd)))
         self._drop_unread_starts()
 
         program, batch, direction = self._program(carries, place, positions)
@@ -169,7 +168,7 @@ class Routing:
         done: dict[int, Any] = {}
         uses = Counter(
             self._recorder.slot_of(output.tensor)
-            for table, output in self._kept()
+            for table, output in self._settling.kept()
             if table.key not in self._joins
         )
         for table, items in self._settling.written.items():
@@ -204,130 +203,16 @@ class Routing:
                 )
         return found
 
-    def _kept(self) -> list[tuple[ListTable, Output]]:
-        """The tensors that go into lists."""
-        return [
-            (table, leaf)
-            for table, items in self._settling.written.items()
-            if isinstance(table, ListTable)
-            for item in items.values()
-            for leaf in leaves_of(item)
-            if type(leaf) is Output and not leaf.is_number
-        ]
-
-    # What may share memory.
-
-    def _root(self, tensor: Tensor) -> int:
-        return self._roots[self._recorder.slot_of(tensor)][0]
-
-    def _is_changed(self, real: Tensor) -> bool:
-        return any(self._roots[x.slot][1] for x in self._recorder.in_place[id(real)].nexts)  # type: ignore[attr-defined]
-
-    def _carried(self) -> list[Tensor]:
-        return [x for carry in self._settling.in_state for x in carry.nexts]
-
-    def _outside(self) -> set[int]:
-        recorder = self._recorder
-        given = [
-            slot for slot, x in recorder.given.items() if not (isinstance(x, Tensor) and recorder.is_made(x))
-        ]
-        inputs = [
-            x.proxy.slot
-            for x in recorder.arguments
-            if x not in self._nexts and not isinstance(x.operand, Numbers)
-        ]
-        return {self._roots[slot][0] for slot in (*given, *inputs)}
-
-    def _check_changes(self) -> None:
-        """A kept view would show what later steps do to a tensor that they change in place."""
-        kept = Counter(
-            map(self._root, [*self._carried(), *[x for _, output in self._kept() for x in output.sides]])
-        )
-        owns = [x for carry in self._recorder.in_place.values() for x in carry.nexts]
-        owns += [
-            x
-            for e in self._endings
-            for table, items in e.items.items()
-            if isinstance(table, TensorTable)
-            for x in items.values()
-        ]
-        if any(self._root(x) in kept for x in owns):
-            raise Unfusable("keeps a view of a tensor that it changes in place", _KEEP_A_CLONE)
-        shared = self._outside() | {self._root(carry.proxy) for carry in self._nexts}
-        for carry in self._settling.used_up:
-            if any(kept[self._root(x)] > 1 or self._root(x) in shared for x in carry.nexts):
-                raise Unfusable(
-                    "changes in place a state that the step before also kept elsewhere", WITHOUT_CHANGE
-                )
-        for path, ending in enumerate(self._endings):
-            held = [x for key, (_, x) in ending.stores.items() if key in self._state.entered]
-            branches = Counter(
-                map(id, _branches([*held, *[x for items in ending.items.values() for x in items.values()]]))
-            )
-            if any(branches[id(sides[path])] > 1 for sides in self._settling.spent):
-                raise Unfusable(
-                    "changes a container that the step before also kept elsewhere", "change a copy"
-                )
-
     def _check_is_worth_it(self, changes: Sequence[Any]) -> None:
         """If all that a step with no state gives are views, copies would be slower, and not the same."""
-        recorder, outside = self._recorder, self._outside()
+        recorder = self._recorder
         if any(0 in each.proxy.shape for each in recorder.arguments):
             raise NotOverTime("has empty tensors")
         has_state = any(not isinstance(carry.operand, Blank) for carry in self._nexts)
-        if not (has_state or changes) and all(self._roots[slot][0] in outside for slot in self._outputs):
+        if not (has_state or changes) and all(map(self._sharing.is_outside, self._outputs)):
             raise NotOverTime("computes no tensor that a later step needs")
         if not self._calls:
             raise NotOverTime("computes no tensor")
-
-    def _check_lists(self, autograd: AutogradState) -> list[int]:
-        """Gives the results that go into lists at whose single items anyone may look."""
-        recorder, outside, kept = self._recorder, self._outside(), self._kept()
-        # A carry that a step gets is what the step before made.
-        before = {self._root(x.proxy): {self._root(each) for each in x.nexts} for x in self._nexts}
-        slots: dict[int, set[int]] = {}
-        for _, output in kept:
-            for root in _reached(map(self._root, output.sides), before):
-                slots.setdefault(root, set()).add(recorder.slot_of(output.tensor))
-        found = []
-        for table, output in kept:
-            roots, joins = _reached(map(self._root, output.sides), before), self._joins.get(table.key)
-            is_shared = bool(roots & outside) or (
-                joins is None
-                and any(len(slots[x]) > 1 or x in _reached(before.get(x, ()), before) for x in roots)
-            )
-            tests = max(len(ending.decisions) for ending in self._endings)
-            if is_shared and not (joins and joins[0].is_at_once and tests <= joins[0].own_tests):
-                raise Unfusable("keeps one tensor in two places, and one may be changed later", _KEEP_A_CLONE)
-            if joins is None:
-                if self._needs_gradient(output.tensor, autograd):
-                    raise is_looked_at()
-                found.append(self._result(output.tensor))
-        return found
-
-    def _behind(self, slots: Iterable[int]) -> frozenset[int]:
-        """The leaves to which autograd would link these, within one step."""
-        slots = tuple(slots)
-        return links(tuple(self._recorder.tape), slots, slots[0]).leaves if slots else frozenset()
-
-    def _needs_gradient(self, tensor: Tensor, autograd: AutogradState) -> bool:
-        recorder = self._recorder
-        if not (tensor.is_floating_point() or tensor.is_complex()) or recorder.gradients_since is None:
-            return False
-        nexts, found = {carry.proxy.slot: slot for carry, slot in self._nexts.items()}, frozenset[int]()
-        slots = {recorder.slot_of(tensor)}
-        while (behind := self._behind(sorted(slots))) != found:
-            found, slots = behind, slots | {nexts[slot] for slot in behind if slot in nexts}
-        real = recorder.given | recorder.starts
-        real |= {
-            x.proxy.slot: recorder.held[x.operand[0].at]
-            for x in recorder.arguments
-            if isinstance(x.operand[0], Slices)
-        }
-        has_own_leaves = any(
-            links(tuple(recorder.tape), tuple(slots), x).first_use is not None for x in autograd.requiring
-        )
-        return has_own_leaves or any(getattr(real.get(slot), "requires_grad", False) for slot in found)
 
     def _drop_unread_starts(self) -> None:
         """What the last call left where this one writes before it reads must not join this call's graph."""
@@ -438,11 +323,6 @@ class Routing:
 
     # The steps that run as written.
 
-    def _aliases(self, template: Any) -> frozenset[Hashable]:
-        """The carries whose tensors are in it, or share memory with those that are."""
-        roots = {self._root(leaf) for leaf in leaves_of(template) if type(leaf) is Proxy}
-        return frozenset([carry.proxy.slot for carry in self._nexts if self._root(carry.proxy) in roots])
-
     def _path(self, at: int, numbers: Any, spares: tuple[Store, ...]) -> Path:
         ending, recorder = self._endings[at], self._recorder
         tests = [
@@ -455,13 +335,15 @@ class Routing:
             for condition, truth, position in ending.decisions
         ]
         flow: dict[Hashable, frozenset[Hashable]] = {
-            carry.proxy.slot: self._aliases(carry.nexts[at]) for carry in self._nexts if carry.nexts
+            carry.proxy.slot: self._sharing.aliases(carry.nexts[at]) for carry in self._nexts if carry.nexts
         }
-        flow |= {(address,): self._aliases(template) for address, (_, template) in self._unread(ending)}
+        flow |= {
+            (address,): self._sharing.aliases(template) for address, (_, template) in self._unread(ending)
+        }
         items = [
             x for table, each in ending.items.items() if isinstance(table, ListTable) for x in each.values()
         ]
-        flow["items"] = frozenset().union(*map(self._aliases, items))
+        flow["items"] = frozenset().union(*map(self._sharing.aliases, items))
         if len(self._endings) == 1:
             return Path(tuple(tests), flow, spares, ())
         own = {recorder.slot_of(x.tensor): x.sides[at] for x in self._settling.outputs() if x.sides}
@@ -482,9 +364,9 @@ class Routing:
             left = frozenset().union(*[path.flow[name] for path in plan.paths for name in left])
             plan.lead += 1
         if left and len(plan.paths) == 1:
-            raise Unfusable("passes the same tensors round, and never replaces them", _KEEP_A_CLONE)
+            raise Unfusable("passes the same tensors round, and never replaces them", KEEP_A_CLONE)
         depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
-        if any(table.key not in self._joins and x.tensor.ndim > 1 for table, x in self._kept()):
+        if any(table.key not in self._joins and x.tensor.ndim > 1 for table, x in self._settling.kept()):
             plan.lead = max(plan.lead, 1)  # Its items show what strides the others must have.
         if len(plan.paths) > 1 and recorder.has_gradients:
             plan.tail = max(
@@ -498,20 +380,6 @@ class Routing:
                 ends = (joins.back, joins.front) if table.is_backwards else (joins.front, joins.back)
                 first, last = ends if table.added else (max(ends), max(ends))
                 plan.lead, plan.tail = max(plan.lead, first + depth), max(plan.tail, last)
-
-
-def _branches(templates: Iterable[Any]) -> Iterable[Branch]:
-    for template in templates:
-        if type(template) is Branch:
-            yield template
-            yield from _branches(template.members)
-
-
-def _reached(roots: Iterable[int], edges: dict[int, set[int]]) -> set[int]:
-    found = set(roots)
-    while more := set().union(*[edges.get(root, ()) for root in found]) - found:
-        found |= more
-    return found
 
 
 def _batch_of(shapes: Sequence[torch.Size]) -> int | None:

@@ -245,6 +245,17 @@ class Settling:
         self._outputs[key] = sides, found
         return found
 
+    def kept(self) -> list[tuple[ListTable, Output]]:
+        """The tensors that go into lists."""
+        return [
+            (table, leaf)
+            for table, items in self.written.items()
+            if isinstance(table, ListTable)
+            for item in items.values()
+            for leaf in leaves_of(item)
+            if type(leaf) is Output and not leaf.is_number
+        ]
+
     def outputs(self) -> list[Output]:
         return [found for _, found in self._outputs.values() if type(found) is Output]
 

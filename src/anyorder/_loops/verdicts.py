@@ -10,6 +10,7 @@ from anyorder._lowering.refusal import Place, Unfusable
 from anyorder._tracing.purity import Position, place_of
 
 WITHOUT_CHANGE = "write h = h + x for h += x"
+KEEP_A_CLONE = "keep a clone"
 HOLDS_A_LOOP = "holds a longer loop"
 
 

@@ -1,0 +1,167 @@
+"""Which of a settled step's tensors share memory or history, where later code could tell a copy from them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from types import CellType
+from typing import Any
+
+from torch import Tensor
+
+from anyorder._loops.aliases import memories
+from anyorder._loops.joins import Joins
+from anyorder._loops.operands import Numbers, Slices
+from anyorder._loops.paths import Ending
+from anyorder._loops.recording import Argument, LoopRecorder
+from anyorder._loops.settling import Settling
+from anyorder._loops.state import State
+from anyorder._loops.tables import TensorTable
+from anyorder._loops.values import Branch, leaves_of
+from anyorder._loops.verdicts import KEEP_A_CLONE, WITHOUT_CHANGE, is_looked_at
+from anyorder._lowering.refusal import Unfusable
+from anyorder._lowering.sources import links
+from anyorder._tracing.differentiating.state import AutogradState
+from anyorder._tracing.recording.proxy import Proxy
+
+
+class Sharing:
+    """It needs the whole tape. `nexts` has the slot of each carry's next value."""
+
+    def __init__(
+        self,
+        recorder: LoopRecorder,
+        state: State,
+        settling: Settling,
+        endings: Sequence[Ending],
+        joins: dict[Hashable, tuple[Joins, CellType]],
+        nexts: dict[Argument, int],
+    ) -> None:
+        self._recorder, self._state, self._settling, self._endings = recorder, state, settling, endings
+        self._joins, self._nexts, self._roots = joins, nexts, memories(tuple(recorder.tape))
+
+    def _root(self, tensor: Tensor) -> int:
+        return self._roots[self._recorder.slot_of(tensor)][0]
+
+    def is_changed(self, real: Tensor) -> bool:
+        return any(self._roots[x.slot][1] for x in self._recorder.in_place[id(real)].nexts)  # type: ignore[attr-defined]
+
+    def _carried(self) -> list[Tensor]:
+        return [x for carry in self._settling.in_state for x in carry.nexts]
+
+    def _outside(self) -> set[int]:
+        recorder = self._recorder
+        given = [
+            slot for slot, x in recorder.given.items() if not (isinstance(x, Tensor) and recorder.is_made(x))
+        ]
+        inputs = [
+            x.proxy.slot
+            for x in recorder.arguments
+            if x not in self._nexts and not isinstance(x.operand, Numbers)
+        ]
+        return {self._roots[slot][0] for slot in (*given, *inputs)}
+
+    def is_outside(self, slot: int) -> bool:
+        return self._roots[slot][0] in self._outside()
+
+    def aliases(self, template: Any) -> frozenset[Hashable]:
+        """The carries whose tensors are in it, or share memory with those that are."""
+        roots = {self._root(leaf) for leaf in leaves_of(template) if type(leaf) is Proxy}
+        return frozenset([carry.proxy.slot for carry in self._nexts if self._root(carry.proxy) in roots])
+
+    def check_changes(self) -> None:
+        """A kept view would show what later steps do to a tensor that they change in place."""
+        kept = Counter(
+            map(
+                self._root,
+                [*self._carried(), *[x for _, output in self._settling.kept() for x in output.sides]],
+            )
+        )
+        owns = [x for carry in self._recorder.in_place.values() for x in carry.nexts]
+        owns += [
+            x
+            for e in self._endings
+            for table, items in e.items.items()
+            if isinstance(table, TensorTable)
+            for x in items.values()
+        ]
+        if any(self._root(x) in kept for x in owns):
+            raise Unfusable("keeps a view of a tensor that it changes in place", KEEP_A_CLONE)
+        shared = self._outside() | {self._root(carry.proxy) for carry in self._nexts}
+        for carry in self._settling.used_up:
+            if any(kept[self._root(x)] > 1 or self._root(x) in shared for x in carry.nexts):
+                raise Unfusable(
+                    "changes in place a state that the step before also kept elsewhere", WITHOUT_CHANGE
+                )
+        for path, ending in enumerate(self._endings):
+            held = [x for key, (_, x) in ending.stores.items() if key in self._state.entered]
+            branches = Counter(
+                map(id, _branches([*held, *[x for items in ending.items.values() for x in items.values()]]))
+            )
+            if any(branches[id(sides[path])] > 1 for sides in self._settling.spent):
+                raise Unfusable(
+                    "changes a container that the step before also kept elsewhere", "change a copy"
+                )
+
+    def check_lists(self, autograd: AutogradState) -> list[Tensor]:
+        """Gives the tensors that go into lists at whose single items anyone may look."""
+        recorder, outside, kept = self._recorder, self._outside(), self._settling.kept()
+        # A carry that a step gets is what the step before made.
+        before = {self._root(x.proxy): {self._root(each) for each in x.nexts} for x in self._nexts}
+        slots: dict[int, set[int]] = {}
+        for _, output in kept:
+            for root in _reached(map(self._root, output.sides), before):
+                slots.setdefault(root, set()).add(recorder.slot_of(output.tensor))
+        found = []
+        for table, output in kept:
+            roots, joins = _reached(map(self._root, output.sides), before), self._joins.get(table.key)
+            is_shared = bool(roots & outside) or (
+                joins is None
+                and any(len(slots[x]) > 1 or x in _reached(before.get(x, ()), before) for x in roots)
+            )
+            tests = max(len(ending.decisions) for ending in self._endings)
+            if is_shared and not (joins and joins[0].is_at_once and tests <= joins[0].own_tests):
+                raise Unfusable("keeps one tensor in two places, and one may be changed later", KEEP_A_CLONE)
+            if joins is None:
+                if self._needs_gradient(output.tensor, autograd):
+                    raise is_looked_at()
+                found.append(output.tensor)
+        return found
+
+    def _behind(self, slots: Iterable[int]) -> frozenset[int]:
+        """The leaves to which autograd would link these, within one step."""
+        slots = tuple(slots)
+        return links(tuple(self._recorder.tape), slots, slots[0]).leaves if slots else frozenset()
+
+    def _needs_gradient(self, tensor: Tensor, autograd: AutogradState) -> bool:
+        recorder = self._recorder
+        if not (tensor.is_floating_point() or tensor.is_complex()) or recorder.gradients_since is None:
+            return False
+        nexts, found = {carry.proxy.slot: slot for carry, slot in self._nexts.items()}, frozenset[int]()
+        slots = {recorder.slot_of(tensor)}
+        while (behind := self._behind(sorted(slots))) != found:
+            found, slots = behind, slots | {nexts[slot] for slot in behind if slot in nexts}
+        real = recorder.given | recorder.starts
+        real |= {
+            x.proxy.slot: recorder.held[x.operand[0].at]
+            for x in recorder.arguments
+            if isinstance(x.operand[0], Slices)
+        }
+        has_own_leaves = any(
+            links(tuple(recorder.tape), tuple(slots), x).first_use is not None for x in autograd.requiring
+        )
+        return has_own_leaves or any(getattr(real.get(slot), "requires_grad", False) for slot in found)
+
+
+def _branches(templates: Iterable[Any]) -> Iterable[Branch]:
+    for template in templates:
+        if type(template) is Branch:
+            yield template
+            yield from _branches(template.members)
+
+
+def _reached(roots: Iterable[int], edges: dict[int, set[int]]) -> set[int]:
+    found = set(roots)
+    while more := set().union(*[edges.get(root, ()) for root in found]) - found:
+        found |= more
+    return found
