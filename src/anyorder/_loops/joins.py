@@ -36,6 +36,7 @@ _KEEP_THE_ITEMS = {"list", "tuple", "reversed"}
 # Of an item, on its way to being joined.
 _PURE = {"unsqueeze", "squeeze", "view", "reshape", "flatten", "detach", "clone", "float", "to", "t", "cpu"}
 _PURE |= {"contiguous", "double", "expand", "expand_as", "repeat", "type_as", "view_as"}
+_OF_ITS_HISTORY = {"requires_grad", "grad", "grad_fn", "is_leaf", "retains_grad", "output_nr"}
 _MOST_HELPERS = 3  # That pass a list on to each other.
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HELPERS: weakref.WeakKeyDictionary[CodeType, dict[int, Joins | None]] = weakref.WeakKeyDictionary()
@@ -242,7 +243,7 @@ class _Follower:
                 self._subscript(parent, depth)
             case ast.Attribute(_, name) if is_called:
                 self._method(outer, name, depth)
-            case ast.Attribute(_, name) if depth == _ITEM:
+            case ast.Attribute(_, name) if depth == _ITEM and name not in _OF_ITS_HISTORY:
                 self.use(parent, depth)
             case ast.BinOp() | ast.UnaryOp() if depth == _ITEM:
                 self.use(parent, depth)

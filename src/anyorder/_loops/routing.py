@@ -366,7 +366,8 @@ class Routing:
         if left and len(plan.paths) == 1:
             raise Unfusable("passes the same tensors round, and never replaces them", KEEP_A_CLONE)
         depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
-        if any(table.key not in self._joins and x.tensor.ndim > 1 for table, x in self._settling.kept()):
+        whole = {key for key, (joins, _) in self._joins.items() if joins.is_plain}
+        if any(table.key not in whole and x.tensor.ndim > 1 for table, x in settling.kept()):
             plan.lead = max(plan.lead, 1)  # Its items show what strides the others must have.
         if len(plan.paths) > 1 and recorder.has_gradients:
             plan.tail = max(

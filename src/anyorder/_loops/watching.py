@@ -100,6 +100,8 @@ class LoopWatcher(Watcher):
     def is_same(self, left: Any, right: Any) -> bool:
         pair, originals = (left, right), self.stores.originals
         if Varying in map(type, pair) and all(map(is_number, pair)):
+            if left is not right and class_of(left) is class_of(right) is not bool:
+                raise Unfusable("compares numbers with `is`", "compare them with ==")
             return left is right or (bool in map(class_of, pair) and bool(computed(_are_one, left, right)))
         is_copy = any(type(each) in (ListView, Grown) or id(each) in originals for each in pair)
         if is_copy and left is not right and left.__class__ is right.__class__:

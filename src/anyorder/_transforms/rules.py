@@ -17,7 +17,8 @@ def _power_by_base(seed: Value, out: Value, base: Value, exponent: Value) -> Val
     if exponent.node.op is Op.CONST:
         fixed = exponent.node.number
         return seed * (fixed * base.power(fixed - 1)) if fixed else seed.full(0)
-    return exponent.equals(0).where(0, seed * (exponent * base.apply(Op.POW, exponent - 1)))
+    is_flat = exponent.equals(0)  # An infinite 0 ** -1 would spoil the next derivative, though not this one.
+    return is_flat.where(0, seed * (exponent * base.apply(Op.POW, is_flat.where(0, exponent - 1))))
 
 
 def _power_by_exponent(seed: Value, out: Value, base: Value, exponent: Value) -> Value:
