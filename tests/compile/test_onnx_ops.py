@@ -233,9 +233,9 @@ def test_every_op_runs_in_every_dtype_that_it_takes(op):
 def test_fused_torch_ops_match_the_plain_loop(group, dtype, monkeypatch):
     w, launches = closed_over(7, dtype), []
 
-    def in_onnx_runtime(scan, operands, *extent):
+    def in_onnx_runtime(scan, operands, steps, batch, rows_first):
         launches.append(scan)
-        return run(scan, [x.contiguous() for x in operands], *extent)
+        return run(scan, [x.contiguous() for x in operands], steps, batch)
 
     def step(h, x):
         return 0.5 * h + x, [use(h, x, w) for use in GROUPS[group].values()]

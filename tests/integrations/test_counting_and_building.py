@@ -39,7 +39,7 @@ def test_a_kernel_that_has_run_before_is_still_counted(kind, shape):
 
 
 def test_a_step_counts_as_its_loop_does():
-    shapes = [(3, 4, 5), (6, 3, 5, 5), (5, 5)]
+    shapes = [(3, 4, 13), (6, 3, 13, 13), (13, 13)]  # A backward repeats products of fewer terms.
     init, xs, weight = (torch.randn(shape, requires_grad=True) for shape in shapes)
 
     def step(h, x):

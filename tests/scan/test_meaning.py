@@ -1,6 +1,7 @@
 """Ordinary steps that are easy to fuse wrongly. Each gives its plain loop's result, fused or not."""
 
 import bisect
+import itertools
 import random
 import types
 
@@ -310,11 +311,12 @@ def test_a_write_through_a_view_that_its_op_does_not_declare(view):
 
 # It must outlive the test. Once an operator is removed, torch 2.10 can no longer import its compiler.
 LIBRARY = torch.library.Library("meaning", "FRAGMENT")
+NUMBERS = itertools.count()
 
 
 @pytest.mark.parametrize("lengths", [None, [3, 3]])
 def test_an_operator_that_is_written_in_python_runs_once_a_step(lengths):
-    calls, name = [], LIBRARY.define(f"counted_{lengths is None}(Tensor x) -> Tensor")
+    calls, name = [], LIBRARY.define(f"counted_{next(NUMBERS)}(Tensor x) -> Tensor")
     LIBRARY.impl(name, lambda x: calls.append(0) or x * len(calls), "CompositeImplicitAutograd")
     operator = getattr(torch.ops.meaning, name)
     with falling_back("the operator meaning"):

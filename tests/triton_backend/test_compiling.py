@@ -243,7 +243,7 @@ def test_graphs_of_a_stream_share_a_pool_that_goes_with_the_last_of_them(monkeyp
     cuda, worked_on = mock.MagicMock(), []
     cuda.CUDAGraph.side_effect = graphs = [mock.Mock() for _ in range(4)]
     cuda.current_stream.side_effect = [first := mock.Mock(), first, mock.Mock(), first]
-    cuda.Stream.side_effect = sides = [mock.Mock() for _ in range(3)]
+    cuda.ExternalStream.side_effect = sides = [mock.Mock() for _ in range(2)]
     gpu = Gpu(80, 0)
 
     def work():
@@ -251,11 +251,12 @@ def test_graphs_of_a_stream_share_a_pool_that_goes_with_the_last_of_them(monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "cuda", cuda)
+        patch.setattr("ctypes.CDLL", lambda _: mock.Mock(cuStreamCreate=lambda *_: 0))
         replays = [gpu.record(work) for _ in range(3)]
         del replays[:2]
         gpu.record(work)
     pools = [graph.capture_begin.call_args.args[0] for graph in graphs]
     assert pools == [None, graphs[0].pool(), None, None]
-    assert [call.args[0] for call in cuda.stream.call_args_list] == [sides[0], *sides]
+    assert [call.args[0] for call in cuda.stream.call_args_list] == [sides[0], *sides, sides[0]]
     # Each trial run comes before the stream that records is entered.
     assert worked_on == [0, 1, 1, 2, 2, 3, 3, 4]

@@ -99,7 +99,7 @@ def test_recorded_windows_are_reused_with_new_weights_and_lengths(reverse, small
 def test_coupled_affine_carries_run_in_chunks(reverse, short_chunks, without_repair, launches):
     live = torch.rand(11, 2) < 0.8
     assert_matches_loop(scalar(), "triton", torch.float64, steps=11, batch=2, reverse=reverse, live=live)
-    assert launches.count(3) == 2 * 4  # A summary and the real body, for each of four scans.
+    assert launches.count(3) == 2 * 7  # A summary and the real body, for each scan. Derivatives have two.
 
 
 @pytest.mark.parametrize("reverse", [False, True])

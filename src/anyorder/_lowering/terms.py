@@ -165,7 +165,11 @@ class Terms:
             name: mapped(value, Ref, lambda ref: self._read(tensors[ref.number]))
             for name, value in given.items()
         }
-        if self._name.strip("_") in _COMPARISONS and op.overloadpacket.__name__ in _COMPARISONS:
+        if (
+            self._name.strip("_") in _COMPARISONS
+            and op is not None
+            and op.overloadpacket.__name__ in _COMPARISONS
+        ):
             # One that is part of another op links its derivatives to its operands. The user's own does not.
             arguments = {name: self._without_history(value) for name, value in arguments.items()}
         if op is _torch.ASSERT:

@@ -121,7 +121,7 @@ class Follower(TorchFunctionMode):
                 if id(operand) in self._known:
                     found[terms[slot]] = self._known[id(operand)][1]
             terms.replay(Entry(decomposed, tuple(range(len(operands)))))
-            slots = [len(operands) + at for at in range(len(decomposed.returned))] or [0]
+            slots = [len(operands) + at for at in range(len(decomposed.returned))] or [0][: len(operands)]
             results = [terms[slot] for slot in slots]
             for application in terms.applications:
                 found.follow(application)
