@@ -54,7 +54,8 @@ def with_zoneout(advance: Advance, rates: Sequence[float], training: bool) -> Ad
                 continue
             # Members of one shape share a draw, so that a unit is kept whole, as sLSTM's c, n and m must be.
             if draw is None or draw.shape != new[i].shape:
-                draw = torch.rand_like(new[i], dtype=None if new[i].is_floating_point() else new[0].dtype)
+                like = new[i].contiguous()  # So that the draws do not depend on a cell's strides.
+                draw = torch.rand_like(like, dtype=None if like.is_floating_point() else new[0].dtype)
             new[i] = torch.where(draw < rate, state[i], new[i])
         return tuple(new)
 
