@@ -345,6 +345,25 @@ def one_of_the_lists_is_kept(x, w):
     return grad(out["y"], items[5])
 
 
+@either
+def only_the_last_items_are_used(x, w):
+    biases, before = [x_t.detach().requires_grad_() for x_t in x], x[0]
+    for t in range(T):
+        y = torch.tanh(before @ w + x[t])
+        before = biases[t]
+    return [each is None for each in grad(y, biases)]
+
+
+@either
+def changes_a_state_with_gradients_off(x, w):
+    total, drift = x[0].clone(), x[1].clone()
+    for x_t in x:
+        total += 2 * drift
+        with torch.no_grad():
+            drift += x_t
+    return grad(total, drift)
+
+
 def name_of(program):
     return program.__name__
 

@@ -195,7 +195,7 @@ class Deferred:
                 piece = part.whole().movedim(0, axis) if axis else part.whole()
                 pieces.append(piece if is_stack else piece.flatten(axis, axis + 1))
             elif all(type(item) in (Tensor, torch.nn.Parameter) for item in part):
-                if is_stack and any(item.shape != shape for item in part):
+                if any(item.shape != shape if is_stack else item.ndim != len(shape) for item in part):
                     return None
                 pieces += [item.unsqueeze(axis) for item in part] if is_stack else part
             else:

@@ -318,6 +318,8 @@ class Routing:
                     raise Unfusable("takes a gradient by an item of a list", "take it by all items at once")
                 if len(self._endings) > 1:
                     raise unlike("may use an item of a list")
+                if not self._sharing.is_always_used(each.proxy.slot, list(self._outputs)):
+                    raise Unfusable("may give some items of a list no gradient", "stack the list first")
                 # The last items may reach no result, and then have no gradient.
                 plan.tail = max(plan.tail, len(self._settling.in_state))
 

@@ -20,7 +20,8 @@ from anyorder._loops.tables import TensorTable
 from anyorder._loops.values import Branch, leaves_of
 from anyorder._loops.verdicts import KEEP_A_CLONE, WITHOUT_CHANGE, is_looked_at
 from anyorder._lowering.refusal import Unfusable
-from anyorder._lowering.sources import links
+from anyorder._lowering.sources import leaves_behind, links
+from anyorder._lowering.tape import Effect, Entry
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
 
@@ -87,6 +88,14 @@ class Sharing:
         ]
         if any(self._root(x) in kept for x in owns):
             raise Unfusable("keeps a view of a tensor that it changes in place", KEEP_A_CLONE)
+        recorder = self._recorder
+        if recorder.has_gradients and any(
+            recorder.start_of(x).requires_grad for x in recorder.in_place.values()
+        ):
+            calls = [entry.call for entry in recorder.tape if isinstance(entry, Entry)]
+            if any(x.effect is Effect.WRITE and x.is_detached for call in calls for x in call.instructions):
+                # It would keep its node in the graph, and a launch gives it a new one.
+                raise Unfusable("changes a tensor with a history while gradients are off", WITHOUT_CHANGE)
         shared = self._outside() | {self._root(carry.proxy) for carry in self._nexts}
         for carry in self._settling.used_up:
             if any(kept[self._root(x)] > 1 or self._root(x) in shared for x in carry.nexts):
@@ -127,6 +136,18 @@ class Sharing:
                     raise is_looked_at()
                 found.append(output.tensor)
         return found
+
+    def is_always_used(self, slot: int, outputs: Sequence[int]) -> bool:
+        """Whether a result that has a gradient by this input at one step has one at the earlier steps too."""
+        carries = [carry.proxy.slot for carry in self._nexts]
+        behind = leaves_behind(self._recorder.tape, [*self._nexts.values(), *outputs])
+        feeds = {
+            x: {carry for carry, read in zip(carries, behind, strict=False) if x in read}
+            for x in (slot, *carries)
+        }
+        if not feeds[slot]:
+            return any(slot in read for read in behind)
+        return any(carry in feeds[carry] for carry in _reached(feeds[slot], feeds))
 
     def _behind(self, slots: Iterable[int]) -> frozenset[int]:
         """The leaves to which autograd would link these, within one step."""
