@@ -24,6 +24,7 @@ from anyorder._lowering.sources import leaves_behind, links
 from anyorder._lowering.tape import Effect, Entry
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
+from anyorder._transforms.analysis import closure
 
 
 class Sharing:
@@ -182,7 +183,4 @@ def _branches(templates: Iterable[Any]) -> Iterable[Branch]:
 
 
 def _reached(roots: Iterable[int], edges: dict[int, set[int]]) -> set[int]:
-    found = set(roots)
-    while more := set().union(*[edges.get(root, ()) for root in found]) - found:
-        found |= more
-    return found
+    return closure(roots, lambda root: edges.get(root, ()))
