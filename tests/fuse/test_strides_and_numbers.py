@@ -86,7 +86,8 @@ def test_lifted_exponent_of_zero():
             h = h + h.relu() ** k
         return h
 
-    same(program, inputs(3, 4), 2, 3, 4, 0)
+    with anyorder.backend("eager"):  # So that it cannot pass by running as written.
+        same(program, inputs(3, 4), 2, 3, 4, 0)
 
 
 def test_index_as_exponent():
@@ -96,7 +97,8 @@ def test_index_as_exponent():
             total = total + c * x[1].tanh().relu() ** (t % 3)
         return total
 
-    same(polynomial, inputs(3, 4))
+    with anyorder.backend("eager"):
+        same(polynomial, inputs(3, 4))
 
 
 def test_identity_of_the_index():
