@@ -345,13 +345,64 @@ def one_of_the_lists_is_kept(x, w):
     return grad(out["y"], items[5])
 
 
-@either
+@fused
 def only_the_last_items_are_used(x, w):
     biases, before = [x_t.detach().requires_grad_() for x_t in x], x[0]
     for t in range(T):
         y = torch.tanh(before @ w + x[t])
         before = biases[t]
     return [each is None for each in grad(y, biases)]
+
+
+@fused
+def a_result_reads_only_the_last_items_beside_a_state(x, w):
+    biases, before, h, outputs = [x_t.detach().requires_grad_() for x_t in x], x[0], x[1], []
+    for t in range(T):
+        y = torch.tanh(before @ w)
+        before, h = biases[t] * 2, torch.tanh(h + biases[t])
+        outputs.append(y)
+    stacked = torch.stack(outputs)
+    return [[each is None for each in grad(z, biases)] for z in (y, h, stacked, outputs[-2])]
+
+
+@either
+def a_result_reads_every_other_item(x, w):
+    biases, a, b = [x_t.detach().requires_grad_() for x_t in x], x[0], x[1]
+    for t in range(T):
+        a, b = torch.tanh(b @ w + biases[t]), a * 2
+    return [each is None for each in grad(a, biases)]
+
+
+@fused
+def overwrites_what_an_item_gave(x, w):
+    biases, h = [x_t.detach().requires_grad_() for x_t in x], x[0]
+    for t in range(T):
+        h = torch.tanh(h + (biases[t] * 2).zero_() + (biases[t] @ w).copy_(x[t]))
+    return grad(h, biases)
+
+
+@either
+def counts_nonzero_elements_by_a_norm(x, w):
+    h = x[0]
+    for x_t in x:
+        h = torch.tanh(h + 0.1 * torch.linalg.vector_norm(x_t @ w, 0))
+    return grad(h, w)
+
+
+@either
+def solves_with_a_factor_that_is_not_triangular(x, w):
+    h, factor = x[0], w + 5 * torch.eye(4)
+    for x_t in x:
+        h = torch.cholesky_solve((h + x_t).T, factor).T
+    return grad(h, w)
+
+
+@fused
+def makes_a_complex_number_of_size_zero(x, w):
+    h = x[0]
+    for x_t in x:
+        h = torch.polar(x_t - x_t.detach(), h).real + torch.polar(h, x_t).imag
+    return grad(h, x)
 
 
 @either

@@ -119,8 +119,8 @@ class Routing:
         plan.stores, plan.changes, plan.lists = stores, changes, lists
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
-        self._note_inputs(plan, autograd)
         self._note_ends(plan)
+        self._note_inputs(plan, autograd)
         return plan
 
     # Results.
@@ -303,6 +303,7 @@ class Routing:
             if self._comes_round(table.source if isinstance(table, TensorTable) else table):
                 outputs = [x.tensor for item in items.values() for x in leaves_of(item) if type(x) is Output]
                 plan.copied_bytes += sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs)
+        spread = 0
         for each in recorder.arguments:
             source = each.operand[0] if isinstance(each.operand, Steps) else None
             if isinstance(source, Members) or (
@@ -318,10 +319,9 @@ class Routing:
                     raise Unfusable("takes a gradient by an item of a list", "take it by all items at once")
                 if len(self._endings) > 1:
                     raise unlike("may use an item of a list")
-                if not self._sharing.is_always_used(each.proxy.slot, list(self._outputs)):
-                    raise Unfusable("may give some items of a list no gradient", "stack the list first")
-                # The last items may reach no result, and then have no gradient.
-                plan.tail = max(plan.tail, len(self._settling.in_state))
+                spread = max(spread, self._sharing.steps_to_spread(each.proxy.slot))
+        # A launch gives a gradient to all its items or to none, so results must not tell them apart.
+        plan.tail += spread
 
     # The steps that run as written.
 

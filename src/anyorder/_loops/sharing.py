@@ -138,17 +138,16 @@ class Sharing:
                 found.append(output.tensor)
         return found
 
-    def is_always_used(self, slot: int, outputs: Sequence[int]) -> bool:
-        """Whether a result that has a gradient by this input at one step has one at the earlier steps too."""
+    def steps_to_spread(self, slot: int) -> int:
+        """After so many more steps, one step's input is behind the same carries as every earlier one's."""
         carries = [carry.proxy.slot for carry in self._nexts]
-        behind = leaves_behind(self._recorder.tape, [*self._nexts.values(), *outputs])
-        feeds = {
-            x: {carry for carry, read in zip(carries, behind, strict=False) if x in read}
-            for x in (slot, *carries)
-        }
-        if not feeds[slot]:
-            return any(slot in read for read in behind)
-        return any(carry in feeds[carry] for carry in _reached(feeds[slot], feeds))
+        behind = leaves_behind(self._recorder.tape, [*self._nexts.values()])
+        seen = [{slot}]
+        while seen[-1] not in seen[:-1]:
+            seen.append({carry for carry, read in zip(carries, behind, strict=True) if read & seen[-1]})
+        if seen[-1] != seen[-2]:
+            raise Unfusable("may give some items of a list no gradient", "stack the list first")
+        return len(seen) - 3
 
     def _behind(self, slots: Iterable[int]) -> frozenset[int]:
         """The leaves to which autograd would link these, within one step."""

@@ -57,6 +57,7 @@ _LOOSE_VIEWS = {
     *("real", "imag", "conj", "_conj", "view_as_real", "view_as_complex"),
 }
 _CHANGE_ONLY_FLAGS = {"detach_": aten.detach.default, "requires_grad_": aten.alias.default}
+_REPLACE_VALUES = {"zero_", "fill_", "copy_"}
 # These refuse the mix of dtypes that autocast makes, which a body, computing in float32, does not even see.
 _UNPROMOTED = (aten.lerp.Tensor, aten.lerp.Scalar)
 _MOST_REAL_ELEMENTS = 1 << 26  # Of a call's tensors, broadcast together.
@@ -370,6 +371,10 @@ class _Tracer(_torch.QuickDispatchMode):
             if value.shape != target.shape or not may_hold or (name == "abs_" and target.is_complex()):
                 raise RuntimeError("the result does not fit the tensor that is changed in place")
             value = value.to(target.dtype)
+            is_whole = target.numel() == self._tensors[self._root(self._ref(target)).number].numel()
+            is_replaced = name in _REPLACE_VALUES or _out_of_place(op) in FILLS
+            if is_replaced and is_whole and target.is_floating_point():
+                value = value - target.sign().abs() * 0  # Autograd keeps the link, and passes zeros along it.
         return self._write(target, value)
 
     def _into(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], outs: list[str]) -> Tensor:

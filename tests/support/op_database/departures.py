@@ -30,10 +30,6 @@ _UNSPECIFIED = [
     ("^int$", "not finite"),
     # At zero times the logarithm of a negative number, its two mixed derivatives differ from each other.
     ("xlog(1p)?y", "(kinks|large).*order 2"),
-    # The matrix is then not triangular, as the formulas of its derivatives assume.
-    ("^cholesky_(solve|inverse)", "kinks|zeros|large"),
-    # The formula of its derivative assumes a length above zero.
-    ("^polar", "kinks|zeros|large"),
     # Scores of 1e9 leave the derivatives of a softmax few digits.
     ("linear_cross_entropy", "large"),
     ("scaled_dot_product_attention", "large.*order [12]"),

@@ -44,8 +44,6 @@ Results may differ from PyTorch's in these ways:
 - Attention is compared with PyTorch's `MATH` backend. At scores near 1e9, its derivatives round otherwise.
 - Of several NaNs in a window, max pooling may name another.
 - At zero times the logarithm of a negative number, every derivative of `xlogy` and `xlog1py` is zero.
-- `cholesky_solve` and `cholesky_inverse` differentiate only through the triangle that they read.
-- `polar` has its true derivative at a length of zero or less, where PyTorch's formula does not hold.
 - No NaN counts as negative in `signbit` and `copysign`.
 """
 

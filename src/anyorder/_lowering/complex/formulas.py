@@ -14,7 +14,7 @@ from anyorder._lowering.axes import broadcasting
 from anyorder._lowering.complex import pairs
 from anyorder._lowering.complex.pairs import Pair
 from anyorder._lowering.complex.parts import JOIN, ON_EACH_PART
-from anyorder._lowering.operators import PART
+from anyorder._lowering.operators import PART, with_history
 from anyorder._lowering.refusal import OUTSIDE_THE_STEP, Unfusable
 from anyorder._lowering.rows import Site
 from anyorder._lowering.table import DECOMPOSITIONS, RULES, entry_for, rule
@@ -126,7 +126,8 @@ for _names, _on_pairs in {
     "imag": lambda z: z.imag.clone(),
     "view_as_real": lambda z: torch.stack([z.real, z.imag], -1),
     "view_as_complex": lambda x: Pair(*x.real.unbind(-1)),
-    "polar": lambda size, phase: pairs.polar(size.real, phase.real),
+    # PyTorch's derivative is by the result's magnitude, and so is zero at a size of zero.
+    "polar": lambda size, phase: pairs.polar(with_history(size.real, size.real.abs()), phase.real),
     "abs": pairs.magnitude,
     "sgn": pairs.direction,
     "rsqrt": lambda z: pairs.one_like(z) / pairs.sqrt(z),

@@ -91,11 +91,9 @@ def cholesky_ex(matrix: Tensor, upper: bool = False, check_errors: bool = False)
 def cholesky_solve(target: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     _check_matrices(factor, target)
     factor = factor.mT if upper else factor
-    # PyTorch reads one triangle, yet gives the other the gradient that it would have if it were read.
-    lower = factor.where(
-        _gaps(factor) >= 0, torch.ops.anyorder.with_history(torch.zeros_like(factor), factor)
-    )
-    return solve_system(lower.mT, solve_system(lower, target, Form.LOWER), Form.UPPER)
+    # PyTorch's value reads one triangle, and its derivatives read both.
+    require((_gaps(factor) >= 0) | (factor == 0), "a Cholesky factor is not triangular")
+    return solve_system(factor.mT, solve_system(factor, target, Form.LOWER), Form.UPPER)
 
 
 @decomposition("cholesky_inverse.default")

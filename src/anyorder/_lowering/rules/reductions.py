@@ -7,7 +7,7 @@ from anyorder._ir.graph import Value
 from anyorder._ir.ops import DType, Op
 from anyorder._lowering.axes import along, axes_named
 from anyorder._lowering.rows import Site
-from anyorder._lowering.rules.elementwise import as_numbers, flat_in
+from anyorder._lowering.rules.elementwise import as_numbers
 from anyorder._lowering.table import rule
 
 Dims = int | Sequence[int] | None
@@ -112,8 +112,8 @@ def vector_norm(site: Site, x: Value, ord: float, dim: Dims) -> Value:
     axes, x = axes_named(dim, len(x.shape)), site.value_of(x)
     if abs(ord) == math.inf:
         return abs(x).max(axes) if ord > 0 else _least(abs(x), axes)
-    if ord in (0, 1):
-        return (abs(x) if ord else flat_in(x, x.differs(0).cast(x.dtype))).sum(axes)
+    if ord == 1:
+        return abs(x).sum(axes)
     if ord < 1:
         raise site.refuse(f"with order {ord}")
     return _root((x if ord == 2 else abs(x)).power(ord).sum(axes), ord)

@@ -149,7 +149,8 @@ class _CallerWriter:
             yield f"with set_checkpoint_early_stop({stops}):"
             yield "    result = checkpoint(call, x, h, use_reentrant=False)"
         elif way == "reentrant" and self._can_rerun:
-            yield "result = checkpoint(lambda *args: tuple(tensors(call(*args))), x, h, use_reentrant=True)"
+            yield "flat = lambda *args: without_parameters(call(*args))"
+            yield "result = checkpoint(flat, x, h, use_reentrant=True)"
         else:
             way = "plain"
             yield "result = call(x, h)"

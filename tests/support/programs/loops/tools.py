@@ -23,6 +23,11 @@ def tensors(value):
     return [part for _, part in parts(value) if isinstance(part, torch.Tensor)]
 
 
+def without_parameters(value):
+    """A reentrant checkpoint that returns a parameter can make PyTorch's backward endless."""
+    return tuple(x.clone() if isinstance(x, torch.nn.Parameter) else x for x in tensors(value))
+
+
 def needing(value):
     return [x for x in tensors(value) if x.requires_grad]
 
