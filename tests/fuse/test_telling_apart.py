@@ -405,6 +405,16 @@ def makes_a_complex_number_of_size_zero(x, w):
     return grad(h, x)
 
 
+@fused
+def asks_about_a_state_that_it_changes_in_place(x, w):
+    total, h = x[0].detach().clone(), x[1]
+    for t in range(T):
+        total += x[t].detach()
+        if total.is_floating_point() and not total.is_cuda:
+            h = torch.tanh(h @ w + total * t / total.element_size())
+    return h
+
+
 @either
 def changes_a_state_with_gradients_off(x, w):
     total, drift = x[0].clone(), x[1].clone()

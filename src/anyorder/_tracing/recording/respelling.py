@@ -178,9 +178,16 @@ RESPELLINGS: dict[Any, Callable[..., Any]] = {
 ANSWERS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(Tensor, name).__get__: getattr(Proxy, name).fget
-        for name in ("shape", "ndim", "dtype", "device")
+        for name in ("shape", "ndim", "dtype", "itemsize", "device", "is_cpu", "is_cuda", "is_meta", "is_mps")
     },
-    **{getattr(Tensor, name): getattr(Proxy, name) for name in ("size", "dim", "numel", "__len__")},
-    **{getattr(torch, name): getattr(Proxy, name) for name in ("numel", "is_floating_point", "is_complex")},
+    **{
+        getattr(Tensor, name): getattr(Proxy, name)
+        for name in ("size", "dim", "__len__", "element_size", "get_device")
+    },
+    **{
+        getattr(owner, name): getattr(Proxy, name)
+        for owner in (torch, Tensor)
+        for name in ("numel", "is_floating_point", "is_complex")
+    },
     torch.result_type: lambda *args: torch.result_type(*map(_shaped_like, args)),
 }
