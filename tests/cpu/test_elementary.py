@@ -173,6 +173,13 @@ def test_error_is_within_the_stated_bound(op, dtype, bits):
     assert_within_bound(op, dtype, run(op, truth(op, dtype)[0], bits))
 
 
+@every_target
+def test_tanh_has_the_last_bit_that_its_slope_needs_near_one(bits):
+    x = np.linspace(2, 10, 20_000, dtype=np.float32)
+    errors = np.abs(run(Op.TANH, [x], bits) - np.tanh(x.astype(np.float64)))
+    assert errors.max() <= 0.6 * np.spacing(np.float32(0.9))
+
+
 @pytest.mark.skipif(not narrowed(128).is_x86, reason="sets an x86 control register")
 @every_target
 @every_dtype

@@ -73,8 +73,11 @@ def tanh(target: Target, x: Register) -> Register:
     n, biased = nearest_whole(size, 2 / _LN2, format_of(x).bias - 1)
     h = n.multiply_add(-_LN2 / 2, size)  # One piece of ln(2) will do: tanh flattens as the error grows.
     c = polynomial(h * h, (1, *COTH[x.type.bits]))
-    w = (power_of_two(biased) - 0.5) * (c + h)  # Rounded before the sums, so that they tie when it is large.
-    return ((w + h) / (w + c)).intrinsic("copysign", x)
+    w = (power_of_two(biased) - 0.5) * (c + h)
+    # The slope, 1 − tanh², needs the last bit of a result near 1, so there the quotient is its distance.
+    is_far = n > 2
+    quotient = (is_far.select(-c, w) + h) / (w + c)
+    return is_far.select(quotient + 1, quotient).intrinsic("copysign", x)
 
 
 def erf(target: Target, x: Register) -> Register:
