@@ -85,6 +85,27 @@ def test_a_corrected_op_may_be_checkpointed(is_within_the_step):
     torch.testing.assert_close(actual, slope, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("first", [None, 0.5], ids=["from None", "from a tensor"])
+@pytest.mark.parametrize("name", ["F.layer_norm", "F.batch_norm", "weight_norm"])
+def test_the_steps_that_a_fused_loop_runs_as_written_are_corrected(name, first):
+    start, direction = torch.randn(2, 8, 3, 3, dtype=torch.float64, generator=torch.manual_seed(0))
+
+    @anyorder.fuse
+    def total(t):
+        xs = start + t * direction
+        h, weight = None if first is None else xs[0] * first, xs[1]
+        for x in xs:
+            x = x if h is None else x + 0.3 * h
+            h = (x @ OPS[name](weight) if name == "weight_norm" else OPS[name](x)).tanh()
+        return h.flatten() @ torch.arange(9, dtype=h.dtype).cos()
+
+    zero, second = torch.zeros((), dtype=torch.float64), reverse(reverse(total))
+    with anyorder.backend("eager"):
+        actual, slope = reverse(second)(zero), (second(zero + 1e-6) - second(zero - 1e-6)) / 2e-6
+    torch.testing.assert_close(actual, slope, rtol=1e-5, atol=1e-6)
+    assert "NativeLayerNorm" in torch.layer_norm(start.requires_grad_(), (3,)).grad_fn.name()
+
+
 @pytest.mark.parametrize("modes", [[reverse] * 3, [forward] * 2], ids=["reverse", "forward"])
 @pytest.mark.parametrize("name", OPS)
 def test_higher_derivatives_match_finite_differences(name, modes):

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, MappingView
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
@@ -25,6 +26,7 @@ from anyorder._loops.values import is_plain_tuple
 from anyorder._loops.verdicts import Leaves, MayRaise, NotOverTime, Refusal, TooSmall, Unsteady
 from anyorder._loops.watching import FEW_STEPS, is_unrolled
 from anyorder._lowering.refusal import Unfusable
+from anyorder._tracing.corrections import correcting, may_be_differentiated
 from anyorder._tracing.purity.decoding import UNKNOWN_PYTHON
 from anyorder._tracing.purity.errors import with_article
 
@@ -196,7 +198,8 @@ def _steps(site: Site, items: Items, scope: FunctionType, legs: list[Leg]) -> It
                 if _is_hopeless(refusals):
                     break
             legs.append(leg)
-            with _Within(len(items)):
+            is_settling = leg.refusal is not None and leg.refusal.kind is Unsteady and not site.failures
+            with _Within(len(items)), _like_a_kernel(launched > 0 or leg.refusal is None or is_settling):
                 yield from items.take(done + leg.launched, done := done + leg.launched + leg.as_written)
         else:
             refusals = [] if launched or not refusals or refusals[-1].kind is Unsteady else refusals
@@ -211,6 +214,11 @@ def _steps(site: Site, items: Items, scope: FunctionType, legs: list[Leg]) -> It
                     min(4**site.failures // 16, _LONGEST_REST) if site.failures < 16 else _LONGEST_REST
                 )
                 site.rested = len(items), torch.is_grad_enabled()
+
+
+def _like_a_kernel(is_fused: bool) -> AbstractContextManager[None]:
+    """Where PyTorch's higher derivatives are wrong, one step as written would spoil the kernel's."""
+    return correcting() if is_fused and may_be_differentiated() else nullcontext()
 
 
 def _is_hopeless(refusals: list[Refusal]) -> bool:
@@ -230,7 +238,7 @@ def _rest_as_written(
 ) -> Iterator[Any]:
     rest, refusal = items.after(done), refusals[-1] if refusals else None
     if refusal is None or len(items) - done <= launched // 4:
-        with _Within(len(items) if launched else None):
+        with _Within(len(items) if launched else None), _like_a_kernel(launched > 0):
             yield from rest
         return
     most = FEW_STEPS if items.is_listed else _MOST_FIRST_STEPS
