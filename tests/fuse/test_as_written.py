@@ -117,7 +117,7 @@ def draws_on_one_side(x, h):
     return h
 
 
-@refused("at whose single items other code can look")
+@refused("whose items other code can reach")
 def drops_outputs_by_a_variable(x, h):
     ys, skipped = [], 3
     for t in range(T):  # Here.
@@ -134,7 +134,7 @@ def advances_an_iterator(x, h):
     return h
 
 
-@refused("at whose single items other code can look")
+@refused("whose items other code can reach")
 def asks_for_gradients_at_its_states(x, h):
     states = []
     for t in range(T):  # Here.

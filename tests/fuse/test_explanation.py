@@ -81,4 +81,6 @@ def test_the_eager_backend_is_not_called_compiled():
 
 
 def test_an_account_of_nothing():
-    assert str(anyorder.explain(torch.ones, 1)) == "No loop was found, and no kernel was called."
+    text = str(anyorder.explain(torch.ones, 1))
+    assert text.startswith("No loop was found, and no kernel was called.")
+    assert "anyorder.fuse" in text

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import anyorder
 
 T, B, H = 40, 3, 4
-LOOKED_AT = "at whose single items other code can look"
+LOOKED_AT = "whose items other code can reach"
 
 
 def data(requires_grad=True):

@@ -508,7 +508,7 @@ def hidden_from_the_compiler(x, h, w):
 def test_it_is_fused_and_equal(function):
     if function in GIVING_SINGLE_OUTPUTS:
         compare(function, *inputs())
-        with pytest.raises(RuntimeError, match="at whose single items other code can look"):
+        with pytest.raises(RuntimeError, match="whose items other code can reach"):
             assert_fused(function, *inputs())
     else:
         assert_fused(function, *inputs(), calls=2)

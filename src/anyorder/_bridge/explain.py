@@ -18,6 +18,11 @@ _RAN_ON = {
     "eager": "Not compiled, but run on the eager backend",
 }
 
+_NOTHING = (
+    "No loop was found, and no kernel was called. Only code under anyorder.fuse is searched for loops, and "
+    "torch.nn's recurrent layers need anyorder.convert."
+)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -89,7 +94,7 @@ class Explanation(Generic[T]):
             for number, (call, times) in enumerate(Counter(map(str, calls)).items(), 1)
         ]
         lines += _section(f"{len(calls):,} kernel call{'s' * (len(calls) != 1)}:", details)
-        return "\n".join(lines) or "No loop was found, and no kernel was called."
+        return "\n".join(lines) or _NOTHING
 
 
 def _section(heading: str, lines: Sequence[str]) -> list[str]:

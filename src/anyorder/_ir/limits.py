@@ -16,7 +16,7 @@ LARGEST_FACTORED_MATRIX = 48
 # A custom backward may call a function that has a custom backward, to this depth.
 MOST_NESTED_BACKWARDS = 16
 
-# Each order multiplies the size of a body by about 2.6, so past this order, one that is already large is
+# Each order multiplies the size of a body by two or more, so past this order, one that is already large is
 # differentiated no further.
 LAST_UNLIMITED_ORDER = 4
 MOST_DERIVED_OPS = 10_000

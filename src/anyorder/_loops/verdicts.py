@@ -84,7 +84,7 @@ def _for_a_loop(remedy: str | None) -> str:
 
 def is_looked_at() -> Unfusable:
     return Unfusable(
-        "keeps tensors that need a gradient in a list at whose single items other code can look",
+        "keeps tensors that need a gradient in a list whose items other code can reach",
         "keep the list in a local variable, and stack it before it is sliced, returned or passed on",
     )
 

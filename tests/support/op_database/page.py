@@ -32,17 +32,17 @@ Values, dtypes, errors, and derivatives to second order are compared with those 
 | fused calls compared | {calls:,} |
 | wrong | {wrong} |
 
-Ops that draw random numbers have no one right result, so they are tested by their laws, and not here.
+Ops that draw random numbers have no one right result, so other tests check their distributions.
 Results may differ from PyTorch's in these ways:
 
 - Where PyTorch's value or derivative is not finite, the derivatives that follow from it may be other ones.
-- `topk` and `kthvalue` order equal elements as a stable sort does. PyTorch leaves that order open.
+- `sort`, `argsort`, `topk` and `kthvalue` keep equal elements in their order. PyTorch leaves that open.
 - `var_mean`, `std_mean`, layer and group norm, `interpolate`, `polygamma`, transposed convolution and
-  attention may treat an infinity otherwise, giving NaN or not. As an integer, it may become another number.
+  attention may treat an infinity otherwise, giving NaN or not. C leaves open which integer it is cast to.
 - In a matrix product or convolution, a term that overflows beside an infinity may give NaN or not. In PyTorch
   that depends on the processor too.
 - Attention is compared with PyTorch's `MATH` backend. At scores near 1e9, its derivatives round otherwise.
-- Of several NaNs in a window, max pooling may name another.
+- Of several NaNs in a window, max pooling may give the index of another.
 - At zero times the logarithm of a negative number, every derivative of `xlogy` and `xlog1py` is zero.
 - No NaN counts as negative in `signbit` and `copysign`.
 """
