@@ -191,3 +191,54 @@ def test_twenty_source_lengths_share_four_kernels(monkeypatch):
             assert_close(fused(xs, source), decode(xs, source))
     assert len(scans) == 20
     assert len(set(scans)) <= 4
+
+
+@pytest.mark.parametrize(("size", "is_worth_it"), [(20, True), (200_000, False)])
+def test_a_few_changes_to_a_large_table_run_as_written(size, is_worth_it):
+    def learn(table, rows):
+        table = table.clone()
+        for each in rows:
+            table.index_add_(0, each, -0.01 * table[each].tanh())
+        return table
+
+    args = torch.randn(size, H), torch.randint(size, (T, B))
+    account = anyorder.explain(anyorder.fuse(learn), *args)
+    assert_close(account.result, learn(*args))
+    assert has_launched(account) == is_worth_it
+    assert is_worth_it or "would be slower" in account.loops[0].reason
+
+
+@pytest.mark.parametrize(("width", "is_merged"), [(4, True), (20_000, False)])
+def test_a_heavy_side_of_a_branch_is_not_computed_at_every_step(width, is_merged):
+    def act(x, up, down):
+        h = action = x[0]
+        for t in range(T):
+            if t % 25 == 0:
+                action = torch.tanh(h @ up) @ down
+            h = h + 0.01 * (action - h.sin() + x[t])
+        return h
+
+    args = torch.randn(T, 32, H), torch.randn(H, width), torch.randn(width, H) / width
+    account = anyorder.explain(anyorder.fuse(act), *args)
+    assert_close(account.result, act(*args))
+    longest = max(int(launch.description.split()[0]) for launch in account.launches)
+    assert (longest > 25) == is_merged
+
+
+def test_a_warm_sampler_that_branches_draws_its_numbers_about_once():
+    @anyorder.fuse
+    def sample(x):
+        for _ in range(1000):
+            y = x + torch.randn_like(x)
+            if torch.rand(()) < 0.5:
+                x = 0.9 * y
+        return x, torch.rand(())
+
+    def from_a_seed(function):
+        torch.manual_seed(0)
+        return function(torch.zeros(H))
+
+    from_a_seed(sample)
+    with mock.patch.object(program, "draw_steps", wraps=noise.draw_steps) as draws:
+        assert_close(from_a_seed(sample), from_a_seed(sample.__wrapped__))
+    assert 990 <= sum(call.args[1] for call in draws.call_args_list) <= 1300

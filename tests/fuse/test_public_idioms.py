@@ -246,7 +246,7 @@ def maps_its_outputs_by_a_layer_with_a_hook(x, h):
 
 @pytest.mark.parametrize("function", LOOKED_AT, ids=lambda function: function.__name__)
 def test_outputs_that_other_code_gets_singly_are_the_loops_own(function):
-    assert "single items" in compare(function, *inputs(), order=0)[1][0]
+    assert "other code can reach" in compare(function, *inputs(), order=0)[1][0]
 
 
 def test_explain_lists_a_comprehension_over_steps_but_none_over_sizes():

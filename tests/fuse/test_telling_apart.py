@@ -415,6 +415,103 @@ def asks_about_a_state_that_it_changes_in_place(x, w):
     return h
 
 
+@fused
+def changes_a_state_in_place_and_sometimes_replaces_it(x, w):
+    start = v = x[0].clone()
+    for t, x_t in enumerate(x):
+        v += x_t
+        if t % 3 == 2:
+            v = (v * 2).sin()
+    return start, v, grad(start, x), grad(v, x)
+
+
+@either
+def rolls_back_a_change_in_place(x, w):
+    start = v = x[0].clone()
+    for x_t in x:
+        old = v.clone()
+        v += x_t
+        if x_t[0, 0] > 0.5:
+            v = old
+    return start, v, grad(start, x)
+
+
+@either
+def sometimes_swaps_what_it_changes_in_place(x, w):
+    starts = a, b = x[0].clone(), x[1].clone()
+    for t, x_t in enumerate(x):
+        a += x_t
+        if t % 3 == 2:
+            a, b = b, a
+    return starts, a, b
+
+
+@fused
+def moves_a_state_that_it_changes_to_where_it_is(x, w):
+    start = v = x[0].clone()
+    for x_t in x:
+        v += x_t
+        v = v.to(x_t.device, x_t.dtype)
+    return start, v is start
+
+
+@either
+def replaces_a_state_that_it_changes_by_a_view(x, w):
+    start = v = x[0].clone()
+    for x_t in x:
+        v += x_t
+        v = v.view(3, 4)
+    return start, v
+
+
+@either
+def changes_a_dict_and_sometimes_copies_it(x, w):
+    start = state = {"h": x[0]}
+    for t, x_t in enumerate(x):
+        state["h"] = torch.tanh(state["h"] @ w + x_t)
+        if t % 4 == 3:
+            state = dict(state)
+    return start, state
+
+
+@fused
+def assigns_a_constant_to_itself(x, w):
+    h, mask, given = x[0], x[1].detach(), w
+    for x_t in x:
+        mask, w = mask.to(x_t.device), w.contiguous()
+        h = torch.tanh(h @ w + x_t * mask)
+    return h, w is given
+
+
+@fused
+def guards_an_index_that_would_raise(x, w):
+    h = x[0]
+    for token in torch.tensor([1, -100, 3, 0, -100, -100, 2] * 2):
+        h = torch.tanh(h + nn.functional.embedding(token, w)) if token >= 0 else h * 0.9
+    return h, grad(h, w)
+
+
+@either
+def raises_on_the_side_that_it_takes(x, w):
+    h, t = x[0], None
+    try:
+        for t, token in enumerate(torch.tensor([1, -100, 3, 0, -100, -100, 2, 1, -100, 9, 1, -100, 0, 2])):  # noqa: B007
+            h = torch.tanh(h + nn.functional.embedding(token, w)) if token >= 0 else h * 0.9
+    except IndexError:
+        return h, t
+
+
+@either
+def changes_what_unbind_gave(x, w):
+    steps, mean = x * 1, x[0].detach()
+    try:
+        for x_t in steps:
+            x_t -= mean
+            mean = 0.9 * mean + 0.1 * x_t
+    except RuntimeError:
+        return steps, mean
+
+
 @either
 def changes_a_state_with_gradients_off(x, w):
     total, drift = x[0].clone(), x[1].clone()

@@ -151,6 +151,21 @@ def test_the_even_and_the_odd_steps_go_backward_in_turn(direction, steps):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+def test_results_that_each_compute_the_same_thing_go_backward_in_turn(route):
+    def program(run):
+        w, xs, start = randn(H, H), randn(T, B, H), (randn(B, H), randn(B, H))
+
+        def step(sums, x):
+            return (sums[0] + torch.tanh(x @ w).sin(), sums[1] + torch.tanh(x @ w).cos()), None
+
+        for final in run(step, start, xs)[0]:
+            final.sum().backward()
+        return w.grad, xs.grad
+
+    assert_same(program, scan_by(route), raises=False)
+
+
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("order", list(itertools.product(range(3), repeat=2)), ids=str)
 def test_results_go_backward_in_turn_where_the_loops_can(order, route):
     def program(run):

@@ -84,6 +84,8 @@ class Scan:
     # Both decide only what is kept for a backward, and are no part of the text.
     borrowed: frozenset[int] = frozenset()
     copied: frozenset[int] = frozenset()
+    # Nor are these pairs of results, which share work here that the loop does once for each.
+    apart: frozenset[tuple[int, int]] = frozenset()
 
     def __hash__(self) -> int:
         return self._hash
@@ -107,7 +109,7 @@ class Scan:
         """For a scan that is launched in place of another. `places` pairs that one's inputs with its own."""
         borrowed = frozenset([own for source, own in places if source in original.borrowed])
         copied = frozenset([own for source, own in places if source in original.copied])
-        return replace(self, borrowed=borrowed, copied=copied)
+        return replace(self, borrowed=borrowed, copied=copied, apart=original.apart)
 
     def next_value(self, carry: int) -> int:
         """The node that the carry input takes at the next step."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Sequence
 from types import FunctionType, NoneType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from anyorder._bridge import explain
 from anyorder._bridge.checkpointing import outside_checkpoint
 from anyorder._bridge.choice import forced_backend
 from anyorder._bridge.faults import Fault, fault_in_words
+from anyorder._loops.aliases import overlap
 from anyorder._loops.formulas import NUMBERS
 from anyorder._loops.iterables import Items
 from anyorder._loops.linking import launch_linked
@@ -31,6 +33,7 @@ from anyorder._tracing.purity.classes import MISSING
 # A branch that changes within this many steps is better merged into the kernel than left at.
 _SHORT = 32
 _MOST_PATHS, _MOST_VARIANTS, _MOST_EXPECTED = 8, 4, 64
+_GLANCE = 128  # If some steps must first run as written, so many more show whether a launch will follow.
 # What a launch and a look ahead cost, in small calls of PyTorch.
 _LAUNCH_CALLS, _PROBE_CALLS = 60, 50
 
@@ -69,6 +72,7 @@ class Course:
         self._paths: tuple[Choices, ...] = ((),)
         self._requested: tuple[Choices, ...] = ((),)  # What the plan that was last found was asked for by.
         self._led = 0  # How many steps have just run as written, on the paths of the plan.
+        self._used_up: list[torch.Tensor] | None = None  # What those steps began with, and may change.
         self._opening: set[tuple[str, type]] = set()  # The class in each variable before the first step.
         self._unshared: set[int] = set()
         self._is_eager = forced_backend() is not None  # Then no loop is too small.
@@ -83,6 +87,7 @@ class Course:
 
     def _leg(self, done: int, like: Leg | None) -> Leg:
         led, self._led = self._led, 0
+        self._led_so_far = led if like is None else math.inf
         if done == 1 and self._opening:  # What the first step made tensors of is taken to be no state yet.
             self._site.placeholders |= {
                 (name, cls)
@@ -108,18 +113,19 @@ class Course:
         plan, stretch = found
         alike, count = len(stretch.taken), launchable(plan, stretch.taken)
         beyond = alike + (stretch.why is not None)
+        lead = 0 if like is not None and like.launched <= count else self._lead(plan, stretch, led)
         if like is not None and like.launched <= count:
             count = like.launched
-        elif not self._gains(plan, count - max(plan.lead - led, 0)):
+        elif not self._gains(plan, count - lead):
             is_cut = stretch.why is not None and alike < _SHORT
             refusal = self._blocked or Refusal.of([stretch.why.refusal() if is_cut else TooSmall()])  # type: ignore[union-attr]
             return Leg(0, max(beyond, 1), refusal)
-        elif plan.lead > led:
-            self._led = plan.lead
-            return Leg(0, plan.lead)
+        elif lead:
+            self._led = led + lead
+            return Leg(0, lead)
         if len(self._site.expected) > _MOST_EXPECTED:
             self._site.expected = {}
-        self._site.expected |= {positions.start: count, None: count}
+        self._site.expected |= {(self._requested, positions.start): count, (self._requested, None): count}
         self._site.account.note_launched(count * plan.calls)
         taken = stretch.taken[:count]
         carry_out(plan, stretch.call, self._results(plan, stretch, taken), taken)
@@ -128,6 +134,19 @@ class Course:
             return Leg(count, plan.tail, None, self._requested)
         self._led = 0 if beyond > alike else alike - count
         return Leg(count, beyond - count, None, self._requested)
+
+    def _lead(self, plan: Plan, stretch: Stretch, led: int) -> int:
+        """How many more steps must run as written before a launch."""
+        lead = max(plan.lead - led, 0)
+        if not plan.used_up:
+            self._used_up = None
+            return lead
+        starts = [stretch.call.values[at] for at, _ in plan.used_up]
+        if led and self._used_up is not None and not overlap(starts, self._used_up):
+            return lead
+        self._used_up, steps = starts, range(len(stretch.taken))
+        firsts = [next((t for t in steps if stretch.taken[t] in x), steps.stop) for _, x in plan.used_up]
+        return max(lead, max(firsts) + 1)
 
     def _contents(self, name: str) -> Any:
         return contents_of(self.variables[name]) if name in self.variables else MISSING
@@ -175,9 +194,13 @@ class Course:
             plan, values, is_new = self._recall(request, (key, variant))
             if isinstance(plan, Refusal):
                 return plan
-            known = self._site.expected
-            expected = known.get(request.positions.start) or known.get(None, 0)
-            stretch = stretch_of(plan, values, request.positions, expected)
+            if plan.waste is not None and not self._must_record:
+                return Refusal.of([plan.waste.refusal()], is_on_one_path=bool(plan.paths[0].tests))
+            known, positions = self._site.expected, request.positions
+            expected = known.get((request.paths, positions.start)) or known.get((request.paths, None), 0)
+            if plan.guards is not None and plan.lead > self._led_so_far:
+                positions = positions[: plan.lead + _GLANCE]
+            stretch = stretch_of(plan, values, positions, expected)
             if stretch.taken or stretch.turn is not None or is_new:
                 break
         assert isinstance(plan, Plan)
@@ -214,8 +237,9 @@ class Course:
 
     def _results(self, plan: Plan, stretch: Stretch, taken: Sequence[int]) -> list[torch.Tensor]:
         call = stretch.call
-        if stretch.probe is not None and stretch.probe[0] == len(taken) and not _has_gradients(plan, call):
-            return stretch.probe[1]
+        if stretch.probe is not None and stretch.probe.steps == len(taken) and not _has_gradients(plan, call):
+            stretch.probe.advance_generators()
+            return stretch.probe.results
         is_merged = len(plan.paths) > 1 and _has_gradients(plan, call)
         with contextlib.ExitStack() as undoing:
             if plan.program.draws:

@@ -37,7 +37,7 @@ def program_of(
             "a built-in step must take every tensor as an argument, since it is recorded only once"
         )
     program = assemble(
-        Trace(tuple(recorder.tape), _SOME_BATCH, *slots), looping._replace(static_numbers=True)
+        Trace(tuple(recorder.tape), _SOME_BATCH, slots[0], slots[1]), looping._replace(static_numbers=True)
     )
     if program.is_one_row:
         raise TypeError("a built-in step must keep its rows apart, since it serves every batch")

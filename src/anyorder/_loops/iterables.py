@@ -116,10 +116,12 @@ class _Pieces(Items):
         return -(-self._size // (self._width or 1))
 
     def at(self, position: int) -> Any:
-        if self._width is None:
+        if self._width is None and not torch.is_grad_enabled():
             return self._items.select(self._axis, position)
-        start = position * self._width
-        return self._items.narrow(self._axis, start, min(self._width, self._size - start))
+        start, width = position * (self._width or 1), self._width or 1
+        piece = self._items.narrow(self._axis, start, min(width, self._size - start))
+        # Autograd tells these views from others, and forbids changing them.
+        return (piece.unbind(self._axis) if self._width is None else piece.split(width, self._axis))[0]
 
     def sources(self, found: list[Any]) -> Hashable:
         found.append(self._items)

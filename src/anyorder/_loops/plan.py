@@ -13,6 +13,7 @@ from anyorder._loops.deferred import is_permuted, laid_out
 from anyorder._loops.formulas import Formulas
 from anyorder._loops.operands import Call, Held, Operand
 from anyorder._loops.results import Copy, Items, Launched, Ring, Slots, Store
+from anyorder._loops.verdicts import Why
 from anyorder._lowering.program import Program
 from anyorder._tracing.purity import Position
 
@@ -76,6 +77,8 @@ class Plan:
     lead: int = 0
     tail: int = 1
     visible: frozenset[Hashable] = frozenset()
+    # The values that steps change in place, each with the paths that then replace it by a new tensor.
+    used_up: Sequence[tuple[int, frozenset[int]]] = ()
 
     # Where the results go.
     stores: Sequence[Store] = ()
@@ -86,6 +89,7 @@ class Plan:
     calls: int = 0  # Of PyTorch, in one step.
     copied_bytes: int = 0  # Of the inputs that are made for each step.
     carries: int = 0
+    waste: Why | None = None  # What would make a launch slower than the steps as written.
 
     def generators(self, call: Call) -> Callable[[], None]:
         """A function that puts the generators that a launch draws from back as they are now."""

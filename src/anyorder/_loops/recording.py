@@ -116,6 +116,8 @@ class LoopRecorder(Recorder):
         self.indices: dict[int, Callable[[], Any]] = {}  # By slot, what gives an integer input as a number.
         self.lifted: set[int] = set()  # The formulas of outer loops' indices.
         self.reads_arrays = False
+        self.unbound: set[int] = set()  # The addresses of the tensors whose pieces the loop runs over.
+        self.own_copies: list[int] = []  # The slots of the copies of carries that a path may change.
         self.on_write: Callable[[Argument], Any] = bool  # The step changes in place what it selected.
         self.may_decide: Callable[[], bool] = lambda: True
         self.decisions: list[Decision] = []
@@ -195,6 +197,7 @@ class LoopRecorder(Recorder):
         with _torch.without_functions(), torch.set_grad_enabled(self.has_gradients):
             own: Proxy = self.record(Tensor.clone, (proxy,), {})
         own.is_standing_in = True
+        self.own_copies.append(own.slot)
         return own
 
     def carry_in_place(self, tensor: Tensor) -> None:

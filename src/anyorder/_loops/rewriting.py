@@ -52,7 +52,8 @@ class Site:
         # By its words. A later warning may differ from the first only in the sizes that it names.
         self.warnings: dict[str, str] = {}
         self.warning: str | None = None  # Of the last call.
-        self.expected: dict[int | None, int] = {}  # The steps of the last launch from each step, and of all.
+        # The steps of the last launch, by its paths and its first step, which may be None for any.
+        self.expected: dict[tuple[Any, int | None], int] = {}
         self.failures: int | None = 0  # The calls that launched nothing, or None once one has.
         # The calls to leave it alone for, and their steps and grad mode.
         self.rest, self.rested = 0, (0, False)

@@ -27,7 +27,8 @@ from anyorder._loops.state import State
 from anyorder._loops.tables import ListTable, Table, Tables, TensorTable
 from anyorder._loops.values import Branch, folded, leaves_of
 from anyorder._loops.verdicts import KEEP_A_CLONE, NotOverTime
-from anyorder._lowering.program import Looping, assemble
+from anyorder._loops.waste import waste_of
+from anyorder._lowering.program import Looping, assemble, makes_checks
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import leaves_behind
 from anyorder._lowering.tape import Entry, Kind, Trace
@@ -55,6 +56,8 @@ class Routing:
         self._nexts: dict[Argument, int] = {}  # The slot of each carry's next value.
         self._outputs: dict[int, int] = {}  # By slot, the place among the results.
         self._guards: Tensor | None = None
+        self._bounds = *[ending.start for ending in self._endings], len(recorder.tape)
+        self._path_number: int | None = None  # Its slot.
         self._calls = sum(isinstance(entry, Entry) for entry in recorder.tape) // len(self._endings)
 
     def record(self, positions: range) -> None:
@@ -69,6 +72,9 @@ class Routing:
         if guards:
             self._guards = torch.stack([*guards])
             self._keep_spares()
+        if len(endings) > 1 and makes_checks(recorder.tape):
+            number = self._paths.number(range(len(endings)))
+            self._path_number = recorder.slot_of(recorder.tensor_of(number, torch.int64))
         for carry in self._carries():
             self._nexts[carry] = recorder.slot_of(self._paths.tensor(carry.nexts or [carry.proxy]))
 
@@ -99,6 +105,7 @@ class Routing:
         for tensor in sides:  # Any that is new to the tape gets its slot.
             recorder.slot_of(tensor)
         self._sharing = Sharing(recorder, self._state, settling, self._endings, self._joins, self._nexts)
+        self._sharing.learn_unchanged()
         self._sharing.check_changes()
         changes = [x for x in changes if type(x) is not Copy or self._sharing.is_changed(recorder.held[x.at])]
         self._check_is_worth_it(changes)
@@ -117,6 +124,7 @@ class Routing:
             open_outputs,
         )
         plan.stores, plan.changes, plan.lists = stores, changes, lists
+        plan.waste, plan.used_up = waste_of(recorder.tape, self._bounds), self._sharing.replacing_paths()
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
         self._note_ends(plan)
@@ -239,9 +247,10 @@ class Routing:
             shape = each.proxy.shape
             tape[each.entry] = tape[each.entry]._replace(axis=shape.index(batch) if batch in shape else None)  # type: ignore[call-arg]
         direction = self._direction(positions)
-        starts = tuple([ending.start for ending in self._endings[1:]])
+        ends = self._bounds[1:] if len(self._endings) > 1 else ()
         recorder.check_on_device([*self._nexts.values(), *self._outputs])
-        trace = Trace(tuple(tape), batch, tuple(self._nexts.values()), tuple(self._outputs), starts)
+        results = tuple(self._nexts.values()), tuple(self._outputs)
+        trace = Trace(tuple(tape), batch, *results, ends, self._path_number)
         return (
             assemble(
                 trace,
@@ -368,6 +377,9 @@ class Routing:
         if left and len(plan.paths) == 1:
             raise Unfusable("passes the same tensors round, and never replaces them", KEEP_A_CLONE)
         depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
+        changed = {id(table.owner) for table in settling.written}
+        if recorder.has_gradients and changed & recorder.unbound:
+            plan.lead = max(plan.lead, 1)  # Autograd may forbid a change to what `unbind` gave.
         whole = {key for key, (joins, _) in self._joins.items() if joins.is_plain}
         if any(table.key not in whole and x.tensor.ndim > 1 for table, x in settling.kept()):
             plan.lead = max(plan.lead, 1)  # Its items show what strides the others must have.

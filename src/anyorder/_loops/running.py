@@ -228,7 +228,7 @@ def _attempt(
         slots = [tuple(map(recorder.slot_of, tensors)) for tensors in (leaving, outputs)]
         recorder.check_on_device(slots[0] + slots[1])
         looping = Looping(loop.reverse, padded=loop.live is not None)
-        trace = Trace(tuple(recorder.tape), batch, *slots)
+        trace = Trace(tuple(recorder.tape), batch, slots[0], slots[1])
         program, given = assemble(trace, looping, place), recorder.given
         registers = list(map(log.register_of, given.values()))
         registers += host.watcher.stores.register_in(log), host.autograd.register_in(log)

@@ -76,7 +76,7 @@ class Settling:
         )
         self._lessons, self._endings = recorder.lessons, paths.endings
         self.stores: list[tuple[Place, Any]] = []
-        self.in_state: list[Argument] = []  # The carries that places hold.
+        self.in_state: dict[Argument, Name] = {}  # The carries that places hold.
         self.rebound: dict[Table, Place] = {}
         self.written: dict[Table, dict[int, Any]] = {}  # By position, the template of each item.
         self.lags: dict[tuple[Table, int], int] = {}  # By position.
@@ -119,7 +119,10 @@ class Settling:
             for new in news:
                 if type(new) is not Branch or (new.cls, new.keys) != (old.cls, old.keys):
                     raise _grows(old, new, lessons.read_whole_at) or changes_form(place.name, old, new)
-            self.spent += [news] * (name in lessons.used_up)
+            if name in lessons.used_up:
+                if any(map(self._state.is_changed_copy, news)):
+                    raise Unsteady(f"changes {place.name} in place and may replace it", "change a copy")
+                self.spent.append(news)
             columns = zip(
                 old.keys, old.members, zip(*[new.members for new in news], strict=True), strict=True
             )
@@ -154,7 +157,7 @@ class Settling:
                 raise changes_form(place.name, old, new)
         argument = self._state.carries[id(old)]
         argument.nexts = list(map(carry_in, news))
-        self.in_state.append(argument)
+        self.in_state[argument] = name
         self.used_up += [argument] * (name in self._lessons.used_up)
         return Final(argument)
 

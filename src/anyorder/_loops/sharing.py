@@ -18,7 +18,7 @@ from anyorder._loops.settling import Settling
 from anyorder._loops.state import State
 from anyorder._loops.tables import TensorTable
 from anyorder._loops.values import Branch, leaves_of
-from anyorder._loops.verdicts import KEEP_A_CLONE, WITHOUT_CHANGE, is_looked_at
+from anyorder._loops.verdicts import KEEP_A_CLONE, WITHOUT_CHANGE, Learnt, Unsteady, is_looked_at
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import leaves_behind, links
 from anyorder._lowering.tape import Effect, Entry
@@ -70,6 +70,24 @@ class Sharing:
         """The carries whose tensors are in it, or share memory with those that are."""
         roots = {self._root(leaf) for leaf in leaves_of(template) if type(leaf) is Proxy}
         return frozenset([carry.proxy.slot for carry in self._nexts if self._root(carry.proxy) in roots])
+
+    def learn_unchanged(self) -> None:
+        """After `mask = mask.contiguous()`, the variable may well hold the same tensor at every step."""
+        for carry, name in self._settling.in_state.items():
+            if all(self._root(x) == self._root(carry.proxy) for x in carry.nexts):
+                self._recorder.lessons.fixed.add(name)
+                raise Learnt
+
+    def replacing_paths(self) -> list[tuple[int, frozenset[int]]]:
+        """A launch does not change the tensor that such a carry starts with, so a step must have made it."""
+        recorder, found = self._recorder, []
+        changed = {self._roots[slot][0] for slot in recorder.own_copies}
+        for carry in self._settling.used_up:
+            paths = frozenset([at for at, x in enumerate(carry.nexts) if self._root(x) not in changed])
+            if not paths:
+                raise Unsteady("changes a tensor in place and keeps what may be a view of it", WITHOUT_CHANGE)
+            found.append((recorder.hold(recorder.start_of(carry)), paths))
+        return found
 
     def check_changes(self) -> None:
         """A kept view would show what later steps do to a tensor that they change in place."""

@@ -107,6 +107,9 @@ class State(OutsideStores):
         self._lifted: dict[int, Varying] = {}
         self._namespaces: dict[int, tuple[Callable[..., None], Any]] = {}
         self._own: dict[Hashable, Any] = {}
+        self._changed_copies: dict[
+            int, Any
+        ] = {}  # Of containers that the step replaces, and their templates.
 
     def begin_path(self) -> None:
         lessons = self._lessons
@@ -224,6 +227,7 @@ class State(OutsideStores):
         value = container(template.cls, template.keys, list(map(self._value_of, template.members)))
         real = self.originals[id(template)][1]
         if real is None:
+            self._changed_copies[id(value)] = value
             return self._watcher.adopt(value)
         if template.cls is not tuple or value:  # There is only one empty tuple.
             self._log.own(value)
@@ -366,11 +370,13 @@ class State(OutsideStores):
             self._log.open(value) if issubclass(cls, tuple) else None
             members = [self.template_of(member_at(value, key), done, depth + 1) for key in keys]
             done[id(value)] = Branch(cls, keys, members)
+            if id(value) in self._changed_copies:
+                self._changed_copies[id(done[id(value)])] = done[id(value)]
         return done[id(value)]
 
-    def is_as_entered(self, branch: Branch) -> bool:
-        """Whether it stands for a container that an earlier step made."""
-        return id(branch) in self.originals
+    def is_changed_copy(self, branch: Branch) -> bool:
+        """Whether it stands for a container that the step began with, and changes."""
+        return id(branch) in self._changed_copies
 
 
 class _UsedUp(NamedTuple):

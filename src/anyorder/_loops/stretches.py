@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +29,19 @@ _FAILED_CHECK = Why("meets values at which PyTorch raises an error")
 Choices = tuple[bool, ...]  # How a step's first branches go.
 
 
+class Probe(NamedTuple):
+    """A launch without gradients, which may stand for the real one."""
+
+    steps: int
+    results: list[Tensor]
+    advance_generators: Callable[[], None]
+
+
 class Stretch(NamedTuple):
     """Steps that are alike. `taken` has the path of each.
 
     `why` tells what the next step does, unless nothing is known of it. If it takes another path, `turn` leads
-    there. `probe` has the results of a launch of that many steps, if one was made without gradients.
+    there.
     """
 
     call: Call
@@ -41,7 +49,7 @@ class Stretch(NamedTuple):
     why: Why | None = None
     turn: Choices | None = None
     turns: int | None = None  # How often that branch changes in all, if that is known.
-    probe: tuple[int, list[Tensor]] | None = None
+    probe: Probe | None = None
 
 
 def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: int) -> Stretch:
@@ -140,8 +148,9 @@ def _probed(plan: Plan, stretch: Stretch, expected: int) -> Stretch:
                 size = -(len(steps) // -2) if len(steps) > 2 else 1
                 continue
             found, why, turn, turns = _by_guards(plan, call, steps, results)
-            if not taken and put_back is None:
-                stretch = stretch._replace(probe=(len(steps), results))
+            if not taken:
+                advance = plan.generators(call) if plan.program.draws else lambda: None
+                stretch = stretch._replace(probe=Probe(len(steps), results, advance))
             taken += bytes(found)
             if why is not None:
                 return stretch._replace(taken=taken, why=why, turn=turn, turns=turns)

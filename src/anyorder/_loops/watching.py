@@ -134,6 +134,7 @@ class LoopWatcher(Watcher):
         return self.recorder.given_number(source) if type(source) is Start else source
 
     def slice_of(self, tensor: Tensor, axis: int, position: Any, width: int | None) -> Any:
+        self.recorder.unbound.add(id(tensor))
         item = position if width is None else slice(position, position + width)
         return self.indexing.call(Tensor.__getitem__, (tensor, (*[slice(None)] * axis, item)), {})
 

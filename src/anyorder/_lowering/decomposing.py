@@ -209,6 +209,8 @@ class _Tracer(_torch.QuickDispatchMode):
         is_asked = is_detached and not self._written and call.function is not possible_view
         handed_back = dict(enumerate((is_asked and _run_by_pytorch(call)) or []))
         may_copy = self._name == "contiguous" or "memory_format" in call.keywords
+        is_identity = self.known_as(result) == Ref(0) and not self._instructions and not may_copy
+        is_identity = is_identity and call.function is not possible_view and _run_by_pytorch(call) == [Ref(0)]
         returned = []
         for position, tensor in [pair for pair in enumerate(members) if pair[1] is not None]:
             ref = handed_back.get(position) or self._ref(tensor)
@@ -234,6 +236,7 @@ class _Tracer(_torch.QuickDispatchMode):
             None if isinstance(result, Tensor) else build,
             frozenset([ref.number for ref in self._written if ref.number < self._arguments]),
             call.autocast and call.autocast.dtype,
+            is_identity,
         )
 
     def __torch_dispatch__(

@@ -1,5 +1,6 @@
 """The one way from a recorded step to a scan, and from there to a launch."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -36,7 +37,7 @@ from anyorder._lowering.refusal import KeepsChanging, Unfusable
 from anyorder._lowering.rows import EMPTY, TOO_MANY_OPS, Rows
 from anyorder._lowering.sizes.history import history_of
 from anyorder._lowering.sizes.padded import Padded
-from anyorder._lowering.sources import prepare_gradients
+from anyorder._lowering.sources import prepare_gradients, results_apart
 from anyorder._lowering.table import RULES, entry_for
 from anyorder._lowering.tape import ANY_BATCH, Entry, Kind, Leaf, Trace
 from anyorder._lowering.terms import Application, Obstacle, Term, Terms
@@ -102,6 +103,7 @@ class Program:
             if outlet.changes((node := self.scan.nodes[result.node]).shape, TORCH_DTYPES[node.dtype])
         ]
         has_complex = True in self.are_complex or any(port.term.part is not None for port in self.ports)
+        has_complex &= not self.scan.apart  # Joining pairs would renumber the results.
         pairs = in_pairs(self.scan, self.ports, self.outlets, self.are_complex) if has_complex else None
         self._in_pairs = pairs and replace(self, **pairs._asdict())
 
@@ -232,7 +234,7 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
     needed: list[Application] = []
     try:
         for at, entry in enumerate(trace.tape):
-            if at in trace.paths:
+            if at in trace.paths[:-1]:
                 terms.begin_path()
             terms.replay(entry)
         terms.end_path()
@@ -245,7 +247,8 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
         if needs is not None and needs.answers and looping.padded:
             raise Unfusable("asks whether a tensor requires grad, and some rows may have ended")
         prepare_gradients(terms, carries)
-        needed = _needed(terms, results)
+        number = [] if trace.path_number is None else [terms[trace.path_number]]
+        needed = _needed(terms, results + number)
         if _lacks_rules(needed):
             return _obstacles(terms, needed)
         if any(0 in term.shape and not term.is_invariant for each in needed for term in each.results):
@@ -280,13 +283,18 @@ def _needed(terms: Terms, results: Sequence[Term]) -> list[Application]:
         return [order[term.application] for term in operands if term.application is not None]
 
     order = {application: position for position, application in enumerate(terms.applications)}
-    checks = [at for application, at in order.items() if _may_fail(application)]
+    checks = [at for application, at in order.items() if _may_fail(application.op)]
     reached = closure(producers(results) + checks, lambda at: producers(terms.applications[at].operands))
     return [terms.applications[at] for at in sorted(reached)]
 
 
-def _may_fail(application: Application) -> bool:
-    rule = entry_for(RULES, application.op)
+def makes_checks(tape: Sequence[Leaf | Entry]) -> bool:
+    calls = [entry.call for entry in tape if isinstance(entry, Entry)]
+    return any(x.op is not None and _may_fail(x.op) for call in calls for x in call.instructions)
+
+
+def _may_fail(op: Any) -> bool:
+    rule = entry_for(RULES, op)
     return rule is None or bool(rule.may_fail)
 
 
@@ -365,9 +373,13 @@ def _close(
             value = value.reshape(value.shape[: placement.axis] + value.shape[placement.axis + 1 :])
         values.append((Role.CARRY if is_carry else Role.ROW if looping.is_one_step else Role.SEQUENCE, value))
         outlets.append(Outlet(term.shape, term.dtype, placement))
-    counts = [
-        failed.cast(DType.FLOAT32).sum(range(len(failed.shape))).reshape(()) for failed, _ in rows.failures
-    ]
+    counts = []
+    for failed, _, entry in rows.failures:
+        count = failed.cast(DType.FLOAT32).sum(range(len(failed.shape))).reshape(())
+        if trace.path_number is not None and entry < trace.paths[-1]:
+            is_taken = rows.value(terms[trace.path_number], None).equals(bisect.bisect(trace.paths, entry))
+            count = is_taken.where(count, 0)
+        counts.append(count)
     values += [(Role.ROW, sum(counts[1:], counts[0]))] if counts else []
 
     live = rows.live_mask(LIVE) if looping.padded else None
@@ -378,12 +390,13 @@ def _close(
     )
     scan = with_fewer_transposes(scan)
     borrowed = frozenset([at for at, port in enumerate(rows.ports) if port.is_borrowed and at != scan.live])
-    scan = replace(scan, borrowed=borrowed, copied=borrowed & rows.copied)
+    apart = results_apart(scan, dict(zip(arguments[:carries], results, strict=False)), results)
+    scan = replace(scan, borrowed=borrowed, copied=borrowed & rows.copied, apart=apart)
     if len(scan.nodes) > MOST_TRACED_OPS:
         raise Unfusable(*TOO_MANY_OPS)
     if trace.batch == ANY_BATCH and any(size >= ANY_BATCH for node in scan.nodes for size in node.shape):
         raise Unfusable("has a width that depends on the batch size")
-    checks = ", or ".join(dict.fromkeys(message for _, message in rows.failures))
+    checks = ", or ".join(dict.fromkeys(message for _, message, _ in rows.failures))
     draws = tuple([application for application in applications if is_draw(application.op)])
     is_one_row = as_one_row or trace.batch is None
     return Program(

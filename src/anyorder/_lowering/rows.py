@@ -109,7 +109,8 @@ class Rows:
     ) -> None:
         self.batch, self.graph, self.storage_dtypes = batch, Graph(), storage_dtypes
         self.ports: list[Port] = []
-        self.failures: list[tuple[Value, str]] = []  # Where the plain loop would raise, and why.
+        self.failures: list[tuple[Value, str, int]] = []  # When the plain loop raises, why, and the entry.
+        self._entry = 0  # That of the op which is being restated.
         self.product_dtypes: set[torch.dtype] = set()  # Of the products with weights.
         self.copied: set[int] = set()  # The inputs that the step reads through a copy, which the body omits.
         self._static_numbers = static_numbers
@@ -178,6 +179,7 @@ class Rows:
         places, result_places = iter(layout), layout[len(application.operands) :]
         shapes = list(map(self._shape, application.results, result_places))
         site = Site(self, application, shapes[0] if shapes else ())
+        outer, self._entry = self._entry, application.entry
         try:
             rule = _rule_for(site)
             if any(0 in shape for shape in shapes):
@@ -209,6 +211,8 @@ class Rows:
             raise
         except Unfusable as error:
             raise Obstacle(application.entry, error.reason, error.remedy) from None
+        finally:
+            self._entry = outer
 
     def restate_alone(self, application: Application) -> None:
         """Only to learn whether it can be done. Whatever varies among its operands is taken as given."""
@@ -279,7 +283,7 @@ class Rows:
         return is_moved and all(self._is_within(arg, width) for arg in index.args)
 
     def fail_if(self, condition: Value, message: str) -> None:
-        self.failures.append((condition, message))
+        self.failures.append((condition, message, self._entry))
 
     def live_mask(self, slot: int) -> Value:
         term = Term(

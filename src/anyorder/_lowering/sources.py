@@ -1,6 +1,7 @@
 """Prepares the gradients that a step takes, and tells what they depend on."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,12 +9,28 @@ from typing import Any, NamedTuple
 import torch
 
 from anyorder import _torch
+from anyorder._ir.scan import Scan
+from anyorder._ir.signatures import LINEAR
 from anyorder._lowering.operators import GRADIENT, OWN
 from anyorder._lowering.tape import Entry, Leaf, Spec, mapped
 from anyorder._lowering.terms import Application, Obstacle, Term, Terms
+from anyorder._transforms.analysis import closure, differentiable_reads, upstream
 
 aten = torch.ops.aten
 
+_SAVE_NOTHING = {
+    "add",
+    "sub",
+    "rsub",
+    "neg",
+    "sum",
+    "cat",
+    "clone",
+    "_to_copy",
+    "detach",
+    "full",
+    "full_like",
+}
 BY_A_COPY = "take the gradient by h.clone(), by h.detach().requires_grad_(), or with torch.func.grad"
 
 
@@ -63,6 +80,21 @@ def leaves_behind(tape: Sequence[Leaf | Entry], slots: Sequence[int]) -> tuple[f
     for entry in tape:
         terms.replay(entry)
     return tuple([frozenset([x.position for x in _behind([terms[slot]]) if x.leaf]) for slot in slots])
+
+
+def results_apart(scan: Scan, nexts: dict[Term, Term], results: Sequence[Term]) -> frozenset[tuple[int, int]]:
+    """The pairs that share saved work only because the scan computes once what the step wrote twice."""
+    written, computed = [], []
+    for term, result in zip(results, scan.results, strict=False):
+        behind = closure([term], lambda x: [nexts[x]] if x in nexts else edges(x))
+        made = {x.application for x in behind if x.application is not None}
+        written.append(
+            {x for x in made if not (x.op.is_view or x.op.overloadpacket.__name__ in _SAVE_NOTHING)}
+        )
+        nodes = upstream(scan, result.terms, differentiable_reads)
+        computed.append({at for at in nodes if scan.nodes[at].op not in LINEAR})
+    pairs = itertools.permutations(range(len(results)), 2)
+    return frozenset([(a, b) for a, b in pairs if computed[a] & computed[b] and not written[a] & written[b]])
 
 
 def prepare_gradients(terms: Terms, next_carries: Sequence[Term]) -> None:

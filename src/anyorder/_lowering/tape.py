@@ -99,6 +99,7 @@ class Decomposed:
     build: Callable[[list[Any]], Any] | None  # None if it returns one tensor.
     written: frozenset[int]  # The arguments that it changes.
     autocast: torch.dtype | None
+    is_identity: bool = False  # It gives its first argument itself, as `to` does if that changes nothing.
 
 
 class Entry(NamedTuple):
@@ -115,8 +116,8 @@ class Trace(NamedTuple):
     batch: int | None
     next_carries: tuple[int, ...]
     outputs: tuple[int, ...]
-    # If the tape has several paths through the step: the entry at which each after the first begins.
-    paths: tuple[int, ...] = ()
+    paths: tuple[int, ...] = ()  # If the tape has several through the step: where each ends.
+    path_number: int | None = None  # The slot that tells which is taken, and so whose checks count.
 
 
 def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

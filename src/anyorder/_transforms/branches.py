@@ -76,7 +76,13 @@ def branching(scan: Scan, links: Links, varying: tuple[bool, ...], exposed: froz
     saving = {at for at in downstream(scan, linked, differentiable_reads) if scan.nodes[at].op not in LINEAR}
     behind = {at: _saved_behind(scan, at, saving) for at in graphs}
     behind |= {witness: behind[value] for value, witness in scan.result_witnesses if value in behind}
-    overlaps = {a: frozenset([b for b in graphs if behind[a] & behind[b]]) for a in graphs}
+    value_of = {at: at for at in graphs} | {witness: value for value, witness in scan.result_witnesses}
+    overlaps = {
+        a: frozenset(
+            [b for b in graphs if behind[a] & behind[b] and (value_of[a], value_of[b]) not in scan.apart]
+        )
+        for a in graphs
+    }
     members: dict[tuple[frozenset[int], frozenset[int]], list[int]] = defaultdict(list)
     for at in sorted(graphs, key=lambda at: (-len(links[at] & exposed), -len(overlaps[at]))):
         members[overlaps[at], links[at] & exposed].append(at)

@@ -55,7 +55,7 @@ def copying(scan: Scan, wanted: tuple[bool, ...]) -> tuple[Scan, frozenset[int]]
 
 
 def owning_its_inputs(scan: Scan) -> Scan:
-    return dataclasses.replace(scan, borrowed=frozenset(), copied=frozenset())
+    return dataclasses.replace(scan, borrowed=frozenset(), copied=frozenset(), apart=frozenset())
 
 
 def referenced_inputs(

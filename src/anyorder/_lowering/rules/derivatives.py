@@ -91,7 +91,7 @@ def custom(
     for index in range(min(moved), len(graph.nodes)):
         if not moved.isdisjoint(graph.nodes[index].args):
             moved.add(index)
-    if any(failed.index in moved for failed, _ in site.rows.failures):
+    if any(failed.index in moved for failed, *_ in site.rows.failures):
         raise Unfusable(
             "uses an autograd.Function whose backward checks a gradient's values",
             "select with torch.where, or check the gradients afterwards",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from anyorder._ir.ops import Node, Op
 from anyorder._ir.scan import Input, Result, Role, Scan
 from anyorder._ir.signatures import INVARIANT_ARGUMENT
+from anyorder._transforms.keeping import owning_its_inputs
 
 
 class Symbol(NamedTuple):
@@ -110,9 +111,9 @@ def _generalised(
         for before, now in zip(old.results, new.results, strict=True)
     ]
     live = None if old.live is None or new.live is None else positions[old.live, new.live]
-    # Which inputs are borrowed is each scan's own affair.
+    # What is kept for a backward is each scan's own affair.
     pattern = dataclasses.replace(
-        new.borrowing_as(new, ()), nodes=tuple(nodes), inputs=tuple(inputs), results=tuple(results), live=live
+        owning_its_inputs(new), nodes=tuple(nodes), inputs=tuple(inputs), results=tuple(results), live=live
     )
     return pattern, sources
 

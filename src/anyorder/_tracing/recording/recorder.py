@@ -238,6 +238,8 @@ class Recorder(TorchFunctionMode):
         self.slots += len(decomposed.specs)
         if is_on_host:
             self.on_host.update(range(first, self.slots))
+        if decomposed.is_identity and (self._is_on_cpu or is_on_host == operands[0].is_cpu):
+            return operands[0]
         if decomposed.build is None and not decomposed.written:
             return self.proxy(first, decomposed.specs[0])
         results = [

@@ -115,7 +115,7 @@ _FORMS = [
     *["({a} + {b}).sin()", "torch.tanh({a} @ w) * {b}", "({a} * {n}).cos()", "({n} * 0.1 - {a})"] * 2,
     *("torch.lerp({a}, {b}, 0.3)", "({a} - {b}.mean(0))", "({a} + {b}.detach())"),
     *("torch.where({a} > 0.013, {b}, {n} / 9)", "({a} + torch.tensor([{n}, 0.5, t])).sin()"),
-    *("self.cell({a} + h, {b} - h)", "self.act({a})", "squash({a})"),
+    *("{a}.to(h.dtype)", "self.cell({a} + h, {b} - h)", "self.act({a})", "squash({a})"),
 ]
 _RARE_FORMS = [
     *(
@@ -135,6 +135,11 @@ _STATES = [
     ("@s = @h", "@s", "@s = h * {}; @s += h"),
     ("@s = h * 2", "@s", "@s += h; @s = {}"),
     ("@s = h * 2", "@s", "@s -= {}; @s = @s / 2"),
+    ("@s = old_@s = h * 2", "(@s + old_@s)", "@s += {}\nif t % 5 == 4:\n    @s = @s / 2"),
+    ("self.@s = @s = h * 2", "(@s * 1)", "@s += {}\nif x[t, 0, 0] > 0.537:\n    @s = @s.sin()"),
+    ("self.@s = @s = h * 2", "(@s * 1)", "@s += {}\n@s = @s.to(h.device)"),
+    ("self.@s = @s = h * 2", "(@s * 1)", "@s += {}\n@s = @s.view(-1, H)"),
+    ("self.@s = @s = dict(v=@h)", "@s['v']", "@s['v'] = {}\nif t % 3 == 2:\n    @s = dict(@s)"),
     ("@s = None", "(h if @s is None else @s)", "@s = {}"),
     ("@s = 0", "(@s + h)", "@s += {} + h"),
     ("@s = h.clone()", "(@s * 1)", "@s += {}"),
@@ -355,7 +360,7 @@ class LoopWriter:
             test = self._pick("", "t > 6 and ") + self._changing_test()
             body.insert(self._dice.randint(1, len(body)), f"if {test}:\n{indented(stop.strip())}")
         if self._rarely(0.04):
-            odd = self._pick("x[t] = y + h", "x[0] += y", "y *= 2", "start = y + h")
+            odd = self._pick("x[t] = y + h", "x[0] += y", "y *= 2", "start = y + h", "w = w.contiguous()")
             body.insert(self._dice.randint(1, len(body)), odd)
         if self._rarely(0.12):
             self._after.append(self._pick("y *= 2", "x *= 2", "halve(y)", "self.relu(y)"))
