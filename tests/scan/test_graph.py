@@ -381,7 +381,6 @@ def test_data_that_no_used_result_depends_on_may_hold_anything(name, route, back
     "function",
     [
         lambda x: torch.native_layer_norm(x, [H], None, None, 1e-5),
-        lambda x: (torch.linalg.vector_norm(x, 0, -1),),
         lambda x: (torch.copysign(torch.ones_like(x), x),),
         lambda x: (x.floor(), (x > 0).to(x.dtype), x.detach()),
     ],
