@@ -512,6 +512,15 @@ def changes_what_unbind_gave(x, w):
         return steps, mean
 
 
+@fused
+def a_norm_meets_nan_in_the_last_step(x, w):
+    h, bias, steps = x[0], w[0], x.detach().clone()
+    steps[-1] = torch.nan
+    for x_t in steps:
+        h = nn.functional.layer_norm(h + x_t, (4,), bias=bias)
+    return grad(h.square(), bias)[0].isnan()
+
+
 @either
 def changes_a_state_with_gradients_off(x, w):
     total, drift = x[0].clone(), x[1].clone()

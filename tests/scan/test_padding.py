@@ -57,6 +57,8 @@ def test_padding_is_masked_along_the_batch_and_not_along_an_axis_of_its_size(fun
         lambda h: torch.fft.rfft(h, 8).abs().T[:3],
         written_through_a_view,
         lambda h: torch.stack([row * 2 for row in h]).T,
+        lambda h: torch.special.bessel_j0(h + torch.rand(3, generator=torch.Generator().manual_seed(0))).T,
+        lambda h: (torch.nn.LazyLinear(3, dtype=h.dtype)(h) * 0 + torch.special.bessel_j0(h)).detach().T,
         lambda h: torch.cat([h[row : row + 1].T for row in range(3)], dim=-1),
     ],
 )

@@ -264,3 +264,17 @@ def test_a_stale_hit_is_caught_when_hits_are_checked(monkeypatch):
     with anyorder.backend("eager"), checking_hits(), pytest.raises(Fault, match="a recording gives"):
         for shift in (1, 2):
             anyorder.scan(lambda h, x, shift=shift: (h.roll(shift, 1), None), *arguments())
+
+
+@pytest.mark.filterwarnings("ignore::anyorder.FallbackWarning")
+def test_a_refused_store_is_forgotten_once_it_changes_nothing():
+    options = types.SimpleNamespace(gain=0.5)
+    table = vars(options)
+
+    def step(h, x):
+        options.gain = 2
+        return h * table["gain"] + x, h
+
+    with checking_hits():
+        account = anyorder.explain(anyorder.scan, step, *arguments())
+    assert account.launches[-1].backend != "loop"

@@ -147,7 +147,10 @@ def corrected(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 def _joined(value: Any, history: Any) -> Any:
     if isinstance(value, Tensor):
-        return with_history(value, history)
+        # Gradients pass through a NaN, as they do in PyTorch's own op.
+        return torch.where(
+            value.isnan() & history.isnan(), history.to(value.dtype), with_history(value, history)
+        )
     return type(value)(list(map(_joined, value, history)))
 
 

@@ -60,6 +60,8 @@ class OutsideStores:
         was_read = key in self._read or (id(owner), "__dict__") in self._read
         self._log.examine([value] if type(value) is tuple else ())
         if was_read or not self._is_constant(value) or self._is_traced(owner) or self._shares_dict(owner):
+            if type(owner).__dictoffset__ and not (self._is_traced(owner) or self._is_traced(value)):
+                self._log.attribute(owner, name)  # Once it holds the value, there is nothing to refuse.
             raise self.refusal_to_set(owner, name)
         self._deferred[key] = owner, value
 

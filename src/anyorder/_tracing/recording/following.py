@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from anyorder import _torch
@@ -15,7 +16,7 @@ from anyorder._lowering.axes import MixesRows, Placement, Placements, placements
 from anyorder._lowering.decomposing import decompose
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.table import RULES, entry_for
-from anyorder._lowering.tape import Entry, Kind, Leaf, Spec, mapped
+from anyorder._lowering.tape import GENERATOR, Entry, Kind, Leaf, Spec, mapped
 from anyorder._lowering.terms import Term, Terms
 from anyorder._tracing.recording.freezing import Freezer
 
@@ -110,14 +111,16 @@ class Follower(TorchFunctionMode):
         outside: dict[int, int] | None = None,
     ) -> list[Placement | None] | None:
         """Nothing if the call mixes rows, and None if it is not understood."""
-        if _torch.is_third_party(function):  # To analyse it is to run it again.
+        # To analyse a third party's op is to run it again, and a lazy parameter has no shape yet.
+        if _torch.is_third_party(function) or any(map(is_lazy, (*args, *kwargs.values()))):
             return None
         terms, found = Terms(), Placements(self._batch)
         try:
             call, operands = self._freezer.call(function, args, kwargs, False, False)
             decomposed = decompose(call)
             for slot, operand in enumerate(operands):
-                terms.replay(Leaf(Spec(tuple(operand.shape), operand.dtype), Kind.SEQUENCE), is_own=True)
+                spec = Spec(tuple(operand.shape), operand.dtype) if isinstance(operand, Tensor) else GENERATOR
+                terms.replay(Leaf(spec, Kind.SEQUENCE), is_own=True)
                 if id(operand) in self._known:
                     found[terms[slot]] = self._known[id(operand)][1]
             terms.replay(Entry(decomposed, tuple(range(len(operands)))))
