@@ -521,6 +521,154 @@ def a_norm_meets_nan_in_the_last_step(x, w):
     return grad(h.square(), bias)[0].isnan()
 
 
+LABELS = [(t * t + t // 4) % 3 for t in range(T)]
+
+
+@fused
+def keeps_sums_by_label(x, w):
+    sums = [torch.zeros(3, 4, dtype=x.dtype) for _ in range(3)]
+    for t, x_t in enumerate(x.detach()):
+        sums[LABELS[t]] = (sums[LABELS[t]] + x_t).clamp_(-1, 1)
+    return torch.stack(sums)
+
+
+@either
+def changes_an_item_that_it_picks(x, w):
+    first, second, third = x[:3].detach().clone()
+    means = [first, second, third]
+    for t, x_t in enumerate(x.detach()):
+        means[LABELS[t]] += x_t
+    return first, torch.stack(means)
+
+
+@either
+def changes_an_item_that_it_has_stored(x, w):
+    latest, total = list(x[:3].detach()), 0
+    for t, x_t in enumerate(x.detach()):
+        total = total + latest[(LABELS[t] + 1) % 3]
+        latest[LABELS[t]] = y = x_t.sin()
+        y *= 0.5
+    return total
+
+
+@either
+def picks_from_a_list_whose_item_it_changes(x, w):
+    total, h = x[0].detach().clone(), x[1]
+    choices = [total, x[2].detach(), x[3].detach()]
+    for x_t in x.detach():
+        total += x_t
+        h = 0.5 * h + choices[x_t[0, :3].argmax().item()]
+    return h
+
+
+@either
+def never_picks_one_expert(x, w):
+    experts, h = [row.detach().requires_grad_() for row in w], x[0]
+    for x_t in x:
+        with torch.no_grad():
+            expert = experts[x_t[0, :3].argmax().item()]
+        h = torch.tanh(h * expert + x_t)
+    return grad(h, experts)
+
+
+@either
+def stores_what_nobody_reads(x, w):
+    ring, h = list(x[:3].detach()), x[0]
+    for x_t in x:
+        ring[1 + x_t[0, :2].argmax().item()] = (w[0].abs() * x_t.relu()).sqrt()
+        h = 0.5 * h + ring[0] + w[0]
+    return grad(h, w)
+
+
+@fused
+def stores_in_a_ring_with_gradients_off(x, w):
+    ring, h = [x[0] @ w, x[1] * 1, x[2] * 1], x[3]
+    for x_t in x:
+        h = h + ring[0] * x_t
+        with torch.no_grad():
+            ring[1 + x_t[0, :2].argmax().item()] = h * 0.5
+    return grad(h, w)
+
+
+@either
+def clamps_the_end_of_what_it_grows(x, w):
+    out = x[:1].detach()
+    for x_t in x.detach():
+        out = torch.cat([out, out[-1:] + x_t])
+        out[-1].clamp_(max=0.5)
+    return out
+
+
+@fused
+def grows_a_view_of_a_state_that_it_changes(x, w):
+    position = x[0].detach().clone()
+    path = position[None]
+    for x_t in x.detach():
+        position += x_t
+        path = torch.cat([path, position[None]])
+    return path
+
+
+@either
+def grows_at_both_ends(x, w):
+    out = x[0]
+    for t, x_t in enumerate(x):
+        out = torch.cat([out, x_t * 2] if t % 2 else [-x_t, out])
+    return out
+
+
+@fused
+def starts_a_lag_with_a_state_that_it_changes(x, w):
+    v = x[0].detach().clone()
+    ys = [v]
+    for x_t in x.detach():
+        v += x_t
+        ys.append(ys[-1] + v)
+    return torch.stack(ys)
+
+
+@fused
+def a_lag_makes_two_chains(x, w):
+    starts = x[0].detach().requires_grad_(), x[1].detach().requires_grad_()
+    ys = list(starts)
+    for x_t in x:
+        ys.append(torch.tanh(ys[-2] + x_t))
+    return grad(ys[-1], starts)
+
+
+@either
+def changes_an_item_that_several_steps_share(x, w):
+    h, ys = x[0].detach(), []
+    for t, x_t in enumerate(x.detach()):
+        if t % 4 == 0:
+            h = torch.tanh(h + x_t)
+        ys.append(h)
+    ys[0] += 10
+    return torch.stack(ys)
+
+
+@either
+def logs_one_dict_at_several_steps(x, w):
+    h, info, log = x[0].detach(), {"sum": 0.0}, []
+    for t, x_t in enumerate(x.detach()):
+        h = 0.5 * h + x_t
+        if t % 3 == 0:
+            info = {"sum": h.sum().item()}
+        log.append(info)
+    return len(set(map(id, log)))
+
+
+@fused
+def logs_a_dict_before_it_replaces_it(x, w):
+    h, log = x[0].detach(), []
+    first = info = {"sum": 0.0}
+    for x_t in x.detach():
+        log.append(info)
+        h = 0.5 * h + x_t
+        info = {"sum": h.sum().item()}
+    return log, log[0] is first
+
+
 @either
 def changes_a_state_with_gradients_off(x, w):
     total, drift = x[0].clone(), x[1].clone()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -29,26 +30,25 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
 class Column(NamedTuple):
     """One output of many steps. `rows` are where the items lie in `stacked`.
 
-    The `last` row is also a tensor by itself, if the next step is going to read it.
+    The `lasts` are rows that are also tensors by themselves, since later steps are going to read them.
     """
 
     stacked: Tensor
     rows: range
-    last: tuple[int, Tensor] | None = None
+    lasts: Mapping[int, Tensor] = MappingProxyType({})
 
     def tensors(self, like: Any = None) -> list[Tensor]:
         """They share no memory, so each can be changed in place. They are laid out as `like` is."""
         with self._as_in_the_loop():
             made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))
+            made = [self.lasts.get(row, each) for row, each in enumerate(made)] if self.lasts else made
             if is_permuted(like) and like.shape == self.stacked.shape[1:]:
-                made = [laid_out(each, like) for each in made]
-        if self.last is not None:
-            made[self.last[0]] = self.last[1]
+                made = [each if is_permuted(each) else laid_out(each, like) for each in made]
         return [made[row] for row in self.rows]
 
     def one(self, at: int) -> Tensor:
-        if self.last is not None and self.last[0] == self.rows[at]:
-            return self.last[1]
+        if self.rows[at] in self.lasts:
+            return self.lasts[self.rows[at]]
         with self._as_in_the_loop():
             return self.stacked[self.rows[at]].clone()
 

@@ -24,6 +24,7 @@ class Growth:
     def __init__(self, recorder: LoopRecorder, start: Tensor, axis: int, name: str) -> None:
         self.recorder, self.start, self.axis, self.name = recorder, start, axis, name
         self.ends: dict[int, Argument] = {}
+        recorder.note_selected(start)
         self.length: Any = recorder.counter(Varying(recorder, int, formula_of(recorder, start.shape[axis])))
 
     def end(self, count: int) -> Tensor:
@@ -95,7 +96,10 @@ class Grown:
         start = item.start if type(item) is slice and item.stop is None and item.step is None else item
         if type(start) is not int or start >= 0:
             self.refuse()
-        return self.last(-start)[index]
+        recorder = self.growth.recorder
+        with torch.set_grad_enabled(recorder.has_gradients):
+            end = recorder.borrow(self.last(-start))
+        return end[index]
 
 
 for _name in "add sub mul truediv matmul pow".split():  # noqa: SIM905

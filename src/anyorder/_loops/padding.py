@@ -66,8 +66,8 @@ class Padding:
         return torch.where(live, x, self._or_ones(spare))
 
     def _or_ones(self, spare: Tensor) -> Tensor:
-        """For a loop that is all padding. Zeros would not do: think of x / ‖x‖."""
-        return torch.where(self._is_busy.any(), spare, torch.ones_like(spare))
+        """For a loop that is all padding. Zeros would not do for x / ‖x‖, but are always a valid index."""
+        return torch.where(self._is_busy.any(), spare, torch.full_like(spare, spare.dtype is not torch.int64))
 
 
 class _Lending(Follower):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from anyorder._loops.numbers import EXACT, Varying, class_of, computed
 from anyorder._loops.places import Place
 from anyorder._loops.recording import Decision, LoopRecorder
 from anyorder._loops.tables import Table
+from anyorder._loops.verdicts import Unsteady
 from anyorder._lowering.operators import choose
 from anyorder._lowering.refusal import Unfusable
 
@@ -42,6 +44,9 @@ def _select(flag: bool, a: Any, b: Any) -> Any:
 class Paths:
     def __init__(self, recorder: LoopRecorder, endings: Sequence[Ending]) -> None:
         self._recorder, self.endings = recorder, endings
+        ways = sorted([each.truth for each in ending.decisions] for ending in endings)
+        if any(b[: len(a)] == a for a, b in itertools.pairwise(ways)):  # They were found at other steps.
+            raise Unsteady("makes other tests from step to step")
 
     def tensor(self, values: Sequence[Tensor]) -> Tensor:
         """Of each path's value, the one whose path is taken."""

@@ -70,6 +70,7 @@ class Plan:
     forms: Sequence[Form] = ()
     written: Sequence[int] = ()  # These values may share no memory with each other, nor with those `read`.
     read: Sequence[int] = ()
+    rings: Sequence[int] = ()  # Lists, all of whose items are read.
     reads_arrays: bool = False
 
     # Which steps run as written: `lead` before a launch, and after it at least `tail`, and then until no
@@ -84,6 +85,9 @@ class Plan:
     stores: Sequence[Store] = ()
     changes: Sequence[Copy | Slots | Ring] = ()
     lists: Sequence[Items] = ()
+    delayed: Sequence[
+        tuple[int, int, int]
+    ] = ()  # An output, an age in steps, and the carry that holds it then.
     open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
 
     calls: int = 0  # Of PyTorch, in one step.
@@ -125,7 +129,7 @@ def carry_out(plan: Plan, call: Call, results: Sequence[Tensor], taken: Sequence
     for at, (_, start) in enumerate(plan.operands[: plan.carries]):
         if type(start) is Held and is_permuted(call.values[start.at]):
             results[at] = laid_out(results[at], call.values[start.at])
-    launched = Launched(call, results, range(count)[:: plan.direction], {})
+    launched = Launched(call, results, range(count)[:: plan.direction], {}, plan.delayed)
     for change in plan.changes:
         change.carry_out(launched)
     if plan.guards is not None:

@@ -117,6 +117,7 @@ class LoopRecorder(Recorder):
         self.lifted: set[int] = set()  # The formulas of outer loops' indices.
         self.reads_arrays = False
         self.unbound: set[int] = set()  # The addresses of the tensors whose pieces the loop runs over.
+        self.borrowed: list[int] = []  # The slots of copies that stand for a list's items, or for views.
         self.own_copies: list[int] = []  # The slots of the copies of carries that a path may change.
         self.on_write: Callable[[Argument], Any] = bool  # The step changes in place what it selected.
         self.may_decide: Callable[[], bool] = lambda: True
@@ -199,6 +200,10 @@ class LoopRecorder(Recorder):
         own.is_standing_in = True
         self.own_copies.append(own.slot)
         return own
+
+    def borrow(self, copy: Tensor) -> Tensor:
+        self.borrowed.append(self.slot_of(copy))
+        return copy
 
     def carry_in_place(self, tensor: Tensor) -> None:
         if id(tensor) not in self.in_place:

@@ -25,6 +25,15 @@ class Launched(NamedTuple):
     results: Sequence[Tensor]
     steps: range
     lists: dict[int, list[Tensor]]
+    delayed: Sequence[tuple[int, int, int]]
+
+    def column(self, at: int, is_reversed: bool = False, final: int | None = None) -> Column:
+        """Later steps read its last items from the carries, which lead back only to what they depend on."""
+        rows = self.steps
+        carries = {age: carry for output, age, carry in self.delayed if output == at and age <= len(rows)}
+        carries |= {} if final is None else {1: final}
+        lasts = {rows[-age]: self.results[carry] for age, carry in carries.items()}
+        return Column(self.results[at], rows[::-1] if is_reversed else rows, lasts)
 
 
 class Result(NamedTuple):
@@ -40,7 +49,7 @@ class Result(NamedTuple):
         if self.is_number:
             return launched.results[self.at].tolist()[:: launched.steps.step]
         if self.at not in launched.lists:
-            launched.lists[self.at] = Column(launched.results[self.at], launched.steps).tensors()
+            launched.lists[self.at] = launched.column(self.at).tensors()
         return launched.lists[self.at]
 
 
@@ -148,7 +157,7 @@ def _lay_out(template: Any, like: Any, launched: Launched) -> None:
         for key, member in zip(template.keys, template.members, strict=True):
             _lay_out(member, member_at(like, key), launched)
     elif type(template) is Result and not template.is_number and template.at not in launched.lists:
-        launched.lists[template.at] = Column(launched.results[template.at], launched.steps).tensors(like)
+        launched.lists[template.at] = launched.column(template.at).tensors(like)
 
 
 class Items(NamedTuple):
@@ -193,9 +202,8 @@ class Items(NamedTuple):
 
     def _deferred(self, launched: Launched, real: Any, positions: range) -> Deferred:
         items, rows = real if type(real) is Deferred else Deferred([real]), launched.steps
-        last = None if self.final is None else (rows[-1], launched.results[self.final])
         is_reversed = (positions.step < 0) != self.is_backwards
-        column = Column(launched.results[self.writes[0][1].at], rows[::-1] if is_reversed else rows, last)
+        column = launched.column(self.writes[0][1].at, is_reversed, self.final)
         start = min(positions[0], positions[-1])
         start = max(len(items) - start - len(rows), 0) if self.is_backwards else start
         items.splice(start, start if self.added else start + len(rows), column)

@@ -104,7 +104,10 @@ class Routing:
         ]
         for tensor in sides:  # Any that is new to the tape gets its slot.
             recorder.slot_of(tensor)
-        self._sharing = Sharing(recorder, self._state, settling, self._endings, self._joins, self._nexts)
+        rings = [table for table in self._tables.lists.values() if table.ring]
+        self._sharing = Sharing(
+            recorder, self._state, settling, self._endings, self._joins, self._nexts, rings
+        )
         self._sharing.learn_unchanged()
         self._sharing.check_changes()
         changes = [x for x in changes if type(x) is not Copy or self._sharing.is_changed(recorder.held[x.at])]
@@ -113,6 +116,7 @@ class Routing:
         self._drop_unread_starts()
 
         program, batch, direction = self._program(carries, place, positions)
+        self._sharing.check_rings(autograd, program.scan)
         others = [each for each in recorder.arguments if each not in self._nexts]
         operands = [(each.proxy.slot, each.operand) for each in (*carries, *others)]
         operands += [(slot, Held(recorder.hold(value))) for slot, value in recorder.given.items()]
@@ -124,6 +128,11 @@ class Routing:
             open_outputs,
         )
         plan.stores, plan.changes, plan.lists = stores, changes, lists
+        plan.rings = [recorder.hold(table.owner) for table in rings]
+        plan.delayed = [
+            (self._result(output.tensor), age, carries.index(carry))
+            for output, age, carry in settling.delayed
+        ]
         plan.waste, plan.used_up = waste_of(recorder.tape, self._bounds), self._sharing.replacing_paths()
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
@@ -163,7 +172,8 @@ class Routing:
                 and table.ring
                 and any(x is not table.ring.proxy for x in table.ring.nexts)
             ):
-                if table.key not in self._joins or self._joins[table.key][0].back:
+                joins = self._joins.get(table.key, (None,))[0]
+                if joins is None or joins.front or joins.back or not joins.is_at_once:
                     raise Unfusable(
                         "fills a ring of tensors that other code can look at",
                         "keep the ring in a local variable",
@@ -377,6 +387,7 @@ class Routing:
         if left and len(plan.paths) == 1:
             raise Unfusable("passes the same tensors round, and never replaces them", KEEP_A_CLONE)
         depth, plan.lead = plan.lead, max(plan.lead, bool(settling.used_up or settling.spent))
+        plan.lead = max(plan.lead, self._sharing.kept_containers())
         changed = {id(table.owner) for table in settling.written}
         if recorder.has_gradients and changed & recorder.unbound:
             plan.lead = max(plan.lead, 1)  # Autograd may forbid a change to what `unbind` gave.

@@ -80,6 +80,9 @@ class Settling:
         self.rebound: dict[Table, Place] = {}
         self.written: dict[Table, dict[int, Any]] = {}  # By position, the template of each item.
         self.lags: dict[tuple[Table, int], int] = {}  # By position.
+        self.delayed: list[
+            tuple[Output, int, Argument]
+        ] = []  # The carry that holds an output so many steps old.
         self.used_up: list[Argument] = []
         self.spent: list[Sequence[Any]] = []  # The containers that the next step will change, on each path.
         self._outputs: dict[tuple[int, ...], Any] = {}
@@ -189,6 +192,8 @@ class Settling:
         growth, recorder = old.growth, self._recorder
         if not all(type(new) is Grown and new.growth is growth and new.pieces for new in news):
             raise changes_form(place.name, growth.start, news[0])
+        if len({new.at_front for new in news}) > 1:
+            raise unlike(f"adds to the front of {place.name}")
         pieces = self.output([torch.cat(list(new.pieces), growth.axis) for new in news])
         longer = growth.length + pieces.tensor.shape[growth.axis]
         recorder.formulas.nexts[growth.length.formula] = longer.formula
@@ -378,10 +383,12 @@ class Settling:
                         spec, Kind.CARRY, Earlier(source, at, steps - age)
                     )
                     chains[write, path, age].nexts = nexts
+                    self.delayed.append((output, age, chains[write, path, age]))
                 nexts = [chains[write, path, age].proxy] * count
             recorder.tape[argument.entry] = Leaf(spec, Kind.CARRY)
             argument.operand, argument.nexts = Earlier(source, at, 0), nexts
             chains[write, path, steps] = argument
+            self.delayed.append((output, steps, argument))
 
 
 def _fits(read: Any, written: Any) -> bool:

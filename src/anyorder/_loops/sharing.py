@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anyorder._ir.scan import Scan
 from anyorder._loops.aliases import memories
 from anyorder._loops.joins import Joins
 from anyorder._loops.operands import Numbers, Slices
@@ -16,7 +17,7 @@ from anyorder._loops.paths import Ending
 from anyorder._loops.recording import Argument, LoopRecorder
 from anyorder._loops.settling import Settling
 from anyorder._loops.state import State
-from anyorder._loops.tables import TensorTable
+from anyorder._loops.tables import ListTable, TensorTable
 from anyorder._loops.values import Branch, leaves_of
 from anyorder._loops.verdicts import KEEP_A_CLONE, WITHOUT_CHANGE, Learnt, Unsteady, is_looked_at
 from anyorder._lowering.refusal import Unfusable
@@ -25,6 +26,7 @@ from anyorder._lowering.tape import Effect, Entry
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
 from anyorder._transforms.analysis import closure
+from anyorder._transforms.hazards import has_hazard
 
 
 class Sharing:
@@ -38,7 +40,9 @@ class Sharing:
         endings: Sequence[Ending],
         joins: dict[Hashable, tuple[Joins, CellType]],
         nexts: dict[Argument, int],
+        rings: Sequence[ListTable],
     ) -> None:
+        self._rings = rings
         self._recorder, self._state, self._settling, self._endings = recorder, state, settling, endings
         self._joins, self._nexts, self._roots = joins, nexts, memories(tuple(recorder.tape))
 
@@ -61,7 +65,7 @@ class Sharing:
             for x in recorder.arguments
             if x not in self._nexts and not isinstance(x.operand, Numbers)
         ]
-        return {self._roots[slot][0] for slot in (*given, *inputs)}
+        return {self._roots[slot][0] for slot in (*given, *inputs, *recorder.borrowed)}
 
     def is_outside(self, slot: int) -> bool:
         return self._roots[slot][0] in self._outside()
@@ -91,12 +95,10 @@ class Sharing:
 
     def check_changes(self) -> None:
         """A kept view would show what later steps do to a tensor that they change in place."""
-        kept = Counter(
-            map(
-                self._root,
-                [*self._carried(), *[x for _, output in self._settling.kept() for x in output.sides]],
-            )
-        )
+        self._check_copies()
+        stored = [x for table in self._rings for x, _ in table.stored]
+        listed = [x for _, output in self._settling.kept() for x in output.sides]
+        kept = Counter(map(self._root, [*self._carried(), *listed, *stored]))
         owns = [x for carry in self._recorder.in_place.values() for x in carry.nexts]
         owns += [
             x
@@ -131,6 +133,38 @@ class Sharing:
                     "changes a container that the step before also kept elsewhere", "change a copy"
                 )
 
+    def _check_copies(self) -> None:
+        """A ring holds copies of its items, and a tensor that grows gives copies of its last steps."""
+        recorder = self._recorder
+        copied = [(slot, 0) for slot in recorder.borrowed]
+        copied += [(recorder.slot_of(x), since) for table in self._rings for x, since in table.stored]
+        for slot, since in copied:
+            calls = [entry for entry in recorder.tape[since:] if isinstance(entry, Entry)]
+            changed = {self._roots[entry.slots[at]][0] for entry in calls for at in entry.call.written}
+            if self._roots[slot][0] in changed:
+                raise Unfusable("changes in place an item of a list, or of its outputs", WITHOUT_CHANGE)
+
+    def check_rings(self, autograd: AutogradState, scan: Scan) -> None:
+        """An item that no step reads gets a gradient of zero. That shows at a leaf, or an infinite slope."""
+        for table in self._rings:
+            assert table.ring is not None
+            if self._needs_gradient(table.ring.proxy, autograd):
+                start = self._recorder.start_of(table.ring)
+                if not table.stored or (start.requires_grad and start.is_leaf) or has_hazard(scan):
+                    reason = "picks from a list of tensors that need a gradient, at uneven places"
+                    raise Unfusable(reason, "keep them in one tensor")
+
+    def kept_containers(self) -> int:
+        """How many that the loop began with may go into a list. A launch would put copies there."""
+        state, entered = self._state, self._state.entered
+        items = [_changeable([x for each in e.items.values() for x in each.values()]) for e in self._endings]
+        older = {key for each in items for key, branch in each.items() if state.is_as_entered(branch)}
+        for ending, own in zip(self._endings, items, strict=True) if older else ():
+            held = _changeable([ending.stores.get(key, old)[1] for key, old in entered.items()])
+            if held.keys() & (older | own.keys()):
+                raise Unfusable("adds one container to a list at several steps", "add a copy")
+        return len(_changeable([x for _, x in entered.values()])) if older else 0
+
     def check_lists(self, autograd: AutogradState) -> list[Tensor]:
         """Gives the tensors that go into lists at whose single items anyone may look."""
         recorder, outside, kept = self._recorder, self._outside(), self._settling.kept()
@@ -143,10 +177,9 @@ class Sharing:
         found = []
         for table, output in kept:
             roots, joins = _reached(map(self._root, output.sides), before), self._joins.get(table.key)
-            is_shared = bool(roots & outside) or (
-                joins is None
-                and any(len(slots[x]) > 1 or x in _reached(before.get(x, ()), before) for x in roots)
-            )
+            is_held = any(x in _reached(before.get(x, ()), before) for x in roots)
+            is_shared = bool(roots & outside) or (is_held and not (joins and joins[0].is_at_once))
+            is_shared |= joins is None and any(len(slots[x]) > 1 for x in roots)
             tests = max(len(ending.decisions) for ending in self._endings)
             if is_shared and not (joins and joins[0].is_at_once and tests <= joins[0].own_tests):
                 raise Unfusable("keeps one tensor in two places, and one may be changed later", KEEP_A_CLONE)
@@ -197,6 +230,10 @@ def _branches(templates: Iterable[Any]) -> Iterable[Branch]:
         if type(template) is Branch:
             yield template
             yield from _branches(template.members)
+
+
+def _changeable(templates: Iterable[Any]) -> dict[int, Branch]:
+    return {id(x): x for x in _branches(templates) if not issubclass(x.cls, tuple)}
 
 
 def _reached(roots: Iterable[int], edges: dict[int, set[int]]) -> set[int]:

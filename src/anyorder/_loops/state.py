@@ -374,6 +374,10 @@ class State(OutsideStores):
                 self._changed_copies[id(done[id(value)])] = done[id(value)]
         return done[id(value)]
 
+    def is_as_entered(self, branch: Branch) -> bool:
+        """Whether it stands for a container that an earlier step made."""
+        return id(branch) in self.originals
+
     def is_changed_copy(self, branch: Branch) -> bool:
         """Whether it stands for a container that the step began with, and changes."""
         return id(branch) in self._changed_copies

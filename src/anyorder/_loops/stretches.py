@@ -54,8 +54,6 @@ class Stretch(NamedTuple):
 
 def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: int) -> Stretch:
     """`expected` is a guess at how many steps will be launched, which decides only the cost."""
-    if plan.written:
-        _check_memory(plan, values)
     if plan.copied_bytes:
         positions = positions[: max(_MOST_COPIED_BYTES // plan.copied_bytes, 64)]
     has_tests = bool(plan.paths[0].tests)
@@ -69,10 +67,12 @@ def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: in
         if len(taken) < horizon:
             break
     call = Call(values, columns, plan.device)
+    read = [x for at in plan.rings for x in values[at]]
     for form in plan.forms if taken else ():
         items = items_at(
             values[form.at], columns[form.position][: len(taken)][: form.steps], form.is_backwards
         )
+        read += items
         are_alike = list(map(form.form.__eq__, map(form_of, items)))
         if are_alike.count(True) < len(items):
             taken, why, turn = (
@@ -80,17 +80,24 @@ def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: in
                 _OTHER_FORM,
                 None,
             )
+    if plan.written:
+        _check_memory(plan, values, read)
     stretch = Stretch(call, taken, why, turn, turns)
     return stretch if plan.guards is None else _probed(plan, stretch, expected)
 
 
-def _check_memory(plan: Plan, values: Sequence[Any]) -> None:
+def _check_memory(plan: Plan, values: Sequence[Any], items: list[Any]) -> None:
     written = [values[at] for at in plan.written]
     read = [values[at] for at in plan.read]
-    read += [x for form in plan.forms if form.steps is None for x in values[form.at] if isinstance(x, Tensor)]
+    read += _tensors_in(items)
     is_borrowed = plan.reads_arrays and any(_torch.is_borrowed(torch.func.debug_unwrap(x)) for x in written)
     if is_borrowed or overlap(written, read) or not all(map(is_writable, written)):
         raise shares_memory()
+
+
+def _tensors_in(items: Sequence[Any]) -> list[Tensor]:
+    nested = [x for each in items if isinstance(each, tuple) for x in _tensors_in(each)]
+    return [x for x in items if isinstance(x, Tensor)] + nested
 
 
 def _follow(plan: Plan, columns: Columns, steps: range, guards: Any) -> tuple[bytes, Why | None, Any, Any]:

@@ -137,6 +137,7 @@ class ListTable(Table):
         self.added = 0
         self.ring: Argument | None = None
         self.stack: Any = None  # What the ring holds now.
+        self.stored: list[tuple[Tensor, int]] = []  # What is put in the ring, and the tape's length then.
         self._size: Any
         self._size = self._first_size = recorder.given_number(read(_boxed_length, items))
         self.stand_ins: dict[int, Any] = {}
@@ -169,7 +170,8 @@ class ListTable(Table):
 
     def get(self, index: Any, length: Any = None) -> Any:
         if self.key in self.recorder.lessons.rings or numbers.is_traced(index):
-            return self._ring().index_select(0, self._ring_position(index)[None])[0]
+            with torch.set_grad_enabled(self.recorder.has_gradients):
+                return self.recorder.borrow(self._ring().index_select(0, self._ring_position(index)[None])[0])
         position = self._position(index, self.length() if length is None else length)
         at = self._one_for(position) if self.is_filled else position.formula
         if at in self.items:
@@ -211,7 +213,9 @@ class ListTable(Table):
             if not isinstance(item, Tensor) or (item.shape, item.dtype) != (stack.shape[1:], stack.dtype):
                 raise Unsteady("keeps tensors of different shapes in one list", "give them one shape")
             places = torch.arange(len(stack), device=stack.device).view(-1, *[1] * item.ndim)
-            self.stack = torch.where(places == position, item, stack)
+            self.stored.append((self.recorder.stands_for(item), len(self.recorder.tape)))
+            with torch.set_grad_enabled(self.recorder.has_gradients):
+                self.stack = torch.where(places == position, item, stack)
         else:
             self.items[self._one_for(self._position(index, self.length()))] = item
 
@@ -249,6 +253,8 @@ class ListTable(Table):
             shape, dtype = recorder.spec_of(items[0])
             spec = Spec((len(items), *(shape or ())), dtype)
             self.ring = recorder.leaf(spec, Kind.CARRY, Stacked(recorder.hold(items)))
+            with _torch.without_functions():
+                recorder.starts[self.ring.proxy.slot] = max(items, key=_gradient_rank)
             self.stack = self.ring.proxy
         return self.stack  # type: ignore[no-any-return]
 
@@ -268,7 +274,12 @@ def _boxed_length(items: Any) -> list[int]:
 def _one_form(items: Sequence[Any]) -> str:
     """In words, which a log compares. Empty if the items differ."""
     forms = set(map(form_of, items))
-    return f"{len(items)} of {forms}" if len(forms) == 1 else ""
+    return f"{len(items)} of {forms}, {max(map(_gradient_rank, items))}" if len(forms) == 1 else ""
+
+
+def _gradient_rank(item: Any) -> int:
+    """0 if it needs no gradient, and 2 if it is a leaf that does."""
+    return 1 + item.is_leaf if isinstance(item, Tensor) and item.requires_grad else 0
 
 
 class ListView:

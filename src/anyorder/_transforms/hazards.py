@@ -30,7 +30,7 @@ def tracking_absence(scan: Scan) -> Scan:
     """The scan, marked if its derivatives must track absence."""
     has_branches = any(node.op is Op.GUARD for node in scan.nodes)
     # Without branches or carries, all steps are alike.
-    if has_branches or (scan.carries and (_has_hazard(scan) or _has_unused_steps(scan))):
+    if has_branches or (scan.carries and (has_hazard(scan) or _has_unused_steps(scan))):
         return dataclasses.replace(scan, tracks_absence=True)
     return scan
 
@@ -64,7 +64,7 @@ def _has_unused_steps(scan: Scan) -> bool:
     return False
 
 
-def _has_hazard(scan: Scan) -> bool:
+def has_hazard(scan: Scan) -> bool:
     bounds: list[_Bounds] = []
     for node in scan.nodes:
         args = [bounds[arg] for arg in node.args]
