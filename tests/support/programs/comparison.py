@@ -17,6 +17,7 @@ from anyorder._tracing.cache import checking_hits
 FUSED, FELL_BACK, RAISED = "fused", "fell back", "raised"
 # Only the oracle is told the batch axis of a square y that no row enters. The scan must say that it guesses.
 AMBIGUOUS = "warned of an ambiguous axis"
+ILL_CONDITIONED = "ill-conditioned"
 
 
 class Disagreement(AssertionError):
@@ -51,13 +52,26 @@ def compare(program, backend="eager"):
     fell_back = bool(said)
     if program.calls > 1:  # A call that no gradient reaches gives zeros.
         expected.pop("unreached", None)
+    tolerance = 1e-3 if "float32" in program.source or ".float()" in program.source else 1e-8
     try:
-        check(actual, expected, 1e-3 if "float32" in program.source or ".float()" in program.source else 1e-8)
+        check(actual, expected, tolerance)
     except Disagreement as error:
         if str(error).startswith("results[2]") and any("first of the batch" in text for text in said):
             return AMBIGUOUS
+        nudged = observe(code, program.mode, calling(loop), actual.get("without a graph", ()), noise=1e-15)
+        if _strays_there(nudged, expected, tolerance, error):
+            return ILL_CONDITIONED
         raise Disagreement(f"{error}\nin {program._replace(source='...')}:\n{program.source}") from None
     return RAISED if "error" in expected else FELL_BACK if fell_back else FUSED
+
+
+def _strays_there(nudged, expected, tolerance, error):
+    """Whether the plain loop differs from itself in that place, once its inputs move by a few roundings."""
+    try:
+        check(nudged, expected, tolerance)
+    except Disagreement as by_rounding:
+        return str(by_rounding).partition(":")[0] == str(error).partition(":")[0]
+    return False
 
 
 def check(actual, expected, tolerance):

@@ -22,7 +22,7 @@ _CONTEXTS = {
 _MODULE = "random_program"
 
 
-def observe(code, mode, run, may_be_cut=()):
+def observe(code, mode, run, may_be_cut=(), noise=0.0):
     """`run` takes the program's variables, and returns its results. The keys say what each value is.
 
     The results at the positions `may_be_cut` count as having no graph if theirs gives only zeros.
@@ -32,6 +32,7 @@ def observe(code, mode, run, may_be_cut=()):
 
     def leaf(dtype, *shape):
         x, is_constant = torch.randn(shape, dtype=dtype) * 0.6, torch.rand(()) < 0.3
+        x = x + noise * (1000 * x).sin()
         if is_constant:
             return x
         if mode == "forward":
