@@ -590,6 +590,27 @@ def stores_in_a_ring_with_gradients_off(x, w):
     return grad(h, w)
 
 
+@fused
+def trains_a_critic_after_its_actor_has_moved(x, w):
+    critic, h, value = w[0].detach().clone().requires_grad_(), x[0].detach(), 0
+    for x_t in x.detach():
+        h = torch.tanh(h @ w + x_t)
+        value = value + (h @ critic).square().sum()
+    with torch.no_grad():
+        w *= 0.9
+    return grad(value, critic)
+
+
+@fused
+def delays_views_that_it_takes_with_gradients_off(x, w):
+    line = x[0], x[1]
+    for t in range(T):
+        y = line[1].sin()
+        with torch.no_grad():
+            line = x[t], line[0]
+    return y.requires_grad
+
+
 @either
 def clamps_the_end_of_what_it_grows(x, w):
     out = x[:1].detach()

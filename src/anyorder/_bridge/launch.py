@@ -297,7 +297,8 @@ def _differentiable(call: Call) -> Call:
 
 def _needed_operands(ctx: Any, cotangents: Operands) -> set[int]:
     """Those that the loop's ops would unpack for these cotangents, and those that our backward reads."""
-    call, wanted = ctx.call, ctx.needs_input_grad[1:]
+    call, pairs = ctx.call, zip(ctx.needs_input_grad[1:], _torch.input_nodes(ctx, ctx.given), strict=True)
+    wanted = tuple([is_linked and _torch.will_execute(node) is not False for is_linked, node in pairs])
     seeded = tuple([cotangent is not None for cotangent in cotangents])
     derivative = derivatives.vjp(call.scan, call.visible, seeded, wanted)
     if derivative is None:

@@ -31,7 +31,7 @@ from anyorder._loops.waste import waste_of
 from anyorder._lowering.program import Looping, assemble, makes_checks
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import leaves_behind
-from anyorder._lowering.tape import Entry, Kind, Trace
+from anyorder._lowering.tape import Effect, Entry, Kind, Trace
 from anyorder._tracing.differentiating.state import AutogradState
 from anyorder._tracing.recording.proxy import Proxy
 
@@ -398,6 +398,12 @@ class Routing:
             plan.tail = max(
                 plan.tail, 2
             )  # A state that a path resets is then a real tensor in the last step.
+        calls = [entry.call for entry in recorder.tape if isinstance(entry, Entry)]
+        if any(
+            each.is_detached and each.effect is Effect.LOOSE_VIEW for x in calls for each in x.instructions
+        ):
+            # A view that is taken with gradients off says that it needs one, and so does what is made of it.
+            plan.tail = max(plan.tail, len(settling.in_state) + 1)
         if (recorder.in_place or settling.used_up) and recorder.has_gradients:
             plan.tail = max(plan.tail, 2)  # If a change spoils what the step before saved, autograd raises.
         for table in settling.written:

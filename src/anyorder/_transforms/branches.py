@@ -84,18 +84,23 @@ def branching(scan: Scan, links: Links, varying: tuple[bool, ...], exposed: froz
         for a in graphs
     }
     members: dict[tuple[frozenset[int], frozenset[int]], list[int]] = defaultdict(list)
-    for at in sorted(graphs, key=lambda at: (-len(links[at] & exposed), -len(overlaps[at]))):
-        members[overlaps[at], links[at] & exposed].append(at)
+    # A result that is linked to more than its own inputs draws a pruned backward into the ops that read it.
+    # Exact links cost no launch if a sibling has them all, and so can take over the work.
+    edges = {
+        at: links[at] if any(links[at] < other for other in links) else linked - exposed | links[at]
+        for at in graphs
+    }
+    for at in sorted(graphs, key=lambda at: (-len(edges[at]), -len(overlaps[at]))):
+        members[overlaps[at], edges[at]].append(at)
     served = {own: frozenset([at for at in graphs if overlaps[at] <= own]) for own, _ in members}
     fuller, keeps = with_keeps(scan, list(served.values()), wanted)
     keep_of = dict(zip(served, keeps, strict=True))
 
     branches: list[Branch] = []
-    for (own, reached), results in members.items():
+    for (own, inputs), results in members.items():
         # Saved results stay outputs even if unread, since nothing else would own them.
         saved = keep_of[own].saved if len(members) > 1 else range(len(links), len(fuller.results))
-        constants = [] if branches else [at for at, inputs in enumerate(links) if not inputs]
-        inputs = linked - exposed | reached
+        constants = [] if branches else [at for at, each in enumerate(links) if not each]
         cut = tuple([at for at in positions(varying) if at not in inputs])
         branches.append(
             Branch(frozenset([*results, *constants, *saved]), inputs, cut, served[own], own, keep_of[own])

@@ -23,6 +23,7 @@ import anyorder
 _LOST_GRADIENT = re.compile(
     "modified by an inplace|modified inplace|backward through the graph a second time"
 )
+_CHANGED = "modified by an inplace"
 _STALE_VIEW = "is a view and its base"
 _file_numbers = itertools.count()
 
@@ -152,6 +153,19 @@ def _compare(found, expected, tolerance):
     return True
 
 
+def _finds_a_change(code, dtype):
+    seen = _execute(code, lambda target: target, _Run(dtype)).seen
+    return any(topic == "error" and _CHANGED in str(x) for topic, _, x in seen)
+
+
+def _after_a_full_backward(grad):
+    def checked(loss, *args, **options):
+        loss.backward(retain_graph=True)
+        return grad(loss, *args, **options)
+
+    return checked
+
+
 def verdict_on(path, backend="eager", precision=DOUBLE):
     """Returns what became of the program in a file, or raises a `Disagreement`."""
     code = compile(Path(path).read_text(), str(path), "exec")
@@ -168,15 +182,11 @@ def verdict_on(path, backend="eager", precision=DOUBLE):
                 return "ill-conditioned"
         # A checkpoint does not notice that a saved tensor was changed, and gives a wrong gradient.
         with mock.patch("torch.utils.checkpoint.checkpoint", lambda call, *args, **_: call(*args)):
-            errors = [
-                x
-                for topic, _, x in _execute(code, lambda target: target, _Run(dtype)).seen
-                if topic == "error"
-            ]
-        if "checkpoint(" in Path(path).read_text() and any(
-            "modified by an inplace" in str(x) for x in errors
-        ):
-            return "only autograd gave up"
+            if "checkpoint(" in Path(path).read_text() and _finds_a_change(code, dtype):
+                return "only autograd gave up"
+        with mock.patch("torch.autograd.grad", _after_a_full_backward(torch.autograd.grad)):
+            if _CHANGED in str(disagreement.__cause__) and _finds_a_change(code, dtype):
+                return "only autograd went round"
         raise
     if not is_whole:
         return "only autograd gave up"
