@@ -182,6 +182,15 @@ def test_short_lengths_stop_paying_for_a_long_one(scans, cheap_compiling):
     assert scans[-1].inputs[1].shape <= (40,)
 
 
+def test_a_step_that_reads_no_tensor():
+    for length in (11, 12, 14):
+        with anyorder.backend("eager"):
+            ys = anyorder.scan(
+                lambda _, x, n=length: (None, x.new_ones(2, n)), None, randn(T, 5), batched=False
+            )[1]
+        torch.testing.assert_close(ys, ys.new_ones(T, 2, length))
+
+
 def test_a_source_that_all_rows_share(scans):
     for length in range(11, 31):
         source = randn(length, H)

@@ -64,9 +64,14 @@ class Padded:
         self, launch: Launch, operands: Sequence[Tensor | None], steps: int, batch: int, rows_first: bool
     ) -> list[Tensor]:
         exact, scan = self._exact, self._scan
-        # Anomaly detection would take a NaN among the spare elements of a gradient for the user's.
         self._follow_row()
-        if _torch.is_recording() or as_first_run(self._has_settled or torch.is_anomaly_enabled()):
+        has_device = any(operands[source] is not None for source in self._sources)
+        # Anomaly detection would take a NaN among the spare elements of a gradient for the user's.
+        if (
+            _torch.is_recording()
+            or not has_device
+            or as_first_run(self._has_settled or torch.is_anomaly_enabled())
+        ):
             return launch(exact, operands, steps, batch, rows_first)
         self._count(self._spare_work * steps * batch)
         padded = [
