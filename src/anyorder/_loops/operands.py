@@ -49,12 +49,26 @@ class Call(NamedTuple):
     def along(self, tensor: Tensor, positions: Sequence[int]) -> Tensor:
         """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
         if not isinstance(positions, range):
-            return tensor.index_select(0, self.as_index(positions))
+            return _slices_like(tensor.index_select(0, self.as_index(positions)), tensor.detach()[0])
         if positions.step < 0:
             return self.along(tensor, positions[::-1]).flip(0)
         if positions == range(len(tensor)):
             return tensor
         return tensor[positions.start : positions.stop : positions.step]
+
+
+def _stacked(items: list[Tensor]) -> Tensor:
+    distinct = dict(zip(map(Tensor.stride, items), items, strict=True))
+    return functools.reduce(_slices_like, distinct.values(), torch.stack(items))
+
+
+def _slices_like(copy: Tensor, item: Tensor) -> Tensor:
+    """With each slice's axes in the item's order, which decides the order in which dropout draws."""
+    strides = [step for size, step in zip(item.shape, item.stride(), strict=True) if size > 1 and step]
+    if strides == sorted(strides, reverse=True):
+        return copy
+    order = [0, *sorted(range(1, copy.ndim), key=lambda axis: -item.stride(axis - 1))]
+    return copy.permute(order).contiguous().permute(list(map(order.index, range(copy.ndim))))
 
 
 def during(column: Sequence[Any], steps: range) -> Sequence[Any]:
@@ -149,7 +163,7 @@ class Members(NamedTuple):
         items = items_at(call.values[self.at], positions, self.is_backwards)
         for at in self.path:
             items = list(map(operator.itemgetter(at), items))
-        return torch.stack(items)
+        return _stacked(items)
 
     def one(self, call: Call, position: int) -> Tensor:
         (item,) = items_at(call.values[self.at], [position], self.is_backwards)
@@ -205,7 +219,7 @@ class Stacked(NamedTuple):
     at: int
 
     def make(self, call: Call, steps: range) -> Tensor:
-        return torch.stack(list(call.values[self.at]))
+        return _stacked(list(call.values[self.at]))
 
 
 class End(NamedTuple):

@@ -33,10 +33,10 @@ from anyorder._lowering.tape import (
     Decomposed,
     Effect,
     Instruction,
-    Literal,
     Ref,
     Spec,
     mapped,
+    thawed,
 )
 
 aten = torch.ops.aten
@@ -88,8 +88,8 @@ def decompose(call: Call) -> Decomposed:
     if isinstance(call.function, _torch.HigherOrderOperator):
         raise Unfusable(f"uses {name}, which is not fused", OUTSIDE_THE_STEP)
     tracer = _Tracer(name, call.autocast)
-    with _on_stand_ins(call):
-        args, values = tracer.thaw(call.args), tracer.thaw(call.values)
+    with on_stand_ins(call), _torch.below_autograd():  # Composite ops then arrive whole.
+        args, values = thawed((call.args, call.values), tracer.stand_in)
         try:
             with tracer:
                 result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
@@ -117,7 +117,7 @@ def _is_our_fault(call: Call, error: Exception) -> bool:
 def _run_by_pytorch(call: Call) -> list[Ref | None] | None:
     """For each result, the argument that it is, if any. None if the call raises."""
     tracer = _Tracer("", None)
-    args, values = tracer.thaw(call.args), tracer.thaw(call.values)
+    args, values = thawed((call.args, call.values), tracer.stand_in)
     try:
         with _WithoutDraws():
             result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
@@ -141,7 +141,7 @@ class _WithoutDraws(_torch.QuickDispatchMode):
 
 
 @contextlib.contextmanager
-def _on_stand_ins(call: Call) -> Iterator[None]:
+def on_stand_ins(call: Call) -> Iterator[None]:
     """Stand-ins are zeros on the CPU, since meta kernels take seconds to import. Only a huge one is fake."""
     shapes = [shape[::-1] for shape in _shapes_in((call.args, call.values))]
     is_huge = math.prod(map(max, zip_longest(*shapes, fillvalue=1))) > _MOST_REAL_ELEMENTS
@@ -149,7 +149,6 @@ def _on_stand_ins(call: Call) -> Iterator[None]:
         _torch.undisturbed(),
         _torch.fake_tensors() if is_huge else contextlib.nullcontext(),
         torch.set_grad_enabled(not call.is_detached),
-        _torch.below_autograd(),  # Composite ops then arrive whole.
     ):
         yield
 
@@ -179,21 +178,16 @@ class _Tracer(_torch.QuickDispatchMode):
         self._written: set[Ref] = set()
         self._open: list[Any] = []  # The ops that are being decomposed.
 
-    def thaw(self, frozen: Any) -> Any:
-        if isinstance(frozen, Spec):
-            self._arguments += 1
-            if frozen.shape is not None:
-                stand_in = _unreadable(torch.zeros(frozen.shape, dtype=frozen.dtype))
-                return self._tensors[self._note(stand_in).number]
-            if frozen == GENERATOR:
-                self._generator = self._note(torch.Generator())
-                return self._tensors[-1]
-            number = _STAND_IN_NUMBERS[frozen.dtype] + len(self._numbers)
-            self._numbers[number] = self._note(number)
-            return number
-        if isinstance(frozen, Literal):
-            return frozen.make(*self.thaw(frozen.parts))
-        return tuple([self.thaw(item) for item in frozen]) if type(frozen) is tuple else frozen
+    def stand_in(self, spec: Spec) -> Any:
+        self._arguments += 1
+        if spec.shape is not None:
+            return self._tensors[self._note(_unreadable(torch.zeros(spec.shape, dtype=spec.dtype))).number]
+        if spec == GENERATOR:
+            self._generator = self._note(torch.Generator())
+            return self._tensors[-1]
+        number = _STAND_IN_NUMBERS[spec.dtype] + len(self._numbers)
+        self._numbers[number] = self._note(number)
+        return number
 
     def finish(self, result: Any, call: Call) -> Decomposed:
         is_detached = call.is_detached
@@ -229,6 +223,7 @@ class _Tracer(_torch.QuickDispatchMode):
             return container([None if gap else next(given) for gap in gaps]) if is_tuple else None
 
         return Decomposed(
+            call,
             self._name,
             tuple(self._instructions),
             tuple(returned),
@@ -326,7 +321,7 @@ class _Tracer(_torch.QuickDispatchMode):
             with self:
                 args = mapped(args, Tensor, lambda x: x.to(widest))
         arguments = self._by_name(op, args, kwargs)
-        result = _on_stand_in_values(op, args, kwargs)
+        result = on_stand_in_values(op, args, kwargs)
         results = [] if result is None else list(result) if isinstance(result, (tuple, list)) else [result]
         if not all(isinstance(member, Tensor) for member in results):
             raise _NoRule
@@ -464,7 +459,7 @@ def _is_sampler(op: Any) -> bool:
     return is_draw(op) and _generator_position(op) is not None and len(_torch.schema_of(op).returns) == 1
 
 
-def _on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def on_stand_in_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if is_draw(op):  # The user's generators must not advance. Fake tensors draw nothing, and refuse one.
         generator = None if _torch.is_recording() else torch.Generator()
         return torch.zeros_like(op(*args[: _generator_position(op)], **kwargs | {"generator": generator}))

@@ -1,65 +1,157 @@
 """Finds the draws whose numbers depend on how a tensor lies in memory, which a kernel does not follow.
 
 `dropout` and `randn_like` fill their result in the order of its memory. So a seed gives the loop's numbers
-only if their argument has its axes in the usual order.
+only if that result is contiguous. PyTorch tells whether it is: the step's calls run on stand-ins that lie as
+the real tensors do.
 """
 
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from anyorder import _torch
+from anyorder._ir.ops import Shape
+from anyorder._lowering.decomposing import on_stand_in_values, on_stand_ins
 from anyorder._lowering.noise import is_draw
-from anyorder._lowering.tape import Effect, Entry, Kind, Leaf, Trace
+from anyorder._lowering.tape import GENERATOR, Call, Decomposed, Entry, Kind, Leaf, Spec, Trace, thawed
 from anyorder._lowering.terms import Obstacle
 
 OUT_OF_ORDER = "draws random numbers for a tensor that may be transposed or channels last"
-_MAKE_ORDER = {"contiguous", "linear", "matmul", "mm", "bmm", "addmm", "embedding", "stack"}
-_MAKE_ORDER |= {"layer_norm", "softmax", "log_softmax", "gru_cell", "lstm_cell"}
-_MAKE_ORDER |= {"rnn_tanh_cell", "rnn_relu_cell", "scaled_dot_product_attention"}
-_PERMUTED = -1  # Stands among slots for a view that the step takes.
+Strides = Shape | None  # None if it is contiguous, or a number.
 
 
-def is_out_of_order(x: Tensor, lead: int) -> bool:
-    """Apart from its first `lead` axes."""
-    strides = [
-        step for size, step in zip(x.shape[lead:], x.stride()[lead:], strict=True) if size > 1 and step
-    ]
-    return strides != sorted(strides, reverse=True)
+class Layouts:
+    """Of a step that draws numbers for a tensor. It raises if they are out of order whatever it is given."""
 
-
-def _permutes(entry: Entry) -> bool:
-    instructions = entry.call.instructions
-    is_view = all(each.effect is not Effect.NEW for each in instructions) or entry.call.name == "einsum"
-    return is_view and any("permute" in str(each.op) for each in instructions)
-
-
-def _draws_in_order(entry: Entry) -> bool:
-    name = entry.call.name
-    is_like = "dropout" in name or name.endswith(("_like", "_"))
-    return is_like and any(is_draw(each.op) for each in entry.call.instructions)
-
-
-def ordered_leaves(trace: Trace) -> tuple[tuple[int, int], ...]:
-    """The slots whose tensors must be in order, each with how many axes of time it has."""
-    sources: list[set[int]] = []  # For each slot, those whose order it may have.
-    leaves: dict[int, Leaf] = {}
-    draws: list[tuple[int, int]] = []
-    for at, entry in enumerate(trace.tape):
-        if isinstance(entry, Leaf):
-            leaves[len(sources)] = entry
-            specs, found = (entry.spec,), {len(sources)}
-        else:
-            specs, found = entry.call.specs, set().union(*[sources[slot] for slot in entry.slots])  # type: ignore[assignment]
-            found = set() if entry.call.name.strip("_") in _MAKE_ORDER else found
-            found |= {_PERMUTED} if _permutes(entry) else set()
-            draws += [(at, entry.slots[0])] if _draws_in_order(entry) else []
-        sources += [found if sum(size > 1 for size in spec.shape or ()) > 1 else set() for spec in specs]
-    carries = [slot for slot, leaf in leaves.items() if leaf.kind is Kind.CARRY]
-    nexts = dict(zip(carries, trace.next_carries, strict=False))
-    needed: set[int] = set()
-    for at, slot in draws:
-        more = sources[slot]
-        while more := more - needed:
-            needed |= more
-            more = set().union(*[sources[nexts[each]] for each in more if each in nexts])
-        if _PERMUTED in needed:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._leaves: dict[int, Leaf] = {}
+        slot = 0
+        for entry in trace.tape:
+            if isinstance(entry, Leaf):
+                self._leaves[slot] = entry
+            slot += 1 if isinstance(entry, Leaf) else len(entry.call.specs)
+        self._first_disorder = functools.lru_cache(maxsize=64)(self._follow)
+        if (at := self._first_disorder(())) is not None:
             raise Obstacle(at, OUT_OF_ORDER, "make it contiguous first")
-    return tuple([(slot, int(leaves[slot].kind is Kind.SEQUENCE)) for slot in sorted(needed)])
+
+    def are_in_order(self, given: Mapping[int, Any]) -> bool:
+        odd = [
+            (slot, strides)
+            for slot, x in given.items()
+            if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_contiguous()
+            if (strides := _alike(x.shape, x.stride(), self._leaves[slot].spec.shape or ()))
+        ]
+        return not odd or self._first_disorder(tuple(odd)) is None
+
+    def _follow(self, odd: tuple[tuple[int, Shape], ...]) -> int | None:
+        """The entry that first draws out of order, in as many steps as the carries take to lie as before."""
+        carries = [slot for slot, leaf in self._leaves.items() if leaf.kind is Kind.CARRY]
+        leaves: dict[int, Strides] = dict(odd)
+        seen = set()
+        while (start := tuple(map(leaves.get, carries))) not in seen:
+            seen.add(start)
+            slots: list[Strides] = []
+            for at, entry in enumerate(self._trace.tape):
+                if isinstance(entry, Leaf):
+                    slots.append(leaves.get(len(slots)))
+                elif (results := _results(entry.call, tuple([slots[i] for i in entry.slots]))) is None:
+                    return at
+                else:
+                    slots += results
+            leaves.update(zip(carries, [slots[slot] for slot in self._trace.next_carries], strict=False))
+        return None
+
+
+def layouts_of(trace: Trace) -> Layouts | None:
+    calls = [entry.call for entry in trace.tape if isinstance(entry, Entry) and entry.slots]
+    return Layouts(trace) if any(map(_draws, calls)) else None
+
+
+def _draws(call: Decomposed) -> bool:
+    return any(is_draw(each.op) for each in call.instructions)
+
+
+@functools.lru_cache(maxsize=1024)
+def _alike(shape: Shape, strides: Shape, wanted: Shape) -> Strides:
+    """Small strides for the `wanted` shape, with the order, gaps and repeats that the last axes have here."""
+    count = min(len(shape), len(wanted))
+    found, end, step = [0] * len(wanted), 1, 1
+    for axis in sorted(range(-1, -count - 1, -1), key=strides.__getitem__):
+        if strides[axis] and shape[axis] > 1:
+            step *= 1 if strides[axis] == end else 2
+            found[axis], end = step, strides[axis] * shape[axis]
+            step *= wanted[axis]
+        elif shape[axis] == 1:
+            found[axis] = step
+    is_dense = torch.empty_strided(wanted, found, device="meta").is_contiguous()
+    return None if is_dense else tuple(found)
+
+
+@functools.lru_cache(maxsize=8192)
+def _results(decomposed: Decomposed, given: tuple[Strides, ...]) -> list[Strides] | None:
+    """How the call's results lie, or None if it draws out of order."""
+    call, strides = decomposed.call, iter(given)
+    if call.function is torch.where and call.args == (Spec((), torch.bool), *decomposed.specs * 2):
+        return [given[1] or given[2]]  # A merged branch gives either side as it lies.
+    with on_stand_ins(call), _autocast_of(call):
+        args, values = thawed((call.args, call.values), lambda spec: _stand_in(spec, next(strides)))
+        try:
+            with _WatchingDraws():
+                result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
+        except _OutOfOrder:
+            return None
+        except Exception:  # It rejects these values, so the worst is assumed.
+            return None if _draws(decomposed) else [_turned_round(x.shape or ()) for x in decomposed.specs]
+        members = result if isinstance(result, (tuple, list)) else [result]
+        return [None if x.is_contiguous() else tuple(x.stride()) for x in members if x is not None]
+
+
+def _autocast_of(call: Call) -> torch.autocast:
+    return torch.autocast("cpu", call.autocast and call.autocast.dtype, enabled=call.autocast is not None)
+
+
+def _stand_in(spec: Spec, strides: Strides) -> Any:
+    """Its values pass for indices, for probabilities and for a matrix that can be factored."""
+    if spec.shape is None:
+        return torch.Generator() if spec == GENERATOR else 0.5 if spec.dtype.is_floating_point else 1
+    is_real = spec.dtype.is_floating_point or spec.dtype.is_complex
+    x = torch.empty(spec.shape, dtype=spec.dtype)
+    x = (x if strides is None else x.new_empty_strided(spec.shape, strides)).fill_(0.5 * is_real)
+    if is_real and x.ndim > 1:
+        x.diagonal(0, -2, -1).fill_(1)
+    return x
+
+
+def _turned_round(shape: Shape) -> Strides:
+    return _alike(shape, tuple(torch.empty(shape[::-1], device="meta").stride()[::-1]), shape)
+
+
+class _OutOfOrder(Exception):
+    pass
+
+
+class _WatchingDraws(_torch.QuickDispatchMode):
+    """It moves none of the user's generators."""
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not is_draw(op) or not _torch.draws(op, args, kwargs):
+            return op(*args, **kwargs)
+        if not any(isinstance(x, Tensor) for x in args):  # It is given a shape, or `randperm`'s length.
+            shape = next((x for x in args if isinstance(x, list)), args[:1])
+            return torch.zeros(shape, dtype=kwargs.get("dtype"))
+        if _torch.schema_of(op).is_mutable:
+            filled = args[0]
+        elif op.overloadpacket.__name__.endswith("_like"):
+            filled = torch.zeros_like(args[0], **{k: v for k, v in kwargs.items() if k != "generator"})
+        else:
+            filled = on_stand_in_values(op, args, kwargs)
+        if not filled.is_contiguous():
+            raise _OutOfOrder
+        return filled

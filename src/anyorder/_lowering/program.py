@@ -28,7 +28,7 @@ from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.devices import is_capturing, keep_for_graphs
 from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.gathering import Gathering, write_gathering
-from anyorder._lowering.layouts import OUT_OF_ORDER, is_out_of_order, ordered_leaves
+from anyorder._lowering.layouts import OUT_OF_ORDER, Layouts, layouts_of
 from anyorder._lowering.needs import Needs, needs_of
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
@@ -91,7 +91,7 @@ class Program:
     rows_first: bool
     padded: Padded | None = None  # If it shares its kernels with other sizes.
     needs: Needs | None = None  # If the step sets `requires_grad`, or asks for it.
-    ordered: tuple[tuple[int, int], ...] = ()  # As `ordered_leaves` gives them.
+    layouts: Layouts | None = None  # If it draws numbers for a tensor.
     _gatherings: dict[tuple[torch.device, bool], Gathering] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -122,10 +122,12 @@ class Program:
 
         It draws what the plain loop would. If it raises CheckFailed, the generators are as they were.
         """
-        if self.ordered and device.type == "cpu" and not _torch.is_recording():
-            tensors = [(given.get(slot), lead) for slot, lead in self.ordered]
-            if any(isinstance(x, Tensor) and is_out_of_order(x, lead) for x, lead in tensors):
-                raise CheckFailed(f"it {OUT_OF_ORDER}")
+        if (
+            self.layouts
+            and device.type == "cpu"
+            and not (_torch.is_recording() or self.layouts.are_in_order(given))
+        ):
+            raise CheckFailed(f"it {OUT_OF_ORDER}")
         if self.needs is None or not torch.is_grad_enabled():
             return self._run(given, steps, batch, device)
         if not self.needs.are_answers_right(given, steps):
@@ -260,7 +262,7 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
                 if looping.padded or trace.batch == ANY_BATCH:
                     raise _mixes_rows(mixing.application) from None
                 program = _close(terms, needed, results, trace, looping, as_one_row=True)
-        program.needs, program.ordered = needs, ordered_leaves(trace) if program.draws else ()
+        program.needs, program.layouts = needs, layouts_of(trace) if program.draws else None
         return program
     except Unfusable as refusal:
         return [*_obstacles(terms, needed or terms.applications), refusal.with_traceback(None)]

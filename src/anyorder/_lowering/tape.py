@@ -92,6 +92,7 @@ class Instruction(NamedTuple):
 class Decomposed:
     """A call in ATen ops. `build` makes what it returns from one tensor for each of `returned`."""
 
+    call: Call
     name: str
     instructions: tuple[Instruction, ...]
     returned: tuple[Ref, ...]
@@ -125,3 +126,12 @@ def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return function(value)
     return [mapped(item, kind, function) for item in value] if type(value) in (list, tuple) else value
+
+
+def thawed(frozen: Any, make: Callable[[Spec], Any]) -> Any:
+    """A call's arguments, with a stand-in for each `Spec`."""
+    if isinstance(frozen, Spec):
+        return make(frozen)
+    if isinstance(frozen, Literal):
+        return frozen.make(*thawed(frozen.parts, make))
+    return tuple([thawed(item, make) for item in frozen]) if type(frozen) is tuple else frozen
