@@ -340,10 +340,10 @@ def overlaps_and_adds(x, h):
 
 @loop
 def keeps_a_ring_in_a_list(x, h):
-    ring, head, ys, lags = [h * k for k in range(5)], 0, [], torch.tensor([1, 3, 2, 5])
+    ring, head, ys, lags = [h.detach() * k for k in range(5)], 0, [], torch.tensor([1, 3, 2, 5])
     for t in range(T):
         y = x[t] + ring[int((head - lags[t % len(lags)]) % 5)]
-        ring[head] = y.sin()
+        ring[head] = y.sin() * h
         head = (head + 1) % 5
         ys.append(y)
     return torch.stack(ys), head

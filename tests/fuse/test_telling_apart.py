@@ -580,7 +580,43 @@ def stores_what_nobody_reads(x, w):
     return grad(h, w)
 
 
-@fused
+@either
+def starts_a_ring_with_items_that_nobody_reads(x, w):
+    starts = [each.detach().requires_grad_() for each in x[:6]]
+    ring, h = [each * 1 for each in starts], x[0]
+    for x_t in x:
+        k = h[0].argmax().item()
+        ring[k] = h = torch.tanh(ring[k] + h + x_t)
+    return grad(h, starts)
+
+
+def echo(items, start, w, size, taps):
+    """Each step reads the ring at a tap, and stores the item before its own."""
+    ring, last, ys = [torch.zeros(3, 4, dtype=w.dtype) for _ in range(size)], start, []
+    for t, item in enumerate(items):
+        ys.append(ring[int(taps[t % len(taps)])] + w[0])
+        ring[t % size], last = last * w[1], item * 2
+    return torch.stack(ys)
+
+
+@either
+def echoes_later_than_the_signal_ends(x, w):
+    return grad(echo(x, x[0].detach(), w, 40, torch.tensor([30, 35, 31])), [x, w])
+
+
+@either
+def puts_items_of_a_list_in_a_ring(x, w):
+    items = [each.detach().requires_grad_() for each in x]
+    return grad(echo(items, x[0].detach(), w, 4, torch.tensor([1, 0, 0])), items)
+
+
+@either
+def puts_a_starting_state_in_a_ring(x, w):
+    start = x[0].detach().requires_grad_()
+    return grad(echo(x, start, w, 4, torch.tensor([1, 3, 2])), [start, x])
+
+
+@either
 def stores_in_a_ring_with_gradients_off(x, w):
     ring, h = [x[0] @ w, x[1] * 1, x[2] * 1], x[3]
     for x_t in x:

@@ -55,6 +55,13 @@ class Leg(NamedTuple):
 
 
 _STARTING = Leg(0, 1, Refusal.of([Unsteady("starts with a state that is not yet a tensor")]))
+_RING_NOT_FILLED = Refusal.of(
+    [
+        Unfusable(
+            "leaves places unwritten in a list of tensors that need a gradient", "keep them in one tensor"
+        )
+    ]
+)
 
 
 class _Found(NamedTuple):
@@ -123,6 +130,8 @@ class Course:
         elif lead:
             self._led = led + lead
             return Leg(0, lead)
+        elif not _fills_rings(plan, stretch.call, count):
+            return Leg(0, max(beyond, 1), _RING_NOT_FILLED)
         if len(self._site.expected) > _MOST_EXPECTED:
             self._site.expected = {}
         self._site.expected |= {(self._requested, positions.start): count, (self._requested, None): count}
@@ -259,6 +268,15 @@ class Course:
                 raise is_looked_at()
             undoing.pop_all()
         return results
+
+
+def _fills_rings(plan: Plan, call: Call, count: int) -> bool:
+    """Early enough for a gradient's sources to reach every carry."""
+    steps = max(count - plan.carries, 0)
+    return all(
+        len(set().union(*[call.columns[at][:steps] for at in formulas])) == size
+        for size, formulas in plan.rings_to_fill
+    )
 
 
 def _has_gradients(plan: Plan, call: Call) -> bool:

@@ -71,6 +71,7 @@ class Plan:
     written: Sequence[int] = ()  # These values may share no memory with each other, nor with those `read`.
     read: Sequence[int] = ()
     rings: Sequence[int] = ()  # Lists, all of whose items are read.
+    rings_to_fill: Sequence[tuple[int, Sequence[int]]] = ()  # Sizes, and formulas that must reach each place.
     reads_arrays: bool = False
 
     # Which steps run as written: `lead` before a launch, and after it at least `tail`, and then until no

@@ -116,7 +116,6 @@ class Routing:
         self._drop_unread_starts()
 
         program, batch, direction = self._program(carries, place, positions)
-        self._sharing.check_rings(autograd, program.scan)
         others = [each for each in recorder.arguments if each not in self._nexts]
         operands = [(each.proxy.slot, each.operand) for each in (*carries, *others)]
         operands += [(slot, Held(recorder.hold(value))) for slot, value in recorder.given.items()]
@@ -129,6 +128,7 @@ class Routing:
         )
         plan.stores, plan.changes, plan.lists = stores, changes, lists
         plan.rings = [recorder.hold(table.owner) for table in rings]
+        plan.rings_to_fill = self._sharing.rings_to_fill(autograd, program.scan)
         plan.delayed = [
             (self._result(output.tensor), age, carries.index(carry))
             for output, age, carry in settling.delayed

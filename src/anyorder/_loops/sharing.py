@@ -12,7 +12,7 @@ from torch import Tensor
 from anyorder._ir.scan import Scan
 from anyorder._loops.aliases import memories
 from anyorder._loops.joins import Joins
-from anyorder._loops.operands import Numbers, Slices
+from anyorder._loops.operands import Members, Numbers, Slices
 from anyorder._loops.paths import Ending
 from anyorder._loops.recording import Argument, LoopRecorder
 from anyorder._loops.settling import Settling
@@ -144,15 +144,33 @@ class Sharing:
             if self._roots[slot][0] in changed:
                 raise Unfusable("changes in place an item of a list, or of its outputs", WITHOUT_CHANGE)
 
-    def check_rings(self, autograd: AutogradState, scan: Scan) -> None:
-        """An item that no step reads gets a gradient of zero. That shows at a leaf, or an infinite slope."""
+    def rings_to_fill(self, autograd: AutogradState, scan: Scan) -> list[tuple[int, list[int]]]:
+        """For each ring that needs a gradient, its size and the formulas of the places that a step writes.
+
+        A launch links all items alike, and so gives zero for None to what reaches only items that nobody
+        reads. That cannot show once steps have replaced every item, if all steps have the same sources.
+        """
+        found = []
         for table in self._rings:
             assert table.ring is not None
             if self._needs_gradient(table.ring.proxy, autograd):
-                start = self._recorder.start_of(table.ring)
-                if not table.stored or (start.requires_grad and start.is_leaf) or has_hazard(scan):
+                is_known = table.stored_at and None not in table.stored_at and len(self._endings) == 1
+                if not is_known or self._has_passing_source(table.ring) or has_hazard(scan):
                     reason = "picks from a list of tensors that need a gradient, at uneven places"
                     raise Unfusable(reason, "keep them in one tensor")
+                found.append((len(table.owner), [at for at in table.stored_at if at is not None]))
+        return found
+
+    def _has_passing_source(self, ring: Argument) -> bool:
+        """Whether something that needs a gradient reaches the ring's items at some steps only."""
+        recorder, behind = self._recorder, self._ever_behind(ring.proxy)[1]
+        lasting = {x for x, at in self._nexts.items() if x is not ring and x.proxy.slot in self._behind([at])}
+        return any(
+            getattr(recorder.starts.get(each.proxy.slot), "requires_grad", False)
+            for each in recorder.arguments
+            if each.proxy.slot in behind and each not in lasting
+            if each in self._nexts or isinstance(each.operand[0], Members)
+        )
 
     def kept_containers(self) -> int:
         """How many that the loop began with may go into a list. A launch would put copies there."""
@@ -205,14 +223,19 @@ class Sharing:
         slots = tuple(slots)
         return links(tuple(self._recorder.tape), slots, slots[0]).leaves if slots else frozenset()
 
+    def _ever_behind(self, tensor: Tensor) -> tuple[set[int], frozenset[int]]:
+        """The tensor with the next values of the carries behind it, and the leaves behind all those."""
+        nexts, found = {carry.proxy.slot: slot for carry, slot in self._nexts.items()}, frozenset[int]()
+        slots = {self._recorder.slot_of(tensor)}
+        while (behind := self._behind(sorted(slots))) != found:
+            found, slots = behind, slots | {nexts[slot] for slot in behind if slot in nexts}
+        return slots, found
+
     def _needs_gradient(self, tensor: Tensor, autograd: AutogradState) -> bool:
         recorder = self._recorder
         if not (tensor.is_floating_point() or tensor.is_complex()) or recorder.gradients_since is None:
             return False
-        nexts, found = {carry.proxy.slot: slot for carry, slot in self._nexts.items()}, frozenset[int]()
-        slots = {recorder.slot_of(tensor)}
-        while (behind := self._behind(sorted(slots))) != found:
-            found, slots = behind, slots | {nexts[slot] for slot in behind if slot in nexts}
+        slots, found = self._ever_behind(tensor)
         real = recorder.given | recorder.starts
         real |= {
             x.proxy.slot: recorder.held[x.operand[0].at]

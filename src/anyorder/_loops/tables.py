@@ -138,6 +138,7 @@ class ListTable(Table):
         self.ring: Argument | None = None
         self.stack: Any = None  # What the ring holds now.
         self.stored: list[tuple[Tensor, int]] = []  # What is put in the ring, and the tape's length then.
+        self.stored_at: list[int | None] = []  # The formula of each place, unless the data decide it.
         self._size: Any
         self._size = self._first_size = recorder.given_number(read(_boxed_length, items))
         self.stand_ins: dict[int, Any] = {}
@@ -214,6 +215,9 @@ class ListTable(Table):
                 raise Unsteady("keeps tensors of different shapes in one list", "give them one shape")
             places = torch.arange(len(stack), device=stack.device).view(-1, *[1] * item.ndim)
             self.stored.append((self.recorder.stands_for(item), len(self.recorder.tape)))
+            self.stored_at.append(
+                None if numbers.is_traced(index) else position_in(self.recorder, index, len(stack)).formula
+            )
             with torch.set_grad_enabled(self.recorder.has_gradients):
                 self.stack = torch.where(places == position, item, stack)
         else:
