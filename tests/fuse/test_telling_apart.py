@@ -590,6 +590,15 @@ def starts_a_ring_with_items_that_nobody_reads(x, w):
     return grad(h, starts)
 
 
+@fused
+def reads_an_unwritten_slice_and_drops_the_last_item(x, w):
+    table, ys = torch.zeros_like(x), []
+    for t in range(T - 1, 0, -1):
+        table[t] = x[t] @ w
+        ys.append(table[t - 1] + 1)
+    return grad(torch.stack(ys[:-1]), [x, w])
+
+
 def echo(items, start, w, size, taps):
     """Each step reads the ring at a tap, and stores the item before its own."""
     ring, last, ys = [torch.zeros(3, 4, dtype=w.dtype) for _ in range(size)], start, []

@@ -406,12 +406,14 @@ class Routing:
             plan.tail = max(plan.tail, len(settling.in_state) + 1)
         if (recorder.in_place or settling.used_up) and recorder.has_gradients:
             plan.tail = max(plan.tail, 2)  # If a change spoils what the step before saved, autograd raises.
+        # Autograd links a slice to all that its tensor was ever given, so a join must keep a real step's item.
+        fills = recorder.has_gradients and any(isinstance(table, TensorTable) for table in settling.written)
         for table in settling.written:
             if isinstance(table, ListTable) and table.key in self._joins:
                 joins = self._joins[table.key][0]
                 ends = (joins.back, joins.front) if table.is_backwards else (joins.front, joins.back)
                 first, last = ends if table.added else (max(ends), max(ends))
-                plan.lead, plan.tail = max(plan.lead, first + depth), max(plan.tail, last)
+                plan.lead, plan.tail = max(plan.lead, first + depth), max(plan.tail, last + fills)
 
 
 def _batch_of(shapes: Sequence[torch.Size]) -> int | None:
