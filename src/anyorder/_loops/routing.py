@@ -406,7 +406,7 @@ class Routing:
             plan.tail = max(plan.tail, len(settling.in_state) + 1)
         if (recorder.in_place or settling.used_up) and recorder.has_gradients:
             plan.tail = max(plan.tail, 2)  # If a change spoils what the step before saved, autograd raises.
-        # Autograd links a slice to all that its tensor was ever given, so a join must keep a real step's item.
+        # Autograd links a slice to all that its tensor was ever given, so a join must keep a real item.
         fills = recorder.has_gradients and any(isinstance(table, TensorTable) for table in settling.written)
         for table in settling.written:
             if isinstance(table, ListTable) and table.key in self._joins:
