@@ -599,6 +599,30 @@ def reads_an_unwritten_slice_and_drops_the_last_item(x, w):
     return grad(torch.stack(ys[:-1]), [x, w])
 
 
+def gradient_at(state, ys):
+    return grad(ys.sum() + state.sum(), state)
+
+
+@fused
+def reads_a_state_after_its_last_change(x, w):
+    state, ys = x[0] * 1, []
+    for t, flag in enumerate([True, False] * 4 + [False] * (T - 8)):
+        if flag:
+            state.mul_(0.5).add_(x[t])
+        ys.append((state + x[t]).sin())
+    return gradient_at(state, torch.stack(ys))
+
+
+@fused
+def reads_a_table_after_its_last_change(x, w):
+    table, ys = x * 1, []
+    for t, flag in enumerate([True, False] * 4 + [False] * (T - 9), 1):
+        if flag:
+            table[t] = (table[t - 1] + x[t]).sin()
+        ys.append((table[t - 1] + x[t]).sin())
+    return gradient_at(table, torch.stack(ys))
+
+
 def echo(items, start, w, size, taps):
     """Each step reads the ring at a tap, and stores the item before its own."""
     ring, last, ys = [torch.zeros(3, 4, dtype=w.dtype) for _ in range(size)], start, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -136,7 +137,7 @@ class Routing:
         plan.waste, plan.used_up = waste_of(recorder.tape, self._bounds), self._sharing.replacing_paths()
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
-        self._note_ends(plan)
+        self._note_ends(plan, autograd)
         self._note_inputs(plan, autograd)
         return plan
 
@@ -372,13 +373,18 @@ class Routing:
         slots += [recorder.slot_of(own[slot]) if slot in own else slot for slot in self._outputs]
         return Path(tuple(tests), flow, spares, leaves_behind(recorder.tape, slots))
 
-    def _note_ends(self, plan: Plan) -> None:
+    def _note_ends(self, plan: Plan, autograd: AutogradState) -> None:
         recorder, settling = self._recorder, self._settling
         hidden = {x.proxy.slot for x in self._nexts if x not in settling.in_state}
         plan.visible = frozenset([name for path in plan.paths for name in path.flow if name not in hidden])
         for each in (*recorder.in_place.values(), *[t.ring for t in self._tables.lists.values() if t.ring]):
             for path in plan.paths:
                 path.flow[each.proxy.slot] = frozenset()  # type: ignore[index]
+        # The gradient at a tensor holds a share from each step since its last change, so those must be real.
+        for at, changes in enumerate(self._sharing.changing_paths(autograd) if len(plan.paths) > 1 else ()):
+            plan.visible |= {name := ("version", at)}
+            for path in itertools.compress(plan.paths, changes):
+                path.flow[name] = frozenset()  # type: ignore[index]
         # The first items of a list may be what the loop began with, and others may hold those too.
         left = frozenset().union(*[path.flow["items"] for path in plan.paths])
         while left and plan.lead <= len(self._nexts):

@@ -52,6 +52,20 @@ class Sharing:
     def is_changed(self, real: Tensor) -> bool:
         return any(self._roots[x.slot][1] for x in self._recorder.in_place[id(real)].nexts)  # type: ignore[attr-defined]
 
+    def changing_paths(self, autograd: AutogradState) -> list[list[bool]]:
+        """For each tensor that needs a gradient and is changed in place, whether each path changes it."""
+        found, slot_of = [], self._recorder.slot_of
+        for carry in self._recorder.in_place.values():
+            if self._needs_gradient(carry.proxy, autograd):
+                found.append([self._roots[slot_of(x)][1] for x in carry.nexts])
+        for table, items in self._settling.written.items():
+            if isinstance(table, TensorTable) and any(
+                self._needs_gradient(x.tensor, autograd) for x in items.values()
+            ):
+                sides = [map(slot_of, ending.items.get(table, {}).values()) for ending in self._endings]
+                found.append([any(x in table.assigned or self._roots[x][1] for x in side) for side in sides])
+        return [changes for changes in found if any(changes)]
+
     def _carried(self) -> list[Tensor]:
         return [x for carry in self._settling.in_state for x in carry.nexts]
 

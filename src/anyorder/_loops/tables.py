@@ -68,6 +68,7 @@ class TensorTable(Table):
         super().__init__(recorder, tensor)
         self.source, self.axis, self.is_filled = source, axis, id(tensor) in recorder.lessons.filled
         self.overwritten: set[int] = set()
+        self.assigned: set[int] = set()  # The slots of the items that were put in whole.
         self.windowed: set[int] = set()  # The positions of which the step has a copy, and not a view.
         shape, dtype = recorder.spec_of(tensor)
         sizes = [source.width if at == axis else size for at, size in enumerate(shape or ())]
@@ -105,6 +106,7 @@ class TensorTable(Table):
         self.overwritten.add(at)
         if recorder.is_traced(value) and (value.shape, value.dtype) == self.spec:
             self.items[at] = recorder.writable(recorder.stands_for(value))
+            self.assigned.add(self.items[at].slot)
         else:
             own = torch.zeros(self.spec.shape or (), dtype=self.spec.dtype, device=recorder.device)
             self.items[at] = own = recorder.writable(own)  # type: ignore[arg-type]
