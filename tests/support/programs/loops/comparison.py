@@ -104,11 +104,12 @@ def _execute(code, fuse, run):
 def _execute_fused(code, dtype, backend):
     """A forced backend fuses the smallest loop, but raises at a refusal. From there on, it is not forced."""
     run = _Run(dtype, backend, forced_rounds=sys.maxsize)
-    try:
-        return anyorder.explain(_execute, code, anyorder.fuse, run)
-    except _Refused:
-        with mock.patch.multiple("anyorder._loops.course", _LAUNCH_CALLS=0, _PROBE_CALLS=0):
-            return anyorder.explain(_execute, code, anyorder.fuse, _Run(dtype, backend, run.rounds - 1))
+    with mock.patch.multiple("anyorder._loops.course", _LAUNCH_CALLS=0, _PROBE_CALLS=0):
+        while True:
+            try:
+                return anyorder.explain(_execute, code, anyorder.fuse, run)
+            except _Refused:  # What a loop has learnt from one run may make the next refuse it sooner.
+                run = _Run(dtype, backend, run.rounds - 1)
 
 
 def _difference(found, expected, tolerance):
