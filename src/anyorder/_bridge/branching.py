@@ -23,6 +23,8 @@ class Made(NamedTuple):
 
     results: Operands  # None for those of other branches.
     family: list[weakref.ref[Any]]
+    differentiated: set[int]  # The results of the whole family whose gradients were given a graph.
+    saved: Operands = ()  # If another node returns these.
 
 
 def has_branches(call: Call) -> bool:
@@ -63,13 +65,18 @@ def in_branches(
     """Launches once, and applies a Function for each branch. Returns the visible results."""
     with torch.no_grad():
         results = list(execute())
-    family: list[weakref.ref[Any]] = []
+    shared = Made((), [], set())
     for branch in branches:
         own = [
             None if at not in branch.results else x if at < visible else x.detach()
             for at, x in enumerate(results)
         ]
-        for at, x in enumerate(apply(branch, Made(own, family))[:visible]):
+        made = shared._replace(results=own)
+        if branch.spared and own[visible:]:
+            hidden = shared._replace(results=[None] * visible + own[visible:])
+            saved = apply(branch.for_saved(), hidden)[visible:]
+            made = shared._replace(results=own[:visible] + [None] * len(saved), saved=saved)
+        for at, x in enumerate(apply(branch, made)[:visible]):
             results[at] = results[at] if x is None else x
     return results[:visible]
 

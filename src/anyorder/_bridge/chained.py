@@ -28,7 +28,7 @@ from anyorder._transforms.chains import GIVEN, Chain, Derived, Filled, Place, Su
 _remember = functools.lru_cache(maxsize=256)
 _chain_of, _tasks = _remember(chains.chain_of), _remember(chains.tasks)
 _pull_back, _push_forward = _remember(chains.pull_back), _remember(chains.push_forward)
-_constant_results = _remember(chains.constant_results)
+_constant_results, _unread_inputs = _remember(chains.constant_results), _remember(chains.unread_inputs)
 
 
 @dataclass(slots=True)
@@ -182,4 +182,7 @@ def _run_derived(call: Call, derived: Derived, operands: Operands, seeds: Operan
     run, present = _runner(derived.chain), [seed for seed in seeds if seed is not None]
     if any(map(_torch.is_legacy_batched, present)):
         run = functools.partial(run_under_legacy_vmap, run)
+    if torch.is_grad_enabled() and not _torch.transforms_active():  # A later backward must not come to these.
+        unread = _unread_inputs(derived.chain)
+        operands = [x.detach() if at in unread and x is not None else x for at, x in enumerate(operands)]
     return dict(zip(derived.targets, run(call, [*operands, *present]), strict=True))

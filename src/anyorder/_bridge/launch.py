@@ -1,6 +1,7 @@
 """A launch as an `autograd.Function`. Each rule launches another scan, so every order works alike."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,7 +112,7 @@ def run(call: Call, operands: Operands) -> Sequence[Tensor]:
 
 def _run_in_branches(call: Call, operands: Operands, wanted: tuple[bool, ...]) -> Sequence[Tensor]:
     scan, branches, _ = branching_for(call, operands, wanted)
-    if len(branches) == 1:
+    if len(branches) == 1 and not branches[0].spared:
         call = call.kept(scan, branches[0].keep.copied)
         return _apply(call, operands, branches[0], None)[: call.visible]  # type: ignore[no-any-return]
     call = call.kept(scan)
@@ -136,15 +137,12 @@ class BranchFunction(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         call, branch, made = job
         results: Operands = execute(call, operands) if made is None else made.results
-        keep, kept = branch.keep, [*operands, *results[call.visible :]]
+        keep, kept = branch.keep, [*operands, *((made and made.saved) or results[call.visible :])]
         for position in keep.dropped:
             kept[position] = None
         ctx.call, ctx.keep, ctx.sibling = call, keep, made and Sibling(ctx, branch, made.family)
-        ctx.given, ctx.has_higher_orders, ctx.changed = (
-            [None if x is None else True for x in operands],
-            False,
-            (),
-        )
+        ctx.given, ctx.changed = [None if x is None else True for x in operands], ()
+        ctx.serves, ctx.differentiated = branch.serves, set() if made is None else made.differentiated
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept)
         if constant := call.constant_results(ctx.needs_input_grad[1:]):
@@ -163,12 +161,16 @@ class BranchFunction(torch.autograd.Function):
         work: Work | None = tensors[:count], (None,) * visible + tensors[count:], cotangents
         if ctx.sibling is not None:
             work = ctx.sibling.share(work)
+        seeded = [] if work is None else [at for at, x in enumerate(work[2]) if x is not None]
         # With no cotangent at all, only the derivative of a step function still gives zeros.
-        if work is None or not (True in [x is not None for x in work[2]] or ctx.has_higher_orders):
+        if work is None or not (seeded or ctx.differentiated & ctx.serves):
             return (None,) * (1 + count)
+        wanted = wanted_gradients(ctx, call.scan, given)
+        if not seeded or seeded[-1] >= visible:
+            wanted = _on_the_way(call, wanted, {*seeded, *ctx.differentiated})
         if torch.is_grad_enabled():
-            ctx.has_higher_orders = True
-        return (None, *_gradients(call, work, wanted_gradients(ctx, call.scan, given), keep))
+            ctx.differentiated.update(seeded)
+        return (None, *_gradients(call, work, wanted, keep))
 
 
 class ScanFunction(torch.autograd.Function):
@@ -278,6 +280,12 @@ def _gradients(
                 dtype,
             )
     return gradients
+
+
+def _on_the_way(call: Call, wanted: tuple[bool, ...], results: set[int]) -> tuple[bool, ...]:
+    """A saved sequence holds every step's value, though these results may depend on only some steps."""
+    chosen = tuple([at in results and at < call.visible for at in range(len(call.scan.results))])
+    return tuple(map(operator.and_, wanted, call.inputs_behind(chosen)))
 
 
 def _is_complete(

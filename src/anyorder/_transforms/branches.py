@@ -12,7 +12,7 @@ from anyorder._ir.ops import Op
 from anyorder._ir.scan import Role, Scan
 from anyorder._ir.signatures import LINEAR
 from anyorder._transforms.analysis import closure, differentiable_reads, downstream, upstream
-from anyorder._transforms.dependence import inputs_of_results
+from anyorder._transforms.dependence import inputs_behind, inputs_of_results
 from anyorder._transforms.derivation import positions
 from anyorder._transforms.keeping import Keep, behind_derivatives, with_keeps
 
@@ -28,6 +28,12 @@ class Branch(NamedTuple):
     serves: frozenset[int]  # The visible results for whose backward it keeps enough.
     overlaps: frozenset[int]  # The visible results whose graphs a backward through it would free in part.
     keep: Keep
+    # The exposed inputs that only its visible results lead to. A second backward must not come to these.
+    spared: tuple[int, ...]
+
+    def for_saved(self) -> "Branch":
+        """The branch of a node that returns only the saved results."""
+        return self._replace(inputs=self.inputs.difference(self.spared), cut=self.cut + self.spared)
 
 
 class Branching(NamedTuple):
@@ -97,13 +103,19 @@ def branching(scan: Scan, links: Links, varying: tuple[bool, ...], exposed: froz
     keep_of = dict(zip(served, keeps, strict=True))
 
     branches: list[Branch] = []
+    partial = {at for at in linked if any(at not in links[result] for result in graphs)}
     for (own, inputs), results in members.items():
         # Saved results stay outputs even if unread, since nothing else would own them.
         saved = keep_of[own].saved if len(members) > 1 else range(len(links), len(fuller.results))
         constants = [] if branches else [at for at, each in enumerate(links) if not each]
         cut = tuple([at for at in positions(varying) if at not in inputs])
-        branches.append(
-            Branch(frozenset([*results, *constants, *saved]), inputs, cut, served[own], own, keep_of[own])
-        )
-    partial = tuple([at for at in sorted(linked) if any(at not in links[result] for result in graphs)])
-    return Branching(fuller, tuple(branches), partial)
+        partial |= (unsaved := inputs & _behind_nothing_saved(fuller, len(links), keep_of[own]))
+        returned, spared = frozenset([*results, *constants, *saved]), tuple(sorted(unsaved & exposed))
+        branches.append(Branch(returned, inputs, cut, served[own], own, keep_of[own], spared))
+    return Branching(fuller, tuple(branches), tuple(sorted(partial)))
+
+
+def _behind_nothing_saved(scan: Scan, visible: int, keep: Keep) -> set[int]:
+    """The inputs that no gradient depends on, such as an output's bias. None if nothing is saved."""
+    behind = inputs_behind(scan, visible, None, tuple([at in keep.saved for at in range(len(scan.results))]))
+    return {at for at in keep.dropped if keep.saved and not behind[at]}

@@ -189,6 +189,14 @@ def tasks(chain: Chain) -> list[Task]:
     return found[::-1]
 
 
+def unread_inputs(chain: Chain) -> frozenset[int]:
+    """A witness counts as read, since it has a derivative."""
+    sums = [*chain.results, *[terms for task in tasks(chain) for terms in task.link.operands]]
+    sums += [link.operands[at] for link in chain.links for _, at in link.scan.input_witnesses]
+    read = set[Term]().union(*sums)
+    return frozenset([at for at in range(len(chain.inputs)) if Place(GIVEN, at) not in read])
+
+
 def _only(link: Link, read: list[int]) -> tuple[Link, list[int]]:
     """Also returns the results that stay, which include the carries that those need."""
     scan, graph = link.scan, Graph()
