@@ -108,13 +108,56 @@ def test_one_side_of_a_branch_transposes(noise):
     same(program, X)
 
 
-def test_a_fill_of_a_view_with_gaps():
+def test_a_choice_by_transposed_probabilities():
     def program(x):
         h = x[0]
         for u in x:
-            noise = torch.zeros_like(h)
-            noise[:, ::2].normal_()
-            h = torch.tanh(h + u + noise)
+            chosen = torch.multinomial((M @ h.t()).softmax(0).t(), 1)
+            h = torch.tanh(h + u + M[chosen[:, 0]])
+        return h
+
+    same(program, X[:, 0, 0])
+
+
+@each_noise
+def test_a_slice_that_was_put_in_a_transposed_tensor(noise):
+    def program(x):
+        h, out = x[0], torch.zeros_like(x).mT
+        for t, u in enumerate(x):
+            out[t] = h + u
+            h = noise(out[t]).tanh().contiguous()
         return h
 
     same(program, X)
+
+
+VIEWS_WITH_GAPS = {
+    "of the step's own": lambda h, t, table, view: torch.zeros_like(h)[:, ::2],
+    "of a constant's": lambda h, t, table, view: torch.zeros(3, 4, 5, 5, dtype=X.dtype)[:, ::2],
+    "of a table": lambda h, t, table, view: table[:, t],
+    "from before the loop": lambda h, t, table, view: view,
+}
+
+
+@pytest.mark.parametrize("target", VIEWS_WITH_GAPS.values(), ids=VIEWS_WITH_GAPS)
+def test_a_fill_of_a_view_with_gaps(target):
+    def program(x):
+        h, table, view = x[0], x.new_zeros(3, 40, 2, 5, 5), torch.zeros_like(x[0])[:, ::2]
+        for t, u in enumerate(x):
+            h = torch.tanh(h + u + target(h, t, table, view).normal_().sum(1, keepdim=True))
+        return h
+
+    same(program, X)
+
+
+def test_draws_beside_a_batch_first_output_are_fused():
+    def program(x):
+        h, out, noise = x[0], x.new_zeros(3, 40, 4, 5, 5), torch.empty_like(x[0])
+        for t, u in enumerate(x):
+            out[:, t] = h = torch.tanh(F.dropout(h + u, 0.3) + torch.empty_like(h).normal_())
+        for u in x:
+            h = torch.tanh(h + u + noise.normal_())
+        return out, h
+
+    with anyorder.backend("eager"):
+        same(program, X)

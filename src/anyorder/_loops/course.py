@@ -261,7 +261,7 @@ class Course:
                     else launch(plan, call, len(taken), {})
                 )
             except CheckFailed as failure:
-                raise MayRaise(f"finds that {failure}") from None
+                raise MayRaise(f"finds that {failure}", failure.remedy) from None
             except Fault as fault:
                 raise Unfusable(fault_in_words(fault)) from None
             if any(results[at].requires_grad for at in plan.open_outputs):

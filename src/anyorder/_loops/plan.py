@@ -115,6 +115,11 @@ def launch(
     steps = range(first, first + count)[:: plan.direction] if plan.paths else range(0)
     given = {slot: operand.make(call, steps) for slot, operand in plan.operands if slot not in ready}
     given.update(ready)
+    for change in plan.changes if plan.program.layouts else ():
+        if isinstance(change, Slots):
+            plan.program.check_layouts(given, plan.device, change.target.one(call, 0))
+        elif isinstance(change, Copy):
+            plan.program.check_layouts(given, plan.device, call.values[change.at])
     if probe_from is not None:
         with torch.no_grad():
             return plan.program.run(given, count, plan.batch, plan.device)

@@ -20,6 +20,7 @@ from anyorder._loops.lessons import Lessons
 from anyorder._loops.numbers import Varying, computed, formula_of, new_number
 from anyorder._loops.operands import Call, Held, Numbers, Operand
 from anyorder._loops.verdicts import HOLDS_A_LOOP, Learnt, MayRaise, NotOverTime, Why
+from anyorder._lowering.layouts import own_copy
 from anyorder._lowering.ports import number_on
 from anyorder._lowering.program import CheckFailed, Looping, assemble
 from anyorder._lowering.refusal import ReadsValues, Unfusable
@@ -196,7 +197,7 @@ class LoopRecorder(Recorder):
 
     def writable(self, proxy: Proxy) -> Proxy:
         with _torch.without_functions(), torch.set_grad_enabled(self.has_gradients):
-            own: Proxy = self.record(Tensor.clone, (proxy,), {})
+            own: Proxy = self.record(own_copy, (proxy,), {})
         own.is_standing_in = True
         self.own_copies.append(own.slot)
         return own

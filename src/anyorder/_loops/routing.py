@@ -177,7 +177,7 @@ class Routing:
                 if joins is None or joins.front or joins.back or not joins.is_at_once:
                     raise Unfusable(
                         "fills a ring of tensors that other code can look at",
-                        "keep the ring in a local variable",
+                        "keep it in a local variable that is only stacked, or in one tensor",
                     )
                 found.append(Ring(hold(table.owner), order.index(table.ring)))
         return found
@@ -338,7 +338,10 @@ class Routing:
                 if autograd.before_launch:
                     raise Unfusable("takes a gradient by an item of a list", "take it by all items at once")
                 if len(self._endings) > 1:
-                    raise unlike("may use an item of a list")
+                    raise Unfusable(
+                        "reads a list of tensors that need a gradient, and has a branch that keeps changing",
+                        "stack the list first",
+                    )
                 spread = max(spread, self._sharing.steps_to_spread(each.proxy.slot))
         # A launch gives a gradient to all its items or to none, so results must not tell them apart.
         plan.tail += spread

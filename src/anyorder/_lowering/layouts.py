@@ -20,7 +20,13 @@ from anyorder._lowering.tape import GENERATOR, Call, Decomposed, Entry, Kind, Le
 from anyorder._lowering.terms import Obstacle
 
 OUT_OF_ORDER = "draws random numbers for a tensor that may be transposed or channels last"
+MAKE_CONTIGUOUS = "make that tensor contiguous first, or give a layer batch_first=False"
 Strides = Shape | None  # None if it is contiguous, or a number.
+
+
+def own_copy(x: Tensor) -> Tensor:
+    """As a recorded call: stands for a tensor that the step changes in place, and so lies as that does."""
+    return x.clone()
 
 
 class Layouts:
@@ -35,19 +41,25 @@ class Layouts:
                 self._leaves[slot] = entry
             slot += 1 if isinstance(entry, Leaf) else len(entry.call.specs)
         self._first_disorder = functools.lru_cache(maxsize=64)(self._follow)
-        if (at := self._first_disorder(())) is not None:
-            raise Obstacle(at, OUT_OF_ORDER, "make it contiguous first")
+        if (at := self._first_disorder((), None)) is not None:
+            raise Obstacle(at, OUT_OF_ORDER, MAKE_CONTIGUOUS)
 
-    def are_in_order(self, given: Mapping[int, Any]) -> bool:
+    def are_in_order(self, given: Mapping[int, Any], changed: Tensor | None = None) -> bool:
+        """`changed` is a tensor that steps change in place, and of which the kernel is given a copy."""
         odd = [
             (slot, strides)
             for slot, x in given.items()
             if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_contiguous()
             if (strides := _alike(x.shape, x.stride(), self._leaves[slot].spec.shape or ()))
         ]
-        return not odd or self._first_disorder(tuple(odd)) is None
+        copied = (
+            None
+            if changed is None
+            else (changed.shape, _alike(changed.shape, changed.stride(), changed.shape))
+        )
+        return not (odd or copied) or self._first_disorder(tuple(odd), copied) is None
 
-    def _follow(self, odd: tuple[tuple[int, Shape], ...]) -> int | None:
+    def _follow(self, odd: tuple[tuple[int, Shape], ...], copied: tuple[Shape, Strides] | None) -> int | None:
         """The entry that first draws out of order, in as many steps as the carries take to lie as before."""
         carries = [slot for slot, leaf in self._leaves.items() if leaf.kind is Kind.CARRY]
         leaves: dict[int, Strides] = dict(odd)
@@ -58,6 +70,9 @@ class Layouts:
             for at, entry in enumerate(self._trace.tape):
                 if isinstance(entry, Leaf):
                     slots.append(leaves.get(len(slots)))
+                elif entry.call.call.function is own_copy:
+                    is_changed = copied is not None and copied[0] == entry.call.specs[0].shape
+                    slots.append((is_changed and copied and copied[1]) or slots[entry.slots[0]])
                 elif (results := _results(entry.call, tuple([slots[i] for i in entry.slots]))) is None:
                     return at
                 else:
@@ -148,6 +163,8 @@ class _WatchingDraws(_torch.QuickDispatchMode):
             return torch.zeros(shape, dtype=kwargs.get("dtype"))
         if _torch.schema_of(op).is_mutable:
             filled = args[0]
+        elif op is torch.ops.aten.multinomial.default and not torch.empty_like(args[0]).is_contiguous():
+            raise _OutOfOrder  # It draws a number for each weight.
         elif op.overloadpacket.__name__.endswith("_like"):
             filled = torch.zeros_like(args[0], **{k: v for k, v in kwargs.items() if k != "generator"})
         else:

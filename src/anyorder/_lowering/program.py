@@ -28,7 +28,7 @@ from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.devices import is_capturing, keep_for_graphs
 from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.gathering import Gathering, write_gathering
-from anyorder._lowering.layouts import OUT_OF_ORDER, Layouts, layouts_of
+from anyorder._lowering.layouts import MAKE_CONTIGUOUS, OUT_OF_ORDER, Layouts, layouts_of
 from anyorder._lowering.needs import Needs, needs_of
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
@@ -74,6 +74,7 @@ class CheckFailed(Exception):
     """The kernel met values at which the plain loop raises, or does what the body does not."""
 
     results: Sequence[Tensor] = ()  # If it ran. From the step that failed on, they may be anything.
+    remedy: str | None = None
 
 
 @dataclass
@@ -122,17 +123,22 @@ class Program:
 
         It draws what the plain loop would. If it raises CheckFailed, the generators are as they were.
         """
-        if (
-            self.layouts
-            and device.type == "cpu"
-            and not (_torch.is_recording() or self.layouts.are_in_order(given))
-        ):
-            raise CheckFailed(f"it {OUT_OF_ORDER}")
+        self.check_layouts(given, device)
         if self.needs is None or not torch.is_grad_enabled():
             return self._run(given, steps, batch, device)
         if not self.needs.are_answers_right(given, steps):
             raise CheckFailed("a tensor is asked whether it requires grad, which differs between steps")
         return self.needs.flagged(self._run(given, steps, batch, device), steps)
+
+    def check_layouts(
+        self, given: Mapping[int, Any], device: torch.device, changed: Tensor | None = None
+    ) -> None:
+        if self.layouts is None or device.type != "cpu" or _torch.is_recording():
+            return
+        if not self.layouts.are_in_order(given, changed):
+            failure = CheckFailed(f"it {OUT_OF_ORDER}")
+            failure.remedy = MAKE_CONTIGUOUS
+            raise failure
 
     def _run(self, given: Mapping[int, Any], steps: int, batch: int, device: torch.device) -> list[Tensor]:
         is_recording = _torch.is_recording()

@@ -13,6 +13,7 @@ from anyorder._bridge.faults import Fault
 from anyorder._ir.limits import MOST_RECORDED_OPS
 from anyorder._ir.ops import Shape
 from anyorder._lowering.decomposing import decompose, name_of
+from anyorder._lowering.layouts import own_copy
 from anyorder._lowering.noise import is_draw
 from anyorder._lowering.refusal import HasEffect, Unfusable
 from anyorder._lowering.rows import TOO_MANY_OPS
@@ -250,7 +251,7 @@ class Recorder(TorchFunctionMode):
 
     def take_over(self, tensor: Tensor) -> Proxy:
         self._outside.check_write(tensor)
-        proxy: Proxy = self.record(Tensor.clone, (tensor,), {})
+        proxy: Proxy = self.record(own_copy, (tensor,), {})
         self._taken_over[id(tensor)], proxy.is_standing_in = proxy, True
         self._outside.give_up(tensor)
         return proxy
