@@ -1,5 +1,6 @@
 """Steps that cannot be fused are still right, and say why once. Mistakes are errors that name their cause."""
 
+import functools
 import math
 import random
 import warnings
@@ -399,3 +400,20 @@ def test_a_cache_is_told_from_a_lasting_effect_at_every_call():
     with pytest.warns(anyorder.FallbackWarning, match="appends"):
         assert [anyorder.scan(counting, xs[0], xs)[0].tolist() for _ in range(2)] == [[[4, 4]]] * 2
     assert len(calls) == 6
+
+
+def test_a_plain_loop_may_use_operators_that_take_functions():
+    class Square(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+        backward = staticmethod(lambda ctx, g: 2 * g * ctx.saved_tensors[0])
+
+    def step(h, x):
+        seen.append(h)
+        return torch.func.grad(lambda a: (Square.apply(a) * x).sum())(h).tanh(), None
+
+    seen, start, xs = [], randn(2, 3), randn(4, 2, 3)
+    with pytest.warns(anyorder.FallbackWarning):
+        found, _ = anyorder.scan(step, start, xs)
+    torch.testing.assert_close(found, functools.reduce(lambda h, x: (2 * h * x).tanh(), xs, start))

@@ -266,7 +266,7 @@ def read_through_an_array(h, x):
         (written_through_a_tensor_index, "may be a view"),
         (read_through_an_array, "in place"),
         (lambda h, x: (h + x if h.grad_fn is None else h - x, None), "grad_fn"),
-        (lambda h, x: (h + x if h.double() is h else h - x, None), "`is` another"),
+        (lambda h, x: (h + x if h.contiguous() is h else h - x, None), "`is` another"),
     ],
 )
 def test_what_stand_ins_cannot_tell_is_left_to_the_plain_loop(step, cause):

@@ -18,6 +18,9 @@ _KEY = needed("torch._C._parse_dispatch_key", lambda _: None)(_NAME)
 _KeySet = needed("torch._C.DispatchKeySet", lambda _: None)
 _including = needed("torch._C._IncludeDispatchKeyGuard", contextlib.nullcontext)
 _excluding = needed("torch._C._ExcludeDispatchKeyGuard", contextlib.nullcontext)
+# Operators such as `cond`, or a Function under `torch.func`, have a dispatcher of their own in Python.
+_higher_order_ops = needed("torch._ops._higher_order_ops", {})
+_passed_by_later_ones = needed("torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", [])
 
 
 class Overrides:
@@ -41,6 +44,9 @@ class Overrides:
             if not self._libraries:
                 others, aten = library("_", "IMPL"), library("aten", "IMPL")
                 others.fallback(torch.library.fallthrough_kernel, _NAME)
+                _passed_by_later_ones.append(_KEY)
+                for op in _higher_order_ops.values():
+                    op.fallthrough(_KEY)
                 for name, kernel in self._kernels.items():
                     aten.impl(name, functools.partial(_beneath_the_key, kernel), _NAME)
                 self._libraries += others, aten
