@@ -599,6 +599,16 @@ def reads_an_unwritten_slice_and_drops_the_last_item(x, w):
     return grad(torch.stack(ys[:-1]), [x, w])
 
 
+@fused
+def two_chains_select_at_uneven_places_and_go_backward_in_turn(x, w):
+    a, b = x[0], x[1]
+    for t in range(T):
+        a, b = torch.tanh(b @ w) * x[t // 2], a
+    b.sum().backward()
+    a.sum().backward()
+    return x.grad, w.grad
+
+
 def gradient_at(state, ys):
     return grad(ys.sum() + state.sum(), state)
 

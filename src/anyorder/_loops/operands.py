@@ -49,12 +49,28 @@ class Call(NamedTuple):
     def along(self, tensor: Tensor, positions: Sequence[int]) -> Tensor:
         """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
         if not isinstance(positions, range):
-            return _slices_like(tensor.index_select(0, self.as_index(positions)), tensor.detach()[0])
+            is_transformed = _torch.transforms_active() or _torch.forward_mode_active()
+            select = _Selected.apply if tensor.requires_grad and not is_transformed else torch.index_select
+            return _slices_like(select(tensor, 0, self.as_index(positions)), tensor.detach()[0])
         if positions.step < 0:
             return self.along(tensor, positions[::-1]).flip(0)
         if positions == range(len(tensor)):
             return tensor
         return tensor[positions.start : positions.stop : positions.step]
+
+
+class _Selected(torch.autograd.Function):
+    """`index_select`, which saves nothing that a backward frees. Neither do the selections of a loop."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: int, index: Tensor) -> Tensor:
+        ctx.shape, ctx.axis, ctx.index = tensor.shape, axis, index
+        ctx.set_materialize_grads(False)
+        return tensor.index_select(axis, index)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if g is None else g.new_zeros(ctx.shape).index_add(ctx.axis, ctx.index, g), None, None
 
 
 def _stacked(items: list[Tensor]) -> Tensor:
