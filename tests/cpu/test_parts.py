@@ -18,11 +18,11 @@ def selective(channels=6, states=5):
     def build(rates, h, clock, x, write, read):
         column = x.reshape((channels, 1))
         h = (column * rates).apply(Op.SIGMOID) * h + column * write
-        return h, clock.detach() + 1, (h * read).sum([1]).reshape((channels,)), (h * h).sum([0]) * -2
+        return h, clock.detach() + 1, (h * read).sum([1]).reshape((channels,)), (h * h).sum([0]) * -2 + 1
 
     def step(rates, h, clock, x, write, read):
         h = (x[:, None] * rates).sigmoid() * h + x.outer(write)
-        return h, clock.detach() + 1, h @ read, (h * h).sum(0, keepdim=True) * -2
+        return h, clock.detach() + 1, h @ read, (h * h).sum(0, keepdim=True) * -2 + 1
 
     matrix = (channels, states)
     ports = [(WEIGHT, matrix), (CARRY, matrix), (CARRY, ()), (SEQUENCE, (channels,))]
@@ -93,7 +93,6 @@ def test_large_heads_take_turns_in_the_cache(splits):
 MIXING = {
     "a mean that feeds back": lambda h: (h - h.sum([0]), h),
     "a sum that is squared": lambda h: (h, h.sum([0]) * h.sum([0])),
-    "a sum plus a constant": lambda h: (h, h.sum([0]) + 1),
     "a sum that is compared": lambda h: (h, h.sum([0]) < 0),
     "a maximum": lambda h: (h, h.max([0])),
     "a transpose": lambda h: (h + h.mT, h),

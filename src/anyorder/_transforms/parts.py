@@ -12,7 +12,8 @@ from anyorder._ir.signatures import ALONG_LAST_AXIS, ELEMENTWISE, ON_MATRICES
 from anyorder._transforms.analysis import closure
 
 Axis = tuple[int, int]  # A node, and one of its axes.
-_LINEAR = {Op.NEG, Op.ADD, Op.SUB, Op.CAST, Op.SUM, Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE, Op.JOIN}
+_SUMS = {Op.ADD, Op.SUB}
+_LINEAR = {Op.NEG, Op.CAST, Op.SUM, Op.BROADCAST, Op.RESHAPE, Op.TRANSPOSE, Op.SLICE, Op.JOIN}
 
 
 class Independence(NamedTuple):
@@ -76,6 +77,8 @@ def one_part(scan: Scan, found: Independence, parts: int) -> Scan:
     for index, node in enumerate(scan.nodes):
         axis, args = found.axes.get(index), [values[arg] for arg in node.args]
         shape = node.shape if axis is None else with_size(node.shape, axis, node.shape[axis] // parts)
+        if node.op in _SUMS and index in found.shares:  # A term that every part has is shared out too.
+            args = [x if at in found.shares else x / parts for at, x in zip(node.args, args, strict=True)]
         if node.op is Op.INPUT:
             values.append(graph.input(scan.inputs[index].role, shape, node.dtype))
         elif node.op in (Op.BROADCAST, Op.RESHAPE):
@@ -142,7 +145,7 @@ def _links(nodes: Sequence[Node], index: int) -> Iterator[list[Axis]]:
 def _keeps_shares(nodes: Sequence[Node], node: Node, shares: set[int]) -> bool:
     """Whether the op on each part's shares gives shares of the op on their sums."""
     count = sum(arg in shares for arg in node.args)
-    if not node.dtype.is_float or count == 0:
+    if not node.dtype.is_float or count == 0 or node.op in _SUMS:
         return node.dtype.is_float
     if node.op is Op.MUL:
         return count == 1
