@@ -17,7 +17,9 @@ import anyorder
 from anyorder._backends import cpu
 from anyorder._backends.cpu import variants
 from anyorder._backends.cpu.target import Target
+from anyorder._bridge import warm
 from anyorder._bridge.choice import choose
+from anyorder._lowering.sizes.history import forget_histories
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -40,6 +42,8 @@ def growth(work, settle, count):
     for numbers in (range(settle), range(settle, count)):
         for number in numbers:
             work(number)
+        assert len(warm.known) <= 1024
+        warm.known.clear()  # It empties itself when it is full, so its size would be a matter of luck.
         marks.append((resident_megabytes(), sys.getallocatedblocks()))
     print(f"after {settle} and {count}: {marks}")
     return [after - before for before, after in zip(*marks, strict=True)]
@@ -58,7 +62,7 @@ def test_memory_is_flat_over_training_steps_of_changing_size(no_cycle_collector)
         layer.zero_grad()
 
     fused(train, 0)
-    megabytes, allocations = growth(train, 500, 20_000 if FULL_LENGTH else 1000)
+    megabytes, allocations = growth(train, *(4000, 20_000) if FULL_LENGTH else (500, 1000))
     assert megabytes < 16 and allocations < 10_000
 
 
@@ -74,6 +78,7 @@ def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
     def run(number):
         inner, outer, width = cells[number]
         x = torch.ones(2, 1, width)
+        forget_histories()  # Or the widths would share their kernels.
         fused(anyorder.scan, lambda h, x: (outer(h.sin(), inner(h, x)), None), x[0], x)
 
     megabytes, _ = growth(run, 1000, len(cells))

@@ -1,3 +1,4 @@
+import multiprocessing
 from contextlib import closing
 
 import pytest
@@ -10,7 +11,11 @@ from anyorder.bench._session import Session
 pytestmark = pytest.mark.cpu_only
 
 
-def test_the_contenders_agree_and_each_gets_its_ratio():
+def test_the_contenders_agree_and_each_gets_its_ratio(monkeypatch):
+    # A fork server that an earlier test started would not have this test's environment.
+    monkeypatch.setattr(
+        "multiprocessing.get_context", lambda _, get=multiprocessing.get_context: get("spawn")
+    )
     session = Session(["GRU", "crf"], [Shape(2, 2, 3, 3)], ["train"], rounds=1, turn_seconds=0)
     with closing(session):
         (layers,), (recurrences,) = layers_on("cpu", session), recurrences_on("cpu", session)
