@@ -35,7 +35,9 @@ def compare(case, backend="cpu"):
         report = anyorder.explain(_evaluate, case, arguments, fused=True)
     assert {launch.backend for launch in report.launches} == {backend}
     assert [x.shape for x in report.result] == [x.shape for x in expected]
-    assert all(x.dtype == case.dtype or _may_be_widened(x, case) for x in report.result)
+    for at, x in enumerate(report.result):
+        if x.dtype != case.dtype and not _may_be_widened(x, case):  # Such a scalar may have been mapped.
+            assert x.dtype == _evaluate(case, arguments, fused=False)[at].dtype
     error = _error(report.result, expected)
     if error <= TOLERANCE[case.dtype]:
         return AGREED
