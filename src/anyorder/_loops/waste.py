@@ -18,6 +18,7 @@ _ELEMENTS_A_CALL, _TERMS_A_CALL = 6_000, 100_000
 _COPIED_A_CALL = 3_000  # A table that matters here does not fit in the cache.
 _FUSED_SHARE = 0.5  # Of the time of elementwise ops, a kernel needs at most this.
 _PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "linear"}
+_CALLS_A_PRODUCT = 4  # Even a tiny one goes through views, and a library's set-up.
 
 _UNEVEN = Why("has far more work on one side of a branch, so a kernel would be slower", kind=NotOverTime)
 _SPARSE = Why("changes a few elements of a large tensor, so a kernel would be slower", kind=NotOverTime)
@@ -43,10 +44,13 @@ def waste_of(tape: Sequence[Leaf | Entry], bounds: Sequence[int]) -> Why | None:
     def work(at: int, share: float) -> float:
         return 0 if at in partial else products[at] + share * elements[at]
 
+    def overhead(at: int) -> int:
+        return _CALLS_A_PRODUCT if products[at] else 1
+
     copies = sum(set(partial.values())) / _COPIED_A_CALL  # Several changes of one tensor share a pass.
     merged = sum(work(at, _FUSED_SHARE) for at in _distinct(tape[: bounds[-1]]))
     as_written = min(
-        sum(1 + work(at, 1) for at in range(*ends) if isinstance(tape[at], Entry))
+        sum(overhead(at) + work(at, 1) for at in range(*ends) if isinstance(tape[at], Entry))
         for ends in itertools.pairwise(bounds)
     )
     return _UNEVEN if merged > as_written else _SPARSE if merged + copies > as_written else None
