@@ -79,7 +79,7 @@ def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
         inner, outer, width = cells[number]
         x = torch.ones(2, 1, width)
         forget_histories()  # Or the widths would share their kernels.
-        fused(anyorder.scan, lambda h, x: (outer(h.sin(), inner(h, x)), None), x[0], x)
+        anyorder.scan(lambda h, x: (outer(h.sin(), inner(h, x)), None), x[0], x)  # `loads` shows the kernels.
 
     megabytes, _ = growth(run, 1000, len(cells))
     assert next(loads) >= len(cells)
