@@ -23,8 +23,12 @@ def is_permuted(like: Any) -> bool:
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     """With its axes in memory in the order that an op on `like` would give them, as for channels last."""
     strides = torch.empty_like(like.detach(), device="meta").stride()
-    order = sorted(range(like.ndim), key=strides.__getitem__, reverse=True)
-    return tensor.permute(order).contiguous().permute(list(map(order.index, range(like.ndim))))
+    return with_axes_in(sorted(range(like.ndim), key=strides.__getitem__, reverse=True), tensor)
+
+
+def with_axes_in(order: list[int], tensor: Tensor) -> Tensor:
+    """The same values, with the first axis of the order outermost in memory."""
+    return tensor.permute(order).contiguous().permute(list(map(order.index, range(tensor.ndim))))
 
 
 class Column(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
+from anyorder._loops.deferred import with_axes_in
 from anyorder._loops.formulas import NUMBERS, Columns, evenly
 from anyorder._loops.verdicts import MayRaise
 from anyorder._lowering.devices import keep_for_graphs
@@ -83,8 +84,7 @@ def _slices_like(copy: Tensor, item: Tensor) -> Tensor:
     strides = [step for size, step in zip(item.shape, item.stride(), strict=True) if size > 1 and step]
     if strides == sorted(strides, reverse=True):
         return copy
-    order = [0, *sorted(range(1, copy.ndim), key=lambda axis: -item.stride(axis - 1))]
-    return copy.permute(order).contiguous().permute(list(map(order.index, range(copy.ndim))))
+    return with_axes_in([0, *sorted(range(1, copy.ndim), key=lambda axis: -item.stride(axis - 1))], copy)
 
 
 def during(column: Sequence[Any], steps: range) -> Sequence[Any]:

@@ -86,9 +86,8 @@ class Plan:
     stores: Sequence[Store] = ()
     changes: Sequence[Copy | Slots | Ring] = ()
     lists: Sequence[Items] = ()
-    delayed: Sequence[
-        tuple[int, int, int]
-    ] = ()  # An output, an age in steps, and the carry that holds it then.
+    # An output, an age in steps, and the carry that holds it then.
+    delayed: Sequence[tuple[int, int, int]] = ()
     open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
 
     calls: int = 0  # Of PyTorch, in one step.

@@ -80,9 +80,8 @@ class Settling:
         self.rebound: dict[Table, Place] = {}
         self.written: dict[Table, dict[int, Any]] = {}  # By position, the template of each item.
         self.lags: dict[tuple[Table, int], int] = {}  # By position.
-        self.delayed: list[
-            tuple[Output, int, Argument]
-        ] = []  # The carry that holds an output so many steps old.
+        # The carry that holds an output so many steps old.
+        self.delayed: list[tuple[Output, int, Argument]] = []
         self.used_up: list[Argument] = []
         self.spent: list[Sequence[Any]] = []  # The containers that the next step will change, on each path.
         self._outputs: dict[tuple[int, ...], Any] = {}
