@@ -1,14 +1,15 @@
 """Memory stays flat and nothing compiles again. `make test-full` runs these at full length."""
 
 import gc
-import itertools
+import os
 import random
+import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
+from support.growth import growth
 from support.machine import FULL_LENGTH, forgetting_kernels
 from support.nesting import fused
 from support.steps import loop
@@ -17,9 +18,7 @@ import anyorder
 from anyorder._backends import cpu
 from anyorder._backends.cpu import variants
 from anyorder._backends.cpu.target import Target
-from anyorder._bridge import warm
 from anyorder._bridge.choice import choose
-from anyorder._lowering.sizes.history import forget_histories
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -30,23 +29,6 @@ def no_cycle_collector():
     gc.disable()
     yield
     gc.enable()
-
-
-def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
-
-
-def growth(work, settle, count):
-    """Of resident megabytes and of Python's allocations, once the caches have had time to fill."""
-    marks = []
-    for numbers in (range(settle), range(settle, count)):
-        for number in numbers:
-            work(number)
-        assert len(warm.known) <= 1024
-        warm.known.clear()  # It empties itself when it is full, so its size would be a matter of luck.
-        marks.append((resident_megabytes(), sys.getallocatedblocks()))
-    print(f"after {settle} and {count}: {marks}")
-    return [after - before for before, after in zip(*marks, strict=True)]
 
 
 @needs_proc
@@ -68,22 +50,18 @@ def test_memory_is_flat_over_training_steps_of_changing_size(no_cycle_collector)
 
 @needs_proc
 @pytest.mark.full_length
-def test_memory_is_flat_over_thousands_of_cells(monkeypatch):
-    """The cells all differ, but later ones are no larger, so full caches stay the same size."""
-    ops = (torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum, torch.rsub)
-    cells = random.Random(0).sample(list(itertools.product(ops, ops, range(1, 101))), 3000)
-    loads, load = itertools.count(), variants.MachineCode
-    monkeypatch.setattr(variants, "MachineCode", lambda *args: (next(loads), load(*args))[1])
-
-    def run(number):
-        inner, outer, width = cells[number]
-        x = torch.ones(2, 1, width)
-        forget_histories()  # Or the widths would share their kernels.
-        anyorder.scan(lambda h, x: (outer(h.sin(), inner(h, x)), None), x[0], x)  # `loads` shows the kernels.
-
-    megabytes, _ = growth(run, 1000, len(cells))
-    assert next(loads) >= len(cells)
-    assert megabytes < 16
+def test_memory_is_flat_over_thousands_of_cells(tmp_path):
+    environment = os.environ | {
+        # At any moment glibc may give the compiling threads another heap, and keep the old one's pages.
+        "MALLOC_ARENA_MAX": "1",
+        # If the first cells were on disk, LLVM's own code would be paged in only after them.
+        "ANYORDER_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-m", "support.growth"]
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    megabytes, compiled = map(float, printed.split()[-2:])
+    assert compiled >= 3000 and megabytes < 16, printed
 
 
 def test_a_kernel_that_leaves_the_caches_is_freed(no_cycle_collector, monkeypatch):

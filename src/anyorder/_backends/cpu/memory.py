@@ -42,11 +42,13 @@ class Block(NamedTuple):
         return cls(raw[skip:], raw.ctypes.data + skip, size)
 
 
+@functools.cache
 def settle_allocator() -> None:
     """Stops glibc from giving a small heap back to the system after each step, only to fault it in again.
 
     It keeps free memory up to twice the largest block of under 32 MB that a process has freed. Freeing such a
     block, untouched, puts it in the state that any process reaches once it has dropped a large tensor.
+    Only the first block is mapped by itself. Later ones would lie in the heap, and spread it over more pages.
     """
     np.empty(30 << 20, np.uint8)
 
