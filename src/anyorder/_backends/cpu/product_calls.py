@@ -70,13 +70,16 @@ def emit_product(
 def _emit_call(task: GroupTask, work: MatMul | Outer, product: Product) -> None:
     function, buffer = task.function, work.views[0].buffer
     tile, routine = task.tile(buffer), function.linked(task.runtimes(buffer.dtype).product)
-    size, part = (
-        (work.matrix.width, tile.columns) if isinstance(work, MatMul) else (work.left.shape[-1], tile.rows)
-    )
+    size = work.views[1].shape[-1]
     # Even one row must fetch the whole matrix, which costs about as much as multiplying two.
     worthwhile = (function.integer(product.rows) + 2) * product.depth * product.vectors * product.segments
     worthwhile //= WORTH_A_THREAD
-    tasks = task.frame.size("feature_tasks").at_most(-(-size // part)).at_most(worthwhile).at_least(1)
+    parts = (
+        function.integer(product.split_rows)
+        .differs(0)
+        .select((product.rows + (tile.rows - 1)) // tile.rows, -(-size // tile.columns))
+    )
+    tasks = task.frame.size("feature_tasks").at_most(parts).at_most(worthwhile).at_least(1)
     fork(function, routine, tasks, pack_context(function, product._replace(tasks=tasks)))
     if isinstance(work, MatMul) and size % tile.lanes and size > tile.lanes:
         with function.when(task.reading(work.matrix).differs(Reading.PACKED)):
@@ -133,6 +136,8 @@ def _matmul(
         by_dots=task.reading(matrix).equals(Reading.BY_DOTS).select(1, 0),
         # A line's last vector spills over, which is harmless only if the next line is written later.
         spare=((by_row | (not work.may_spill)) & is_packed).select(-matrix.width % tile.lanes, 0),
+        # Each task reads the whole of one operand, which should be the smaller.
+        split_rows=(by_row & is_packed & (rows > matrix.width)).select(1, 0),
     )
 
 

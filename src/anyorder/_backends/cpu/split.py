@@ -9,7 +9,18 @@ from typing import NamedTuple
 from anyorder._backends.cpu.frame import Layout, Reading
 from anyorder._backends.cpu.loops import loop_cost
 from anyorder._backends.cpu.product_sums import MOST_LINES_UNPACKED
-from anyorder._backends.cpu.program import Loop, Matrix, Program, Put, Routine, Space, Transfer
+from anyorder._backends.cpu.program import (
+    Loop,
+    MatMul,
+    Matrix,
+    Outer,
+    Program,
+    Put,
+    Routine,
+    Space,
+    Transfer,
+    line_axes,
+)
 from anyorder._backends.cpu.routines import routine_cost
 from anyorder._backends.cpu.target import Target
 from anyorder._backends.cpu.tiles import CACHE_LINE, Tile
@@ -127,24 +138,27 @@ def _cost_of_rows(program: Program, target: Target, steps: int, rows: int, featu
     cost = steps * rows * program.row_cost
     for stage in program.stages:
         for product in stage.products:
-            first, second = product.views
-            tile = Tile.of(target, first.buffer.dtype)
-            if isinstance(product, Put):
-                cost += steps * rows * 4 * -(-math.prod(first.shape) // tile.lanes)
-                continue
-            depth, width = math.prod(first.shape), second.shape[-1]
             calls, call_rows = (steps, rows) if stage.phase is Phase.LOOP else (1, steps * rows)
-            one_row = depth * -(-width // tile.lanes)
-            tasks = (
-                min(feature_tasks, -(-width // tile.columns), (call_rows + 2) * one_row // WORTH_A_THREAD)
-                or 1
-            )
-            # Fetching a matrix takes as long as two rows of arithmetic, or four from beyond the L2 cache.
-            fetch = 2 if depth * width * tile.itemsize // tasks < _TYPICAL_L2_BYTES else 4
-            cost += calls * (max(call_rows, fetch) * one_row // tasks + WORTH_A_THREAD // 2 * (tasks > 1))
-            lines = call_rows * math.prod(first.shape[:-1])
-            cost += calls * (_COST_OF_A_CALL + _COST_OF_A_LINE * lines // tasks)
+            tile = Tile.of(target, product.views[0].buffer.dtype)
+            cost += calls * _cost_of_product(product, tile, call_rows, feature_tasks)
     return cost
+
+
+def _cost_of_product(product: MatMul | Outer | Put, tile: Tile, rows: int, feature_tasks: int) -> int:
+    first, second = product.views
+    if isinstance(product, Put):
+        return rows * 4 * -(-math.prod(first.shape) // tile.lanes)
+    heads = product.matrix.heads if isinstance(product, MatMul) else product.heads
+    depth, width = heads * first.shape[-1], second.shape[-1]
+    *outer, (size, _) = line_axes(product.views, int(heads > 1)) or [(1, ())]
+    calls, lines = math.prod(length for length, _ in outer) * min(rows, size), max(rows, size)
+    one_line = depth * -(-width // tile.lanes)
+    parts = lines if size > max(rows, width) else -(-width // tile.columns)
+    tasks = min(feature_tasks, parts, (lines + 2) * one_line // WORTH_A_THREAD) or 1
+    # Fetching a matrix takes as long as two lines of arithmetic, or four from beyond the L2 cache.
+    fetch = 2 if depth * width * tile.itemsize // tasks < _TYPICAL_L2_BYTES else 4
+    arithmetic = max(lines, fetch) * one_line + _COST_OF_A_LINE * lines * heads
+    return calls * (arithmetic // tasks + _COST_OF_A_CALL + WORTH_A_THREAD // 2 * (tasks > 1))
 
 
 def with_reading(layout: Layout, matrix: Matrix, target: Target, extent: Extent) -> Layout:
