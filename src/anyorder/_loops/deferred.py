@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from anyorder._lowering.layouts import Order
+
 _IS_STACK = {
     id(each): each is torch.stack for each in (torch.stack, torch.cat, torch.concat, torch.concatenate)
 }
 
 
-def is_permuted(like: Any) -> bool:
-    return type(like) is Tensor and like.layout is torch.strided and not like.is_contiguous()
-
-
-def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
-    """With its axes in memory in the order that an op on `like` would give them, as for channels last."""
-    strides = torch.empty_like(like.detach(), device="meta").stride()
-    return with_axes_in(sorted(range(like.ndim), key=strides.__getitem__, reverse=True), tensor)
+def laid_out(tensor: Tensor, order: Order) -> Tensor:
+    """It is no view, unless the tensor itself is returned."""
+    return tensor.contiguous() if order is None else with_axes_in(list(order), tensor).clone()
 
 
 def with_axes_in(order: list[int], tensor: Tensor) -> Tensor:
@@ -35,26 +32,28 @@ class Column(NamedTuple):
     """One output of many steps. `rows` are where the items lie in `stacked`.
 
     The `lasts` are rows that are also tensors by themselves, since later steps are going to read them.
+    `orders` tells how each row is to lie in memory, unless all are contiguous.
     """
 
     stacked: Tensor
     rows: range
     lasts: Mapping[int, Tensor] = MappingProxyType({})
+    orders: Sequence[Order] = ()
 
-    def tensors(self, like: Any = None) -> list[Tensor]:
-        """They share no memory, so each can be changed in place. They are laid out as `like` is."""
+    def tensors(self) -> list[Tensor]:
+        """They share no memory, so each can be changed in place."""
         with self._as_in_the_loop():
             made: list[Tensor] = list(torch.ops.aten.unbind_copy(self.stacked))
+            made = list(map(laid_out, made, self.orders)) if self.orders else made
             made = [self.lasts.get(row, each) for row, each in enumerate(made)] if self.lasts else made
-            if is_permuted(like) and like.shape == self.stacked.shape[1:]:
-                made = [each if is_permuted(each) else laid_out(each, like) for each in made]
         return [made[row] for row in self.rows]
 
     def one(self, at: int) -> Tensor:
         if self.rows[at] in self.lasts:
             return self.lasts[self.rows[at]]
         with self._as_in_the_loop():
-            return self.stacked[self.rows[at]].clone()
+            row = self.rows[at]
+            return laid_out(self.stacked[row].clone(), self.orders[row] if self.orders else None)
 
     def whole(self) -> Tensor:
         rows = self.rows if self.rows.step > 0 else self.rows[::-1]
@@ -94,14 +93,8 @@ class Deferred:
     def __len__(self) -> int:
         return sum(map(_length, self.parts))
 
-    def _likeness(self) -> Any:
-        """An item that a step made as written, just after a launch."""
-        pairs = itertools.pairwise(self.parts)
-        return next((b[0] for a, b in pairs if type(a) is Column and type(b) is list and b), None)
-
     def made(self) -> list[Any]:
-        like = self._likeness()
-        lists = [part.tensors(like) if type(part) is Column else part for part in self.parts]
+        lists = [part.tensors() if type(part) is Column else part for part in self.parts]
         self.parts = [list(itertools.chain.from_iterable(lists))]
         return self.parts[0]  # type: ignore[no-any-return]
 
@@ -189,8 +182,8 @@ class Deferred:
         if stacked is None or not stacked.numel():
             return None
         shape, pieces = stacked.shape[1:], []
-        if len(shape) + is_stack in (4, 5) and is_permuted(self._likeness()):  # They may have channels last.
-            return None
+        if len(shape) + is_stack in (4, 5) and any(type(x) is Column and x.orders for x in self.parts):
+            return None  # They may have channels last, and so may what joins them.
         if not -len(shape) - is_stack <= axis < len(shape) + is_stack:
             return None
         axis %= len(shape) + is_stack

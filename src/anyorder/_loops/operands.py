@@ -50,8 +50,7 @@ class Call(NamedTuple):
     def along(self, tensor: Tensor, positions: Sequence[int]) -> Tensor:
         """The tensor's slices at these places on its first axis, with no copy where they ascend evenly."""
         if not isinstance(positions, range):
-            is_transformed = _torch.transforms_active() or _torch.forward_mode_active()
-            select = _Selected.apply if tensor.requires_grad and not is_transformed else torch.index_select
+            select = _Selected.apply if _needs_only_backward([tensor]) else torch.index_select
             return _slices_like(select(tensor, 0, self.as_index(positions)), tensor.detach()[0])
         if positions.step < 0:
             return self.along(tensor, positions[::-1]).flip(0)
@@ -74,9 +73,29 @@ class _Selected(torch.autograd.Function):
         return None if g is None else g.new_zeros(ctx.shape).index_add(ctx.axis, ctx.index, g), None, None
 
 
+class _StackedApart(torch.autograd.Function):
+    """`torch.stack`, whose gradients are no views of one tensor, so that each may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, *items: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return torch.stack(items)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, ...]:
+        return (None,) * len(ctx.needs_input_grad) if g is None else tuple(map(Tensor.clone, g.unbind()))
+
+
+def _needs_only_backward(tensors: Sequence[Tensor]) -> bool:
+    is_transformed = _torch.transforms_active() or _torch.forward_mode_active()
+    return not is_transformed and any(x.requires_grad for x in tensors)
+
+
 def _stacked(items: list[Tensor]) -> Tensor:
     distinct = dict(zip(map(Tensor.stride, items), items, strict=True))
-    return functools.reduce(_slices_like, distinct.values(), torch.stack(items))
+    stack: Any = _StackedApart.apply
+    stacked = stack(*items) if _needs_only_backward(items) else torch.stack(items)
+    return functools.reduce(_slices_like, distinct.values(), stacked)
 
 
 def _slices_like(copy: Tensor, item: Tensor) -> Tensor:
@@ -250,3 +269,10 @@ class End(NamedTuple):
 
 
 Operand = Held | Blank | Numbers | Steps | Earlier | Stacked | End
+
+
+def at_first_step(operand: Operand, call: Call) -> Any:
+    """It lies in memory as what that step would read."""
+    if type(operand) is Steps:
+        return operand.source.one(call, call.columns.at(operand.position, 0))
+    return call.values[operand.at] if type(operand) is Held else operand.make(call, range(1))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._loops.deferred import is_permuted, laid_out
+from anyorder._loops.deferred import laid_out
 from anyorder._loops.formulas import Formulas
-from anyorder._loops.operands import Call, Held, Operand
+from anyorder._loops.operands import Call, Held, Operand, at_first_step
 from anyorder._loops.results import Copy, Items, Launched, Ring, Slots, Store
 from anyorder._loops.verdicts import Why
+from anyorder._lowering.layouts import Layouts, Order
 from anyorder._lowering.program import Program
 from anyorder._tracing.purity import Position
 
@@ -31,13 +32,15 @@ class Path(NamedTuple):
     """One way through the step.
 
     `flow` has, for each thing that it sets, the carries whose tensors that may be. `stores` matter only if
-    the next step leaves the path half way. `links` has, for each result, the slots that autograd links it to.
+    the next step leaves the path half way. `links` has, for each result, the slots that autograd links it to,
+    and `results` has its own slot.
     """
 
     tests: tuple[Test, ...]
     flow: Mapping[Hashable, frozenset[Hashable]]
     stores: tuple[Store, ...]
     links: tuple[frozenset[int], ...]
+    results: tuple[int, ...]
 
 
 class Form(NamedTuple):
@@ -89,6 +92,7 @@ class Plan:
     # An output, an age in steps, and the carry that holds it then.
     delayed: Sequence[tuple[int, int, int]] = ()
     open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
+    layouts: Layouts | None = None  # If a result has axes that could lie in another order.
 
     calls: int = 0  # Of PyTorch, in one step.
     copied_bytes: int = 0  # Of the inputs that are made for each step.
@@ -130,11 +134,10 @@ def launch(
 
 def carry_out(plan: Plan, call: Call, results: Sequence[Tensor], taken: Sequence[int]) -> None:
     """Leaves all as the steps would. `taken` has the path of each."""
-    count, results = len(taken), list(results)
-    for at, (_, start) in enumerate(plan.operands[: plan.carries]):
-        if type(start) is Held and is_permuted(call.values[start.at]):
-            results[at] = laid_out(results[at], call.values[start.at])
-    launched = Launched(call, results, range(count)[:: plan.direction], {}, plan.delayed)
+    count, results, orders = len(taken), list(results), _orders(plan, call, taken)
+    for at in range(plan.carries):
+        results[at] = laid_out(results[at], orders[at][-1] if at in orders else None)
+    launched = Launched(call, results, range(count)[:: plan.direction], {}, plan.delayed, orders)
     for change in plan.changes:
         change.carry_out(launched)
     if plan.guards is not None:
@@ -151,3 +154,12 @@ def carry_out(plan: Plan, call: Call, results: Sequence[Tensor], taken: Sequence
         items.carry_out(launched, records)
     if plan.formulas.draws:
         call.columns.draw(plan.formulas.draws, count)
+
+
+def _orders(plan: Plan, call: Call, taken: Sequence[int]) -> Mapping[int, Sequence[Order]]:
+    if plan.layouts is None:
+        return {}
+    shapes = plan.layouts.shapes
+    given = {slot: at_first_step(each, call) for slot, each in plan.operands if len(shapes[slot]) > 1}
+    ways = tuple([path.results for path in plan.paths])
+    return plan.layouts.of_steps(plan.layouts.odd(given), ways, bytes(taken))

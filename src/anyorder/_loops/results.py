@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,14 @@ from anyorder import _torch
 from anyorder._loops.deferred import Column, Deferred
 from anyorder._loops.operands import Call, Slices
 from anyorder._loops.places import Place
-from anyorder._loops.values import Branch, container, folded, keys_of, leaves_of, member_at
+from anyorder._loops.values import container, folded, leaves_of
+from anyorder._lowering.layouts import Order
 
 
 class Launched(NamedTuple):
     """`steps` gives the step in each row of a stacked result, and so the row of each step.
 
-    `lists` are those that have been made of results.
+    `lists` are those that have been made of results. `orders` has, by result, how each step's lay in memory.
     """
 
     call: Call
@@ -26,6 +27,7 @@ class Launched(NamedTuple):
     steps: range
     lists: dict[int, list[Tensor]]
     delayed: Sequence[tuple[int, int, int]]
+    orders: Mapping[int, Sequence[Order]]
 
     def column(self, at: int, is_reversed: bool = False, final: int | None = None) -> Column:
         """Later steps read its last items from the carries, which lead back only to what they depend on."""
@@ -33,7 +35,8 @@ class Launched(NamedTuple):
         carries = {age: carry for output, age, carry in self.delayed if output == at and age <= len(rows)}
         carries |= {} if final is None else {1: final}
         lasts = {rows[-age]: self.results[carry] for age, carry in carries.items()}
-        return Column(self.results[at], rows[::-1] if is_reversed else rows, lasts)
+        orders = self.orders.get(at, ())[:: rows.step]
+        return Column(self.results[at], rows[::-1] if is_reversed else rows, lasts, orders)
 
 
 class Result(NamedTuple):
@@ -151,15 +154,6 @@ class Slots(NamedTuple):
                 self.target.view(call)[call.as_index(places)] = rows
 
 
-def _lay_out(template: Any, like: Any, launched: Launched) -> None:
-    """Makes the lists of an item's tensors, with the strides of the item that the step before left."""
-    if type(template) is Branch and keys_of(like) == template.keys:
-        for key, member in zip(template.keys, template.members, strict=True):
-            _lay_out(member, member_at(like, key), launched)
-    elif type(template) is Result and not template.is_number and template.at not in launched.lists:
-        launched.lists[template.at] = launched.column(template.at).tensors(like)
-
-
 class Items(NamedTuple):
     """Items of a list, which gains `added` at each step. Each write is a position's formula, and a template.
 
@@ -183,8 +177,6 @@ class Items(NamedTuple):
             call.values[self.cell].cell_contents = self._deferred(launched, real, positions[0])
             return
         items = real.made() if type(real) is Deferred else real if self.place is None else list(real)
-        if self.added == len(self.writes) == 1 and items:
-            _lay_out(self.writes[0][1], items[0 if self.is_backwards else -1], launched)
         columns = [self._each(template, launched, built) for _, template in self.writes]
         if len(columns) == self.added == 1:
             new = columns[0]

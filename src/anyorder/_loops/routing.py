@@ -29,6 +29,7 @@ from anyorder._loops.tables import ListTable, Table, Tables, TensorTable
 from anyorder._loops.values import Branch, folded, leaves_of
 from anyorder._loops.verdicts import KEEP_A_CLONE, NotOverTime
 from anyorder._loops.waste import waste_of
+from anyorder._lowering.layouts import Layouts
 from anyorder._lowering.program import Looping, assemble, makes_checks
 from anyorder._lowering.refusal import Unfusable
 from anyorder._lowering.sources import leaves_behind
@@ -116,11 +117,13 @@ class Routing:
         open_outputs = list(map(self._result, self._sharing.check_lists(autograd)))
         self._drop_unread_starts()
 
-        program, batch, direction = self._program(carries, place, positions)
+        trace, direction = self._trace(), self._direction(positions)
+        rows_first = any(map(self._is_batch_first, settling.written))
+        program = assemble(trace, Looping(direction < 0, rows_first=rows_first), place)
         others = [each for each in recorder.arguments if each not in self._nexts]
         operands = [(each.proxy.slot, each.operand) for each in (*carries, *others)]
         operands += [(slot, Held(recorder.hold(value))) for slot, value in recorder.given.items()]
-        plan = Plan(program, batch or 1, recorder.device, operands, direction, recorder.formulas)
+        plan = Plan(program, trace.batch or 1, recorder.device, operands, direction, recorder.formulas)
         plan.guards, plan.carries, plan.calls, plan.open_outputs = (
             guards,
             len(carries),
@@ -137,6 +140,9 @@ class Routing:
         plan.waste, plan.used_up = waste_of(recorder.tape, self._bounds), self._sharing.replacing_paths()
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
+        layouts = Layouts(trace)
+        if any(sum(size > 1 for size in layouts.shapes[slot]) > 1 for slot in plan.paths[0].results):
+            plan.layouts = layouts
         self._note_ends(plan, autograd)
         self._note_inputs(plan, autograd)
         return plan
@@ -243,9 +249,7 @@ class Routing:
 
     # The kernel.
 
-    def _program(
-        self, carries: Sequence[Argument], place: Hashable, positions: range
-    ) -> tuple[Any, int | None, int]:
+    def _trace(self) -> Trace:
         recorder = self._recorder
         moving = [x for x in recorder.arguments if recorder.kind_of(x) is not Kind.CONSTANT]
         shapes = [
@@ -257,20 +261,10 @@ class Routing:
         for each in moving:
             shape = each.proxy.shape
             tape[each.entry] = tape[each.entry]._replace(axis=shape.index(batch) if batch in shape else None)  # type: ignore[call-arg]
-        direction = self._direction(positions)
         ends = self._bounds[1:] if len(self._endings) > 1 else ()
         recorder.check_on_device([*self._nexts.values(), *self._outputs])
         results = tuple(self._nexts.values()), tuple(self._outputs)
-        trace = Trace(tuple(tape), batch, *results, ends, self._path_number)
-        return (
-            assemble(
-                trace,
-                Looping(direction < 0, rows_first=any(map(self._is_batch_first, self._settling.written))),
-                place,
-            ),
-            batch,
-            direction,
-        )
+        return Trace(tuple(tape), batch, *results, ends, self._path_number)
 
     def _is_batch_first(self, table: Table) -> bool:
         if isinstance(table, ListTable):
@@ -370,11 +364,11 @@ class Routing:
         ]
         flow["items"] = frozenset().union(*map(self._sharing.aliases, items))
         if len(self._endings) == 1:
-            return Path(tuple(tests), flow, spares, ())
+            return Path(tuple(tests), flow, spares, (), (*self._nexts.values(), *self._outputs))
         own = {recorder.slot_of(x.tensor): x.sides[at] for x in self._settling.outputs() if x.sides}
         slots = [recorder.slot_of(carry.nexts[at] if carry.nexts else carry.proxy) for carry in self._nexts]
         slots += [recorder.slot_of(own[slot]) if slot in own else slot for slot in self._outputs]
-        return Path(tuple(tests), flow, spares, leaves_behind(recorder.tape, slots))
+        return Path(tuple(tests), flow, spares, leaves_behind(recorder.tape, slots), tuple(slots))
 
     def _note_ends(self, plan: Plan, autograd: AutogradState) -> None:
         recorder, settling = self._recorder, self._settling
@@ -400,9 +394,6 @@ class Routing:
         changed = {id(table.owner) for table in settling.written}
         if recorder.has_gradients and changed & recorder.unbound:
             plan.lead = max(plan.lead, 1)  # Autograd may forbid a change to what `unbind` gave.
-        whole = {key for key, (joins, _) in self._joins.items() if joins.is_plain}
-        if any(table.key not in whole and x.tensor.ndim > 1 for table, x in settling.kept()):
-            plan.lead = max(plan.lead, 1)  # Its items show what strides the others must have.
         if len(plan.paths) > 1 and recorder.has_gradients:
             plan.tail = max(
                 plan.tail, 2

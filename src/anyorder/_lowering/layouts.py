@@ -1,8 +1,8 @@
-"""Finds the draws whose numbers depend on how a tensor lies in memory, which a kernel does not follow.
+"""Follows how a step's tensors lie in memory. A kernel does not, but a program can tell.
 
-`dropout` and `randn_like` fill their result in the order of its memory. So a seed gives the loop's numbers
-only if that result is contiguous. PyTorch tells whether it is: the step's calls run on stand-ins that lie as
-the real tensors do.
+`dropout` and `randn_like` fill their result in the order of its memory, and `view` may refuse a transposed
+tensor. So a step's draws must be for contiguous tensors, and what leaves a loop must lie as it would have.
+PyTorch tells how that is: the step's calls run on stand-ins that lie as the real tensors do.
 """
 
 import functools
@@ -19,9 +19,11 @@ from anyorder._lowering.noise import is_draw
 from anyorder._lowering.tape import GENERATOR, Call, Decomposed, Entry, Kind, Leaf, Spec, Trace, thawed
 from anyorder._lowering.terms import Obstacle
 
-OUT_OF_ORDER = "draws random numbers for a tensor that may be transposed or channels last"
+OUT_OF_ORDER = "a tensor that may be transposed or channels last"
 MAKE_CONTIGUOUS = "make that tensor contiguous first, or give a layer batch_first=False"
 Strides = Shape | None  # None if it is contiguous, or a number.
+Odd = tuple[tuple[int, Shape], ...]  # The slots that are not contiguous, each with its strides.
+Order = tuple[int, ...] | None  # A tensor's axes, the outermost in memory first. None is the usual order.
 
 
 def own_copy(x: Tensor) -> Tensor:
@@ -30,60 +32,126 @@ def own_copy(x: Tensor) -> Tensor:
 
 
 class Layouts:
-    """Of a step that draws numbers for a tensor. It raises if they are out of order whatever it is given."""
+    """Of one step. What it is `given` is named by slot."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._leaves: dict[int, Leaf] = {}
-        slot = 0
+        self.shapes: list[Shape] = []  # By slot.
         for entry in trace.tape:
             if isinstance(entry, Leaf):
-                self._leaves[slot] = entry
-            slot += 1 if isinstance(entry, Leaf) else len(entry.call.specs)
-        self._first_disorder = functools.lru_cache(maxsize=64)(self._follow)
-        if (at := self._first_disorder((), None)) is not None:
-            raise Obstacle(at, OUT_OF_ORDER, MAKE_CONTIGUOUS)
+                self._leaves[len(self.shapes)] = entry
+            specs = [entry.spec] if isinstance(entry, Leaf) else entry.call.specs
+            self.shapes += [spec.shape or () for spec in specs]
+        self._carries = [slot for slot, leaf in self._leaves.items() if leaf.kind is Kind.CARRY]
+        self.first_disorder = functools.lru_cache(maxsize=64)(self._first_disorder)
+        self.of_steps = functools.lru_cache(maxsize=8)(self._of_steps)
 
-    def are_in_order(self, given: Mapping[int, Any], changed: Tensor | None = None) -> bool:
+    def odd(self, given: Mapping[int, Any]) -> Odd:
+        return tuple(
+            [
+                (slot, strides)
+                for slot, x in given.items()
+                if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_contiguous()
+                if (strides := _alike(x.shape, x.stride(), self.shapes[slot]))
+            ]
+        )
+
+    def draws_in_order(self, given: Mapping[int, Any], changed: Tensor | None = None) -> bool:
         """`changed` is a tensor that steps change in place, and of which the kernel is given a copy."""
-        odd = [
-            (slot, strides)
-            for slot, x in given.items()
-            if isinstance(x, Tensor) and x.layout is torch.strided and not x.is_contiguous()
-            if (strides := _alike(x.shape, x.stride(), self._leaves[slot].spec.shape or ()))
-        ]
+        odd = self.odd(given)
         copied = (
             None
             if changed is None
             else (changed.shape, _alike(changed.shape, changed.stride(), changed.shape))
         )
-        return not (odd or copied) or self._first_disorder(tuple(odd), copied) is None
+        return not (odd or copied) or self.first_disorder(odd, copied) is None
 
-    def _follow(self, odd: tuple[tuple[int, Shape], ...], copied: tuple[Shape, Strides] | None) -> int | None:
+    def _first_disorder(self, odd: Odd, copied: tuple[Shape, Strides] | None) -> int | None:
         """The entry that first draws out of order, in as many steps as the carries take to lie as before."""
-        carries = [slot for slot, leaf in self._leaves.items() if leaf.kind is Kind.CARRY]
         leaves: dict[int, Strides] = dict(odd)
         seen = set()
-        while (start := tuple(map(leaves.get, carries))) not in seen:
+        while (start := tuple(map(leaves.get, self._carries))) not in seen:
             seen.add(start)
-            slots: list[Strides] = []
-            for at, entry in enumerate(self._trace.tape):
-                if isinstance(entry, Leaf):
-                    slots.append(leaves.get(len(slots)))
-                elif entry.call.call.function is own_copy:
-                    is_changed = copied is not None and copied[0] == entry.call.specs[0].shape
-                    slots.append((is_changed and copied and copied[1]) or slots[entry.slots[0]])
-                elif (results := _results(entry.call, tuple([slots[i] for i in entry.slots]))) is None:
-                    return at
-                else:
-                    slots += results
-            leaves.update(zip(carries, [slots[slot] for slot in self._trace.next_carries], strict=False))
+            slots, disorder = self._step(leaves, copied, is_wary=True)
+            if disorder is not None:
+                return disorder
+            leaves.update(
+                zip(self._carries, [slots[slot] for slot in self._trace.next_carries], strict=False)
+            )
         return None
 
+    def _of_steps(self, odd: Odd, ways: tuple[tuple[int, ...], ...], taken: bytes) -> dict[int, list[Order]]:
+        """By result, its order at each step, unless that is always the usual one.
 
-def layouts_of(trace: Trace) -> Layouts | None:
-    calls = [entry.call for entry in trace.tape if isinstance(entry, Entry) and entry.slots]
-    return Layouts(trace) if any(map(_draws, calls)) else None
+        `ways` has each path's results, the carries first, and `taken` has each step's path.
+        """
+
+        @functools.cache
+        def sides(start: tuple[Strides, ...]) -> list[tuple[Strides, ...]]:
+            slots, _ = self._step(
+                dict(odd) | dict(zip(self._carries, start, strict=True)), None, is_wary=False
+            )
+            return [tuple([slots[slot] for slot in way]) for way in ways]
+
+        start, steps = tuple(map(dict(odd).get, self._carries)), []
+        for path in taken:
+            steps.append(sides(start)[path])
+            if steps[-1][: len(start)] == start and len(set(sides(start))) == 1:
+                break
+            start = steps[-1][: len(start)]
+        found = {}
+        for at, column in enumerate(zip(*steps, strict=True)):
+            orders = {strides: _order(self.shapes[ways[0][at]], strides) for strides in set(column)}
+            if any(orders.values()):
+                found[at] = [*map(orders.get, column), *[orders[column[-1]]] * (len(taken) - len(column))]
+        return found
+
+    def _step(
+        self, leaves: Mapping[int, Strides], copied: tuple[Shape, Strides] | None, *, is_wary: bool
+    ) -> tuple[list[Strides], int | None]:
+        """How each slot lies. If it `is_wary`, it stops at an entry that may draw out of order."""
+        slots: list[Strides] = []
+        for at, entry in enumerate(self._trace.tape):
+            if isinstance(entry, Leaf):
+                slots.append(leaves.get(len(slots)))
+                continue
+            call, given = entry.call, tuple([slots[i] for i in entry.slots])
+            if call.call.function is own_copy:
+                is_changed = copied is not None and copied[0] == call.specs[0].shape
+                slots.append((is_changed and copied and copied[1]) or given[0])
+            elif is_wary and _may_merge(call):
+                slots.append(given[1] or given[2])  # It gives either side as it lies.
+            elif (results := _results(call, given)) is not None:
+                slots += results
+            elif is_wary and _draws(call):
+                return slots, at
+            else:
+                slots += [_turned_round(x.shape or ()) if is_wary else None for x in call.specs]
+        return slots, None
+
+
+def layouts_of_draws(trace: Trace) -> Layouts | None:
+    """If the step draws numbers for a tensor. It raises if they are out of order whatever it is given."""
+    if not any(_draws(entry.call) for entry in trace.tape if isinstance(entry, Entry) and entry.slots):
+        return None
+    layouts = Layouts(trace)
+    if (at := layouts.first_disorder((), None)) is not None:
+        raise Obstacle(at, f"draws random numbers for {OUT_OF_ORDER}", MAKE_CONTIGUOUS)
+    return layouts
+
+
+def _may_merge(call: Decomposed) -> bool:
+    return call.call.function is torch.where and call.call.args == (Spec((), torch.bool), *call.specs * 2)
+
+
+def _order(shape: Shape, strides: Strides) -> Order:
+    """That which an op on such a tensor would give its result."""
+    if strides is None:
+        return None
+    with _torch.undisturbed():
+        dense = torch.empty_like(torch.empty_strided(shape, strides, device="meta"))
+    return None if dense.is_contiguous() else tuple(sorted(range(len(shape)), key=dense.stride, reverse=True))
 
 
 def _draws(call: Decomposed) -> bool:
@@ -108,19 +176,17 @@ def _alike(shape: Shape, strides: Shape, wanted: Shape) -> Strides:
 
 @functools.lru_cache(maxsize=8192)
 def _results(decomposed: Decomposed, given: tuple[Strides, ...]) -> list[Strides] | None:
-    """How the call's results lie, or None if it draws out of order."""
+    """How the call's results lie, or None if it draws out of order, or rejects the stand-ins' values."""
     call, strides = decomposed.call, iter(given)
-    if call.function is torch.where and call.args == (Spec((), torch.bool), *decomposed.specs * 2):
-        return [given[1] or given[2]]  # A merged branch gives either side as it lies.
+    if not _draws(decomposed) and not any(len(x.shape or ()) for x in decomposed.specs):
+        return [None] * len(decomposed.specs)
     with on_stand_ins(call), _autocast_of(call):
         args, values = thawed((call.args, call.values), lambda spec: _stand_in(spec, next(strides)))
         try:
             with _WatchingDraws():
                 result = call.function(*args, **dict(zip(call.keywords, values, strict=True)))
-        except _OutOfOrder:
+        except Exception:
             return None
-        except Exception:  # It rejects these values, so the worst is assumed.
-            return None if _draws(decomposed) else [_turned_round(x.shape or ()) for x in decomposed.specs]
         members = result if isinstance(result, (tuple, list)) else [result]
         return [None if x.is_contiguous() else tuple(x.stride()) for x in members if x is not None]
 

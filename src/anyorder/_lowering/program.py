@@ -28,7 +28,7 @@ from anyorder._lowering.complex.parts import JOIN, parts_of, rejoined
 from anyorder._lowering.devices import is_capturing, keep_for_graphs
 from anyorder._lowering.dtypes import HALF_NAMES
 from anyorder._lowering.gathering import Gathering, write_gathering
-from anyorder._lowering.layouts import MAKE_CONTIGUOUS, OUT_OF_ORDER, Layouts, layouts_of
+from anyorder._lowering.layouts import MAKE_CONTIGUOUS, OUT_OF_ORDER, Layouts, layouts_of_draws
 from anyorder._lowering.needs import Needs, needs_of
 from anyorder._lowering.noise import draw_steps, is_draw, remember
 from anyorder._lowering.operators import CUSTOM, GRADIENT, PART
@@ -135,8 +135,8 @@ class Program:
     ) -> None:
         if self.layouts is None or device.type != "cpu" or _torch.is_recording():
             return
-        if not self.layouts.are_in_order(given, changed):
-            failure = CheckFailed(f"it {OUT_OF_ORDER}")
+        if not self.layouts.draws_in_order(given, changed):
+            failure = CheckFailed(f"random numbers are drawn for {OUT_OF_ORDER}")
             failure.remedy = MAKE_CONTIGUOUS
             raise failure
 
@@ -268,7 +268,7 @@ def _lowered(trace: Trace, looping: Looping) -> Program | list[Unfusable]:
                 if looping.padded or trace.batch == ANY_BATCH:
                     raise _mixes_rows(mixing.application) from None
                 program = _close(terms, needed, results, trace, looping, as_one_row=True)
-        program.needs, program.layouts = needs, layouts_of(trace) if program.draws else None
+        program.needs, program.layouts = needs, layouts_of_draws(trace) if program.draws else None
         return program
     except Unfusable as refusal:
         return [*_obstacles(terms, needed or terms.applications), refusal.with_traceback(None)]

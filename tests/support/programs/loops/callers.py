@@ -65,7 +65,7 @@ _LOOKS = [
     "run.see('objects that are the same', identities([result, x, h, state_of(model)]))",
     "run.see('tensors that share memory', sharing([result, x, h, state_of(model)]))",
     "run.see('needs a gradient, and is a leaf', [(v.requires_grad, v.is_leaf) for v in tensors(result)])",
-    "run.see('is contiguous', [v.is_contiguous() for v in tensors(result)])",
+    "run.see('is in the usual order', [torch.empty_like(v).is_contiguous() for v in tensors(result)])",
 ]
 # A checkpoint runs these loops twice with other results, or not, as what they save may decide.
 _REMEMBERS = re.compile(r"self\.(memory|norm|calls)|random\.random")

@@ -147,8 +147,6 @@ def _compare(found, expected, tolerance):
             raise Disagreement(position, "error", f"{place}: {ours} for {theirs}") from cause
         if (topic, place) != (expected_topic, expected_place):
             raise Disagreement(position, expected_topic, f"{topic}, {place} for {expected_place}")
-        if topic == "is contiguous" and x == ("bool", True):  # PyTorch promises no other strides.
-            continue
         if difference := _difference(x, y, tolerance):
             raise Disagreement(position, topic, f"{place}: {difference}")
     return True

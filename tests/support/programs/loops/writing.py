@@ -116,6 +116,7 @@ _FORMS = [
     *("torch.lerp({a}, {b}, 0.3)", "({a} - {b}.mean(0))", "({a} + {b}.detach())"),
     *("torch.where({a} > 0.013, {b}, {n} / 9)", "({a} + torch.tensor([{n}, 0.5, t])).sin()"),
     *("{a}.to(h.dtype)", "self.cell({a} + h, {b} - h)", "self.act({a})", "squash({a})"),
+    "({a} + h).mT.contiguous().mT",
 ]
 _RARE_FORMS = [
     *(
