@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.guarded import guard_pages
-from support.machine import cpu_settings
+from support.machine import cpu_settings, using_threads
 from support.steps import assert_matches_loop, randn
 
 import anyorder
@@ -80,6 +80,12 @@ def test_matches_the_loop_and_stays_inside_its_tensors(name):
 
 def test_second_order_in_float64():
     check("gated", torch.float64, order=2)
+
+
+def test_threads_take_whole_images_even_if_each_gets_one(splits):
+    with using_threads(2):
+        check("gated", batch=2, size=(32, 32))
+    assert {split.row_tasks for split in splits} == {2}
 
 
 @pytest.mark.parametrize("split_axis", ["rows", "features"])

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import random
 import re
 from collections import deque
 
@@ -278,6 +279,31 @@ def holds_a_long_comprehension(x, h):
     return h
 
 
+@refused("calls retain_grad (to fuse it, add zeros[t]")
+def retains_each_gradient(x, h):
+    for x_t in x:
+        h = h.sin() + x_t
+        h.retain_grad()  # Here.
+    return h
+
+
+@refused("calls random.gauss")
+def draws_with_gauss(x, h):
+    random.seed(0)
+    for x_t in x:
+        h = h.sin() + x_t + random.gauss(0, 1)  # Here.
+    return h
+
+
+@refused("fill it before the loop")
+def fills_a_deque(x, h):
+    recent = deque(maxlen=9)
+    for x_t in x:  # Here.
+        recent.append(h + x_t)
+        h = sum(recent).sin()
+    return h
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_it_warns_once_with_the_line_and_a_remedy(name):
     function, reason = REFUSED[name]
@@ -347,6 +373,7 @@ def test_loops_that_are_not_over_time_run_in_silence():
     assert not account.launches
     assert len(account.loops) == 14
     assert {loop.reason for loop in account.loops[:2]} == {"it is not over time"}
+    assert "its index picks the layer to call" in {loop.reason for loop in account.loops}
 
 
 @pytest.mark.parametrize("steps", range(5))

@@ -93,7 +93,9 @@ def drive(site: Site, iterable: Any, scope: FunctionType) -> Any:
         _note(site, "it has fewer than two steps")
     elif steps < _FEWEST_STEPS and forced_backend() is None and not explain.recorders.get():
         pass
-    elif site.usage.picks_layers or not _may_be_a_step(items.at(0)) or not _seems_over_time(site, items, 4):
+    elif site.usage.picks_layers:
+        _note(site, "its index picks the layer to call")
+    elif not _may_be_a_step(items.at(0)) or not _seems_over_time(site, items, 4):
         _note(site, _NOT_OVER_TIME)
     elif unknown := UNKNOWN_TORCH or UNKNOWN_PYTHON:
         _note(site, unknown)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections import deque
 from collections.abc import Hashable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -421,4 +422,6 @@ def changes_form(name: str, old: Any, new: Any) -> Unsteady:
     remedy = "keep the state in tensors of fixed shapes, and append outputs to a list"
     if before == after and type(old) not in ATOMS and not isinstance(old, Tensor):
         remedy = "keep the state in a tuple, a dict or a dataclass"
+    if before != after and type(old) is Branch and old.cls is deque:
+        remedy = "give it a maxlen, and fill it before the loop"
     return Unsteady(f"changes {name} {change}", remedy)

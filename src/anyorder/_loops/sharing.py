@@ -229,7 +229,7 @@ class Sharing:
         while seen[-1] not in seen[:-1]:
             seen.append({carry for carry, read in zip(carries, behind, strict=True) if read & seen[-1]})
         if seen[-1] != seen[-2]:
-            raise Unfusable("may give some items of a list no gradient", "stack the list first")
+            raise Unfusable("may give some items of its list of inputs no gradient", "stack the inputs first")
         return len(seen) - 3
 
     def _behind(self, slots: Iterable[int]) -> frozenset[int]:

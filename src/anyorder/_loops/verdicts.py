@@ -98,5 +98,5 @@ READS_WHAT_IT_WRITES = Why(
 def shares_memory() -> Unfusable:
     return Unfusable(
         "writes to a tensor that it also reads as a whole, or through another view",
-        "read it only by the index, as in out[t - 1]",
+        "read it only by the index, as in out[t - 1], or keep its parts in separate tensors",
     )

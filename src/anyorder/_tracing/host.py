@@ -103,7 +103,7 @@ class Host:
 
 
 def _assumption(value: Tensor, truth: bool) -> None:
-    require(value if truth else value.logical_not(), "a check that the step makes has failed")
+    require(value if truth else value.logical_not(), "a condition for raising an error is met")
 
 
 def _in_current_step(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -69,7 +69,7 @@ def requires_grad(host: Host, x: Proxy) -> Any:
     if start is None or x.is_complex() or not is_usual:
         raise Unfusable(
             "asks whether a tensor requires grad, which may differ from step to step",
-            "call requires_grad_() without asking, or use grad, vjp or jacrev of torch.func",
+            "ask before the loop. To take a gradient, call requires_grad_() without asking",
         )
     # That is the first step's answer. Before each launch, the program checks that it is every step's.
     if not host.log.knows(start):  # A replay checks the flag of each tensor that it knows.

@@ -87,6 +87,14 @@ def _register_hook(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) ->
     raise HasEffect("registers a hook on a tensor", "change the gradient in an autograd.Function")
 
 
+def _retain_grad(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise HasEffect("calls retain_grad", "add zeros[t] to it, and read the gradient of those zeros")
+
+
+def _gauss(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
+    raise HasEffect("calls random.gauss, which draws only at every other call", "use torch.randn")
+
+
 def _backward(watcher: Watcher, method: Any, args: Args, kwargs: Kwargs) -> Any:
     raise HasEffect("calls backward", "use torch.func.grad, and keep what it updates in the carry")
 
@@ -110,6 +118,8 @@ PYTHON_FUNCTIONS["torch._ops", "OpOverloadPacket.__call__"] = _call_operator
 PYTHON_FUNCTIONS["torch._ops", "__getattr__"] = _find_operator
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.register_hook"] = _register_hook
 PYTHON_FUNCTIONS["torch._tensor", "Tensor.backward"] = _backward
+PYTHON_FUNCTIONS["random", "Random.gauss"] = _gauss
+METHODS[_torch.TensorBase, "retain_grad"] = _retain_grad
 allow(computing, *_torch.built_in(_QUERIES))
 allow(
     unchecked, *_torch.built_in("_has_torch_function _has_torch_function_unary _has_torch_function_variadic")
