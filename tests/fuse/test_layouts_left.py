@@ -56,6 +56,24 @@ def stacked_after_dropout(x):
     return [torch.stack([F.dropout(y) for y in kept])]
 
 
+def summed(x):
+    h, kept = torch.zeros(4, 4), []
+    for x_t in x:
+        h = h.tanh() + x_t
+        kept.append(h.T * 2)
+    return [sum(kept)]
+
+
+def grown_from_a_transposed_start(x):
+    h, past = torch.zeros(4, 4), torch.zeros(4, 4).T[None]
+    kept = []
+    for x_t in x:
+        h = past[-1] / 2 + x_t
+        past = torch.cat([past, h.sin()[None]])
+        kept.append(h * 2)
+    return kept
+
+
 def solved(x):
     h = torch.eye(4)
     for x_t in x:
@@ -68,7 +86,7 @@ def solved(x):
     "loop",
     [
         *(symmetrised, cascade, reset_by_the_index, turned_by_the_data),
-        *(turned_at_each_step, stacked_after_dropout, solved),
+        *(turned_at_each_step, stacked_after_dropout, summed, grown_from_a_transposed_start, solved),
     ],
 )
 def test_strides_and_later_draws(loop, steps):

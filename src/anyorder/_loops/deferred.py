@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anyorder._lowering.layouts import Order
+from anyorder._lowering.layouts import Order, order_of
 
 _IS_STACK = {
     id(each): each is torch.stack for each in (torch.stack, torch.cat, torch.concat, torch.concatenate)
@@ -213,6 +213,8 @@ def join(function: Callable[..., Any], parts: Any, /, *args: Any, **kwargs: Any)
         if function is sum and not args and not kwargs:
             stacked = parts.joined(0, is_stack=True)
             result = stacked.sum(0) if stacked is not None and stacked.is_floating_point() else None
+            if result is not None and result.ndim > 1:  # The first term decides how a sum lies in memory.
+                result = laid_out(result, order_of(parts[0]))
         elif is_plain and id(function) in _IS_STACK:
             result = parts.joined(axes[0], _IS_STACK[id(function)])
         if result is not None:

@@ -82,6 +82,8 @@ class Grown:
 
     def last(self, count: int) -> Tensor:
         axis = self.growth.axis
+        if not self.pieces:  # It lies in memory as the start does, until something is joined to that.
+            return self.growth.end(count).clone()
         missing = count - sum([piece.shape[axis] for piece in self.pieces])
         parts = [self.growth.end(missing), *self.pieces] if missing > 0 else list(self.pieces)
         return torch.cat(parts, axis).narrow(axis, -count, count)

@@ -145,6 +145,10 @@ def _may_merge(call: Decomposed) -> bool:
     return call.call.function is torch.where and call.call.args == (Spec((), torch.bool), *call.specs * 2)
 
 
+def order_of(x: Tensor) -> Order:
+    return None if x.is_contiguous() else _order(x.shape, x.stride())
+
+
 def _order(shape: Shape, strides: Strides) -> Order:
     """That which an op on such a tensor would give its result."""
     if strides is None:
