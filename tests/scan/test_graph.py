@@ -91,6 +91,21 @@ def test_a_change_behind_data_does_not_reach_a_kernels_gradient(dtype):
     assert_same(program, scan_by("whole", "cpu"), raises=False)
 
 
+def test_an_input_that_only_an_unused_result_saves_may_be_changed():
+    def program(run):
+        xs, w = randn(T, B, H).detach(), randn(H, H)
+
+        def step(state, x):
+            y = torch.tanh(x + w[0])
+            return (state[0].sin() * y * y.exp(), state[1] + (x @ w) * y), None
+
+        used, _ = run(step, (torch.ones(B, H, dtype=xs.dtype),) * 2, xs)[0]
+        xs *= 2
+        return torch.autograd.grad(used.sum(), w)
+
+    assert_same(program, scan_by("whole"), raises=False)
+
+
 def test_a_residual_is_added_in_place_under_a_transform():
     def program(run):
         def loss(x):

@@ -37,14 +37,40 @@ def with_keeps(
     scan: Scan, groups: Sequence[frozenset[int]], wanted: tuple[bool, ...]
 ) -> tuple[Scan, list[Keep]]:
     """The scan that saves enough for a backward of each group of results, and what each of them keeps."""
-    visible, fuller = len(scan.results), scan
     referenced = [referenced_inputs(scan, group, wanted) for group in groups]
-    sequences = scan.borrowed.intersection(scan.positions[Role.SEQUENCE])
-    for group, own in zip(groups, referenced, strict=True):
-        fuller = with_saved(fuller, visible, wanted, _flags(fuller, group), sequences - own)
+    fuller = _saving(scan, groups, referenced, wanted)
+    lent = [_read_unreferenced(scan, fuller, *pair, wanted) for pair in zip(groups, referenced, strict=True)]
+    if any(lent):
+        referenced = [own - others for own, others in zip(referenced, lent, strict=True)]
+        fuller = _saving(scan, groups, referenced, wanted)
     return owning_its_inputs(fuller), [
         _keep(scan, fuller, *pair, wanted) for pair in zip(groups, referenced, strict=True)
     ]
+
+
+def _saving(
+    scan: Scan,
+    groups: Sequence[frozenset[int]],
+    referenced: Sequence[frozenset[int]],
+    wanted: tuple[bool, ...],
+) -> Scan:
+    visible, fuller = len(scan.results), scan
+    sequences = scan.borrowed.intersection(scan.positions[Role.SEQUENCE])
+    for group, own in zip(groups, referenced, strict=True):
+        fuller = with_saved(fuller, visible, wanted, _flags(fuller, group), sequences - own)
+    return fuller
+
+
+def _read_unreferenced(
+    scan: Scan, fuller: Scan, group: frozenset[int], referenced: frozenset[int], wanted: tuple[bool, ...]
+) -> set[int]:
+    """The sequences that one result's backward reads, though the loop saves them only for another result."""
+    sequences, found = referenced.intersection(scan.positions[Role.SEQUENCE]), set[int]()
+    graphs = {frozenset(behind_derivatives(scan, [at])): at for at in sorted(group)} if sequences else {}
+    for at in graphs.values() if len(graphs) > 1 else ():
+        if not sequences <= (own := referenced_inputs(scan, [at], wanted)):
+            found |= sequences.intersection(_keep(scan, fuller, frozenset([at]), own, wanted).copied)
+    return found
 
 
 def copying(scan: Scan, wanted: tuple[bool, ...]) -> tuple[Scan, frozenset[int]]:
