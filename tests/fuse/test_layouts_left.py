@@ -74,6 +74,14 @@ def grown_from_a_transposed_start(x):
     return kept
 
 
+def through_a_table(x):
+    table, kept = torch.zeros_like(x), []
+    for t in range(len(x)):
+        kept.append(h := table[t - 1] / 2 + x[t])
+        table[t] = h.T.sin()
+    return kept
+
+
 def solved(x):
     h = torch.eye(4)
     for x_t in x:
@@ -86,7 +94,8 @@ def solved(x):
     "loop",
     [
         *(symmetrised, cascade, reset_by_the_index, turned_by_the_data),
-        *(turned_at_each_step, stacked_after_dropout, summed, grown_from_a_transposed_start, solved),
+        *(turned_at_each_step, stacked_after_dropout, summed, grown_from_a_transposed_start),
+        *(through_a_table, solved),
     ],
 )
 def test_strides_and_later_draws(loop, steps):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyorder._loops.deferred import laid_out
 from anyorder._loops.formulas import Formulas
-from anyorder._loops.operands import Call, Held, Operand, at_first_step
+from anyorder._loops.operands import Call, Held, Operand, Slices, at_first_step
 from anyorder._loops.results import Copy, Items, Launched, Ring, Slots, Store
 from anyorder._loops.verdicts import Why
 from anyorder._lowering.layouts import Layouts, Order
@@ -93,6 +93,9 @@ class Plan:
     delayed: Sequence[tuple[int, int, int]] = ()
     open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
     layouts: Layouts | None = None  # If a result has axes that could lie in another order.
+    slices: Sequence[
+        tuple[int, Slices]
+    ] = ()  # The slots that stand for a slice that the step has overwritten.
 
     calls: int = 0  # Of PyTorch, in one step.
     copied_bytes: int = 0  # Of the inputs that are made for each step.
@@ -161,5 +164,6 @@ def _orders(plan: Plan, call: Call, taken: Sequence[int]) -> Mapping[int, Sequen
         return {}
     shapes = plan.layouts.shapes
     given = {slot: at_first_step(each, call) for slot, each in plan.operands if len(shapes[slot]) > 1}
+    given |= {slot: source.one(call, 0) for slot, source in plan.slices if len(shapes[slot]) > 1}
     ways = tuple([path.results for path in plan.paths])
     return plan.layouts.of_steps(plan.layouts.odd(given), ways, bytes(taken))

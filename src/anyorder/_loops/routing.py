@@ -140,7 +140,8 @@ class Routing:
         plan.waste, plan.used_up = waste_of(recorder.tape, self._bounds), self._sharing.replacing_paths()
         numbers = iter(range(len(recorder.tape)))
         plan.paths = [self._path(at, numbers, spares[at]) for at in range(len(self._endings))]
-        layouts = Layouts(trace)
+        plan.slices = [(slot, table.source) for table in self._tables.tensors for slot in table.replaced]
+        layouts = Layouts(trace, frozenset(dict(plan.slices)))
         if any(sum(size > 1 for size in layouts.shapes[slot]) > 1 for slot in plan.paths[0].results):
             plan.layouts = layouts
         self._note_ends(plan, autograd)

@@ -69,6 +69,7 @@ class TensorTable(Table):
         self.source, self.axis, self.is_filled = source, axis, id(tensor) in recorder.lessons.filled
         self.overwritten: set[int] = set()
         self.assigned: set[int] = set()  # The slots of the items that were put in whole.
+        self.replaced: list[int] = []  # The slots of those, and of the items that a value was spread over.
         self.windowed: set[int] = set()  # The positions of which the step has a copy, and not a view.
         shape, dtype = recorder.spec_of(tensor)
         sizes = [source.width if at == axis else size for at, size in enumerate(shape or ())]
@@ -111,6 +112,7 @@ class TensorTable(Table):
             own = torch.zeros(self.spec.shape or (), dtype=self.spec.dtype, device=recorder.device)
             self.items[at] = own = recorder.writable(own)  # type: ignore[arg-type]
             own[...] = value
+        self.replaced.append(self.items[at].slot)
 
 
 def _check_is_made_from(recorder: LoopRecorder, new: Any, old: Tensor) -> None:

@@ -32,10 +32,10 @@ def own_copy(x: Tensor) -> Tensor:
 
 
 class Layouts:
-    """Of one step. What it is `given` is named by slot."""
+    """Of one step. What it is `given` is named by slot: the leaves, and the own copies that are `placed`."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, trace: Trace, placed: frozenset[int] = frozenset()) -> None:
+        self._trace, self._placed = trace, placed
         self._leaves: dict[int, Leaf] = {}
         self.shapes: list[Shape] = []  # By slot.
         for entry in trace.tape:
@@ -113,7 +113,9 @@ class Layouts:
         """How each slot lies. If it `is_wary`, it stops at an entry that may draw out of order."""
         slots: list[Strides] = []
         for at, entry in enumerate(self._trace.tape):
-            if isinstance(entry, Leaf):
+            if isinstance(entry, Leaf) or (
+                len(slots) in self._placed and entry.call.call.function is own_copy
+            ):
                 slots.append(leaves.get(len(slots)))
                 continue
             call, given = entry.call, tuple([slots[i] for i in entry.slots])
