@@ -155,8 +155,8 @@ def _order(shape: Shape, strides: Strides) -> Order:
     """That which an op on such a tensor would give its result."""
     if strides is None:
         return None
-    with _torch.undisturbed():
-        dense = torch.empty_like(torch.empty_strided(shape, strides, device="meta"))
+    with _torch.undisturbed():  # No page is touched. The meta kernel of `empty_like` would import sympy.
+        dense = torch.empty_like(torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu"))
     return None if dense.is_contiguous() else tuple(sorted(range(len(shape)), key=dense.stride, reverse=True))
 
 
