@@ -302,6 +302,23 @@ def test_a_checkpoint_whose_first_run_creates_an_attribute(use_reentrant):
     assert_same_program(program)
 
 
+def test_a_checkpoint_whose_first_run_ends_on_another_branch():
+    def collect(xs, signs):
+        h, kept = torch.zeros(B, H), []
+        for t in range(len(xs)):
+            h = (h + xs[t]).sin()
+            if t > 5 and signs[t] > 0:
+                kept.append(h)
+        return torch.cat(kept)
+
+    def program(fuse):
+        xs, signs = torch.randn(22, B, H, requires_grad=True), torch.tensor([1.0] * 14 + [-1.0] * 8)
+        checkpoint(fuse(collect), xs, signs, use_reentrant=False).sum().backward()
+        return xs.grad
+
+    assert_same_program(program)
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_whose_first_run_fills_a_cache_draws_the_same_noise_again(use_reentrant):
     def program(fuse):

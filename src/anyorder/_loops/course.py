@@ -45,13 +45,15 @@ _refusals: Cache[Refusal] = Cache(most_keys=256)
 class Leg(NamedTuple):
     """So many steps were launched, on these paths, and so many that follow are to run as written.
 
-    `refusal` tells why none was launched, unless that only prepares a launch.
+    `refusal` tells why none was launched, unless that only prepares a launch. `paths` are as the plan was
+    asked for, and may be only the starts of its `whole_paths`.
     """
 
     launched: int
     as_written: int
     refusal: Refusal | None = None
     paths: tuple[Choices, ...] = ()
+    whole_paths: tuple[Choices, ...] = ()
 
 
 _STARTING = Leg(0, 1, Refusal.of([Unsteady("starts with a state that is not yet a tensor")]))
@@ -82,6 +84,7 @@ class Course:
         self._used_up: list[torch.Tensor] | None = None  # What those steps began with, and may change.
         self._opening: set[tuple[str, type]] = set()  # The class in each variable before the first step.
         self._unshared: set[int] = set()
+        self._blocked: Refusal | None = None  # Why the last search could not add a path.
         self._is_eager = forced_backend() is not None  # Then no loop is too small.
 
     def leg(self, done: int, like: Leg | None = None) -> Leg:
@@ -112,9 +115,7 @@ class Course:
         key = items.sources(sources), len(self._items), *[(name, *each[1:]) for name, each in lists.items()]
         request = Request(self._site, self._twin, items, tuple(sources), positions, lists, self._paths)
         with outside_checkpoint():
-            found = (
-                self._find(request._replace(paths=like.paths), key) if like else self._search(request, key)
-            )
+            found = self._find_again(request, key, like) if like else self._search(request, key)
         if isinstance(found, Refusal):
             return Leg(0, 1, found)
         plan, stretch = found
@@ -140,9 +141,9 @@ class Course:
         carry_out(plan, stretch.call, self._results(plan, stretch, taken), taken)
         if len(plan.paths) > 1 and alike - count > _SHORT:  # A rare path came early, and others may now do.
             self._paths = ((),)
-            return Leg(count, plan.tail, None, self._requested)
+            return Leg(count, plan.tail, None, self._requested, _paths_of(plan))
         self._led = 0 if beyond > alike else alike - count
-        return Leg(count, beyond - count, None, self._requested)
+        return Leg(count, beyond - count, None, self._requested, _paths_of(plan))
 
     def _lead(self, plan: Plan, stretch: Stretch, led: int) -> int:
         """How many more steps must run as written before a launch."""
@@ -166,7 +167,7 @@ class Course:
 
     def _search(self, request: Request, key: Hashable) -> _Found | Refusal:
         """Starts from the path that the next step takes, and adds those that cut a stretch short."""
-        self._blocked: Refusal | None = None
+        self._blocked = None
         found = self._find(request, key)
         if isinstance(found, Refusal) and request.paths != ((),):
             self._paths = ((),)
@@ -174,7 +175,7 @@ class Course:
         for _ in range(2 * _MOST_PATHS):
             if isinstance(found, Refusal) or found.stretch.turn is None or not self._flips(found):
                 break
-            known = [tuple([test.truth for test in path.tests]) for path in found.plan.paths]
+            known = _paths_of(found.plan)
             is_wrong = not found.stretch.taken and len(known) == 1
             paths = tuple(sorted([*known[is_wrong:], found.stretch.turn]))
             if len(paths) > _MOST_PATHS:
@@ -187,6 +188,13 @@ class Course:
                 self._blocked = wider if isinstance(wider, Refusal) and wider.kind is not Leaves else None
                 break
             found, self._paths = wider, paths if len(paths) > 1 else ((),)
+        return found
+
+    def _find_again(self, request: Request, key: Hashable, like: Leg) -> _Found | Refusal:
+        """Since the first run, a plan that goes on otherwise may have been kept for the same starts."""
+        found = self._find(request._replace(paths=like.paths), key)
+        if isinstance(found, Refusal) or _paths_of(found.plan) != like.whole_paths:
+            return self._find(request._replace(paths=like.whole_paths), key)
         return found
 
     def _flips(self, found: _Found) -> bool:
@@ -238,8 +246,7 @@ class Course:
     def _check_hit(self, request: Request, plan: Plan, values: list[Any]) -> None:
         """For tests. A plan that serves no step may have been made for other numbers."""
         if stretch_of(plan, values, request.positions, 0).taken:
-            paths = tuple([tuple([test.truth for test in path.tests]) for path in plan.paths])
-            fresh, found, _ = plan_for(request._replace(paths=paths), False)
+            fresh, found, _ = plan_for(request._replace(paths=_paths_of(plan)), False)
             if isinstance(fresh, Plan) and fresh.direction == plan.direction and len(found) == len(values):
                 tensors = [[x for x in each if isinstance(x, torch.Tensor)] for each in (values, found)]
                 require_same([plan.program.scan, *tensors[0]], [fresh.program.scan, *tensors[1]])
@@ -268,6 +275,10 @@ class Course:
                 raise is_looked_at()
             undoing.pop_all()
         return results
+
+
+def _paths_of(plan: Plan) -> tuple[Choices, ...]:
+    return tuple([tuple([test.truth for test in path.tests]) for path in plan.paths])
 
 
 def _fills_rings(plan: Plan, call: Call, count: int) -> bool:
