@@ -10,6 +10,7 @@ from support.steps import assert_matches_loop
 from torch.utils._pytree import tree_leaves, tree_map
 
 import anyorder
+from anyorder._loops import driving
 
 _MODULES = {"meaning", "functions", "inner_gradients", "distributions", "forms", "reported_steps"}
 _scan = anyorder.scan
@@ -75,6 +76,8 @@ def entry_point(request, monkeypatch):
         """`fuse` has other reasons to give, and takes more than `scan` does."""
         return ignoring_fallbacks() if category is anyorder.FallbackWarning else warns(category, **options)
 
+    # All these tests share one loop, which would rest after another test's refusals.
+    monkeypatch.setattr(driving, "_rests", lambda *_: False)
     monkeypatch.setattr(pytest, "warns", warns_unless_of_a_fallback)
     monkeypatch.setattr(anyorder, "scan", scan_by_fuse)
     monkeypatch.setattr(request.module, "scan", scan_by_fuse, raising=False)
