@@ -112,6 +112,37 @@ def test_transposed_outputs_are_no_views():
     assert_same_program(program)
 
 
+def test_images_that_are_joined_keep_their_channels_last():
+    def grow(x):
+        h = frames = x[0]
+        for x_t in x:
+            h = (h + x_t).tanh()
+            frames = torch.cat([frames, h], 1)
+        return frames
+
+    def program(fuse):
+        frames = fuse(grow)(torch.randn(40, 2, 3, 3, 4).permute(0, 1, 4, 2, 3))
+        return frames.stride(), F.dropout(frames)
+
+    assert_same_program(program)
+
+
+def test_listed_inputs_of_which_only_some_are_transposed():
+    def states(xs):
+        h, kept = torch.zeros(4, 4), []
+        for x_t in xs:
+            h = x_t + h.tanh()
+            kept.append(h * 2)
+        return kept
+
+    def program(is_transposed, fuse):
+        xs = [x_t.T if is_transposed(t) else x_t for t, x_t in enumerate(torch.randn(60, 4, 4))]
+        return [(y.stride(), F.dropout(y)) for y in fuse(states)(xs)]
+
+    assert_same_program(lambda fuse: program(lambda t: t >= 30, fuse))
+    assert_same_program(lambda fuse: program(lambda t: t % 3 == 0, fuse), refused="only some are transposed")
+
+
 def over_a_list(xs, w):
     h = 0
     for x_t in xs:

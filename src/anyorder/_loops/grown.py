@@ -78,6 +78,8 @@ class Grown:
         piece = join([empty, *others], *args, **kwargs)  # It raises where the real call would.
         if piece.dtype != self.dtype:
             raise Unsteady(f"changes the dtype of {growth.name}")
+        if self.ndim in (4, 5) and all(x.ndim == self.ndim and x.dtype == self.dtype for x in others):
+            piece = join(others, *args, **kwargs)  # With the empty tensor, it would lose channels last.
         return Grown(growth, [piece, *self.pieces] if at_front else [*self.pieces, piece], at_front)
 
     def last(self, count: int) -> Tensor:

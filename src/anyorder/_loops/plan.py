@@ -93,9 +93,8 @@ class Plan:
     delayed: Sequence[tuple[int, int, int]] = ()
     open_outputs: Sequence[int] = ()  # Results whose single tensors anyone may get.
     layouts: Layouts | None = None  # If a result has axes that could lie in another order.
-    slices: Sequence[
-        tuple[int, Slices]
-    ] = ()  # The slots that stand for a slice that the step has overwritten.
+    # The slots that stand for a slice that the step has overwritten.
+    slices: Sequence[tuple[int, Slices]] = ()
 
     calls: int = 0  # Of PyTorch, in one step.
     copied_bytes: int = 0  # Of the inputs that are made for each step.

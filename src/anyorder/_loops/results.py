@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anyorder import _torch
-from anyorder._loops.deferred import Column, Deferred
+from anyorder._loops.deferred import Column, Deferred, laid_out
 from anyorder._loops.operands import Call, Slices
 from anyorder._loops.places import Place
 from anyorder._loops.values import container, folded, leaves_of
@@ -90,7 +90,10 @@ class Lengthened(NamedTuple):
     def last(self, launched: Launched, step: int) -> Any:
         rows = launched.steps[::-1] if self.at_front else launched.steps
         pieces = Column(launched.results[self.pieces], rows).whole().movedim(0, self.axis)
-        parts = [launched.call.values[self.start], pieces.flatten(self.axis, self.axis + 1)]
+        pieces = pieces.flatten(self.axis, self.axis + 1)
+        if len(orders := set(launched.orders.get(self.pieces, ()))) == 1:  # `cat` may keep channels last.
+            pieces = laid_out(pieces, orders.pop())
+        parts = [launched.call.values[self.start], pieces]
         return torch.cat(parts[::-1] if self.at_front else parts, self.axis)
 
 

@@ -17,6 +17,7 @@ from anyorder._loops.operands import Call, form_of, items_at
 from anyorder._loops.plan import Plan, launch
 from anyorder._loops.recording import is_writable
 from anyorder._loops.verdicts import Why, shares_memory
+from anyorder._lowering.layouts import order_of
 from anyorder._lowering.program import CheckFailed
 
 # Formulas are worked out for these many steps, and then for more only if all those are alike.
@@ -24,6 +25,7 @@ _HORIZONS = 256, 4096, 65536
 _MOST_COPIED_BYTES = 32 << 20
 _FIRST_PROBE = 32
 _OTHER_FORM = Why("runs over items that are not all alike", "give them one shape, and no attributes")
+_OTHER_ORDER = Why("runs over items of which only some are transposed", "make them all contiguous")
 _FAILED_CHECK = Why("meets values at which PyTorch raises an error")
 
 Choices = tuple[bool, ...]  # How a step's first branches go.
@@ -80,6 +82,10 @@ def stretch_of(plan: Plan, values: Sequence[Any], positions: range, expected: in
                 _OTHER_FORM,
                 None,
             )
+        if plan.layouts is not None and form.steps is None:  # Only the first step's items are followed.
+            orders = [list(map(order_of, _tensors_in([item]))) for item in items[: len(taken)]]
+            if other := next((t for t, order in enumerate(orders) if order != orders[0]), 0):
+                taken, why, turn = taken[:other], _OTHER_ORDER, None
     if plan.written:
         _check_memory(plan, values, read)
     stretch = Stretch(call, taken, why, turn, turns)

@@ -151,6 +151,7 @@ def order_of(x: Tensor) -> Order:
     return None if x.is_contiguous() else _order(x.shape, x.stride())
 
 
+@functools.lru_cache(maxsize=1024)
 def _order(shape: Shape, strides: Strides) -> Order:
     """That which an op on such a tensor would give its result."""
     if strides is None:
